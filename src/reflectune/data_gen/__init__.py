@@ -1,0 +1,1 @@
+"""The stages that make training data: sample, summarize and pairs."""

@@ -1,0 +1,1 @@
+"""The stages that evaluate checkpoints, judges and explanations."""

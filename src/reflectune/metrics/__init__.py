@@ -1,0 +1,1 @@
+"""The numbers that the product reports. Knows nothing of recipes or run folders."""

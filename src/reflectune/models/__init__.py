@@ -1,0 +1,1 @@
+"""Running models: loading, chat rendering, sampling and shared-prefix passes. Knows nothing of questions."""

@@ -1,0 +1,56 @@
+"""What is asked of a text generator and what comes back, whether it runs here or behind a server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+Message = dict[str, str]
+# too_long: the prompt and its token limit exceed the model's window, so nothing was generated.
+Finish = Literal["stop", "length", "too_long"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt and the replies wanted from it: one for each seed, where `None` asks for the greedy reply.
+
+    Sampling is at temperature 1 over the whole vocabulary, with no top-k, top-p or penalty.
+    """
+
+    messages: Sequence[Message]
+    seeds: Sequence[int | None] = (None,)
+    max_new_tokens: int = 32
+    prefill: str = ""  # the start of the reply; it is not repeated in the completion
+    stop: Sequence[str] = ()  # a reply also ends before any of these strings
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A reply, stripped, without its stop token or any thinking trace."""
+
+    text: str
+    finish: Finish
+
+
+class Generator(Protocol):
+    """Anything that answers requests."""
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        """Return, for each request, one completion for each of its seeds."""
+        ...
+
+
+def chat_messages(system: str, examples: Sequence[tuple[str, str]], user: str) -> list[Message]:
+    """Build a chat from an optional system text, example turns and the user's request."""
+    messages = [{"role": "system", "content": system}] if system else []
+    for request, reply in examples:
+        messages += [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+    return [*messages, {"role": "user", "content": user}]
+
+
+def finish_reply(text: str, finish: Finish, *, thinking: bool) -> Completion:
+    """Make a completion of raw reply text: a trace is never part of an answer, and an unfinished trace leaves none."""
+    if "</think>" in text:
+        return Completion(text.rpartition("</think>")[2].strip(), finish)
+    if text.lstrip().startswith("<think>") or (thinking and finish == "length"):
+        return Completion("", "length")
+    return Completion(text.strip(), finish)

@@ -1,0 +1,44 @@
+"""The base class of every group of settings, and the settings that name a model."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class Settings(BaseModel):
+    """Typed, immutable settings that refuse an unknown key."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class ServerSettings(Settings):
+    """An OpenAI-compatible server that generates in place of local weights."""
+
+    url: str
+    kind: Literal["vllm", "sglang", "llama.cpp", "transformers"] = "vllm"
+    model: str | None = None  # the name that the server knows, where it is not the model's own
+    api_key_env: str = "OPENAI_API_KEY"
+    concurrency: int = Field(16, ge=1)
+    retries: int = Field(5, ge=0)
+    timeout: float = Field(300, gt=0)
+
+
+class ModelSettings(Settings):
+    """Which model to load, and how."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: str | None = None
+    dtype: DType = "auto"  # bfloat16 where the device has it, else float32
+    device_map: str | None = None
+    load_in_4bit: bool = False
+    trust_remote_code: bool = False
+
+
+class WriterSettings(ModelSettings):
+    """A model that generates text, from local weights or through a server."""
+
+    thinking: bool = False
+    thinking_tokens: int = Field(1024, ge=1)  # added to every reply's token limit when thinking is on
+    server: ServerSettings | None = None

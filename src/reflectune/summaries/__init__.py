@@ -1,0 +1,1 @@
+"""Drawing answers, grouping them and summarizing them. Knows nothing of recipes or run folders."""
