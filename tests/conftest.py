@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 def smol():
     """SmolLM2-135M-Instruct in float32, for tests where meaning matters."""
     from reflectune.models.loading import load_model
-    from reflectune.settings import ModelSettings
+    from reflectune.settings.models import ModelSettings
     from tests.tiny import SMOL
 
     return load_model(ModelSettings(model=SMOL, dtype="float32"))

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from reflectune.errors import UserError, first_line
 from reflectune.models.chat import Chat
-from reflectune.settings import DType, ModelSettings
+from reflectune.settings.models import DType, ModelSettings
 
 
 @dataclass

@@ -1,16 +1,12 @@
-"""The base class of every group of settings, and the settings that name a model."""
+"""Settings that name a model, and how to load or reach it."""
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from reflectune.settings.base import Settings
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-
-
-class Settings(BaseModel):
-    """Typed, immutable settings that refuse an unknown key."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class ServerSettings(Settings):
@@ -42,3 +38,9 @@ class WriterSettings(ModelSettings):
     thinking: bool = False
     thinking_tokens: int = Field(1024, ge=1)  # added to every reply's token limit when thinking is on
     server: ServerSettings | None = None
+
+
+class NliSettings(ModelSettings):
+    """The model that decides whether one text entails another."""
+
+    model: str = "cross-encoder/nli-deberta-v3-base"
