@@ -1,0 +1,144 @@
+"""95% intervals from a seeded bootstrap over rows.
+
+A resample is a row of weights, the number of times that each row was drawn, so a statistic sees many resamples at once.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, stdtrit
+
+RESAMPLES = 1000
+# Even the whole range of five values misses their median 6% of the time, so no resampling of them gives 95%.
+MIN_ROWS = 6
+_CHUNK = 500_000  # weights held at once
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure from `n` rows and its 95% interval. Each is None where the rows cannot give it."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    n: int
+
+
+def weighted_bootstrap(
+    statistic: Callable[[np.ndarray], np.ndarray], n: int, *, seed: int = 0, constant: bool = False
+) -> Estimate:
+    """Estimate a statistic that maps weights [resamples, n] to values [resamples], nan where undefined.
+
+    Resamples that all agree, as under a perfect ranking, say nothing of the spread and give no interval, unless the
+    caller knows the figure to be `constant`.
+    """
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value = float(statistic(np.ones((1, n)))[0]) if n else math.nan
+        if not math.isfinite(value):
+            return Estimate(None, None, None, n)
+        if n < MIN_ROWS:
+            return Estimate(value, None, None, n)
+        if constant:
+            return Estimate(value, value, value, n)
+        step = max(1, _CHUNK // n)
+        chunks = (_weights(n, seed, start, min(step, RESAMPLES - start)) for start in range(0, RESAMPLES, step))
+        draws = np.concatenate([statistic(chunk.astype(float)) for chunk in chunks])
+    draws = draws[np.isfinite(draws)]
+    if len(draws) < RESAMPLES / 2 or np.ptp(draws) <= 1e-12 * abs(value):
+        return Estimate(value, None, None, n)
+    # Plain percentiles cover about 90% at 10 rows. Hesterberg's expansion widens them as Student's t widens the normal.
+    tail = ndtr(math.sqrt(n / (n - 1)) * stdtrit(n - 1, 0.025))
+    low, high = np.quantile(draws, [tail, 1 - tail])
+    return Estimate(value, min(float(low), value), max(float(high), value), n)
+
+
+def bootstrap(statistic: Callable[..., float], *columns: Sequence[Any], seed: int = 0) -> Estimate:
+    """Estimate `statistic(*columns)`, which takes arrays and returns nan where undefined. Rows stay together."""
+    if len({len(column) for column in columns}) != 1:
+        raise ValueError("the columns must be of one length")
+    arrays = [np.asarray(column) for column in columns]
+    rows = np.arange(len(arrays[0]))
+
+    def each(weights: np.ndarray) -> np.ndarray:
+        resamples = (np.repeat(rows, counts) for counts in weights.astype(int))
+        return np.array([statistic(*(array[drawn] for array in arrays)) for drawn in resamples], dtype=float)
+
+    return weighted_bootstrap(each, len(rows), seed=seed)
+
+
+def mean(values: Sequence[float | None], seed: int = 0) -> Estimate:
+    """Estimate the mean of the values that are not None."""
+    (column,) = complete_rows(values)
+    n = len(column)
+    return weighted_bootstrap(lambda weights: weights @ column / n, n, seed=seed, constant=is_constant(column))
+
+
+def proportion(flags: Sequence[bool | None], seed: int = 0) -> Estimate:
+    """Estimate the share of true flags. Near 0 and 1 a bootstrap collapses, so it is widened to Wilson's interval."""
+    estimate = mean(flags, seed)
+    share, n = estimate.value, estimate.n
+    if share is None or n < 2:
+        return estimate
+    centre = (n * share + _Z**2 / 2) / (n + _Z**2)
+    half = _Z * math.sqrt(n * share * (1 - share) + _Z**2 / 4) / (n + _Z**2)
+    ends = [end for end in (centre - half, centre + half, share, estimate.low, estimate.high) if end is not None]
+    return replace(estimate, low=max(0.0, min(ends)), high=min(1.0, max(ends)))
+
+
+def paired_difference(a: Sequence[float | None], b: Sequence[float | None], seed: int = 0) -> Estimate:
+    """Estimate the mean of `a - b` over the rows that have both."""
+    first, second = complete_rows(a, b)
+    return mean((first - second).tolist(), seed)
+
+
+def spearman(x: Sequence[float | None], y: Sequence[float | None], seed: int = 0) -> Estimate:
+    """Estimate the rank correlation over the rows that have both. Undefined where a column is constant."""
+    first, second = complete_rows(x, y)
+    rank_first, rank_second = centred_ranks(first), centred_ranks(second)
+
+    def correlation(weights: np.ndarray) -> np.ndarray:
+        a, b = rank_first(weights), rank_second(weights)
+        ab, aa, bb = (np.einsum("rn,rn,rn->r", weights, u, v) for u, v in ((a, b), (a, a), (b, b)))
+        return ab / np.sqrt(aa * bb)
+
+    return weighted_bootstrap(correlation, len(first), seed=seed)
+
+
+def complete_rows(*columns: Sequence[float | None]) -> list[np.ndarray]:
+    """Return the columns as arrays, without the rows that hold a None. A NaN is a fault, never a missing value."""
+    rows = [row for row in zip(*columns, strict=True) if None not in row]
+    table = np.array(rows, dtype=float).reshape(len(rows), len(columns))
+    if not np.isfinite(table).all():
+        raise ValueError("a value is NaN or infinite; a missing one must be None")
+    return list(table.T.copy())
+
+
+def is_constant(column: np.ndarray) -> bool:
+    """Tell whether all values are equal."""
+    return bool((column == column[:1]).all())
+
+
+def centred_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a map from weights [resamples, n] to each row's rank less the mean rank. Ties share their mean rank."""
+    order = np.argsort(column)
+    _, starts = np.unique(column[order], return_index=True)
+    level = np.searchsorted(column[order][starts], column)
+
+    def ranks(weights: np.ndarray) -> np.ndarray:
+        tied = weights.take(order, axis=1)
+        if len(starts) < len(column):
+            tied = np.add.reduceat(tied, starts, axis=1)
+        return (tied.cumsum(axis=1) - (tied + len(column)) / 2).take(level, axis=1)
+
+    return ranks
+
+
+@lru_cache(maxsize=64)  # at most 32 MB; a sweep asks for the same few sizes thousands of times
+def _weights(n: int, seed: int, start: int, count: int) -> np.ndarray:
+    drawn = np.random.default_rng([seed, start]).integers(n, size=(count, n)) + n * np.arange(count)[:, None]
+    return np.bincount(drawn.ravel(), minlength=count * n).reshape(count, n).astype(np.uint8)

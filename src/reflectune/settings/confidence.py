@@ -1,0 +1,54 @@
+"""Settings of the confidence methods that ask a model about an answer: EAGLE, P(true) and CSL."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from reflectune.settings.base import Settings, holding
+
+
+class RatedExample(Settings):
+    """An example turn. A right answer is shown with the top score, or "true"; a wrong one with 0, or "false"."""
+
+    question: str
+    answer: str
+    correct: bool
+
+
+class EagleSettings(Settings):
+    """The rating prompt, and the layers whose logits are averaged."""
+
+    system: str = (
+        "Rate how likely the proposed answer is to be correct, from 0 (surely wrong) to {max_score} (surely right). "
+        "Reply with one digit."
+    )
+    user: Annotated[str, holding("question", "answer")] = "Question: {question}\nProposed answer: {answer}"
+    examples: tuple[RatedExample, ...] = (
+        RatedExample(question="What is the capital of Italy?", answer="Rome", correct=True),
+        RatedExample(question="How many legs does a spider have?", answer="Three", correct=False),
+        RatedExample(question="Who wrote Romeo and Juliet?", answer="Isaac Newton", correct=False),
+        RatedExample(question="Which planet is closest to the Sun?", answer="Mercury", correct=True),
+    )
+    max_score: int = Field(default=9, ge=1, le=9)  # a score is read from one token, so it has one digit
+    # Blocks counted from 1, or from -1 at the end. None: blocks ceil(0.6 L) to L.
+    layers: tuple[int, ...] | None = Field(default=None, min_length=1)
+    layer_weights: tuple[NonNegativeFloat, ...] | None = None  # one for each of `layers`; None: uniform
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> Self:
+        if self.layers is not None and 0 in self.layers:
+            raise ValueError("layers are counted from 1, or from -1 at the end")
+        if self.layer_weights is not None:
+            if self.layers is None or len(self.layers) != len(self.layer_weights):
+                raise ValueError("layer_weights needs layers, and one weight for each")
+            if not any(self.layer_weights):
+                raise ValueError("layer_weights needs a weight above 0")
+        return self
+
+
+class ConfidenceSettings(Settings):
+    """P(true) and CSL ask with EAGLE's `user` template and examples, so that no method has the better prompt."""
+
+    eagle: EagleSettings = EagleSettings()
+    p_true_system: str = "Say whether the proposed answer is correct. Reply with one word, true or false."
+    csl_heads: int = Field(default=10, ge=1)  # as in Lin et al.; CSL's judging prompt is P(true)'s
