@@ -6,7 +6,7 @@ RECORD_CHARS = 16_000_000  # a HotpotQA record has about 8,000
 NESTING = 64  # StrategyQA's records, the deepest among the presets, have 6 levels
 WORKBOOK_BYTES = 500_000_000  # unpacked
 RECIPE_CHARS = 100_000  # the YAML parser is pure Python, and needs about a second for as much
-RECIPE_VALUES = 100_000  # with every alias written out
+EXPANDED_CHARS = 1_000_000  # of a recipe with every alias written out, where each value counts one more
 
 
 def too_long(where: object) -> UserError:

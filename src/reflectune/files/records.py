@@ -29,7 +29,8 @@ def keyed(record: Record) -> Record:
     return Record(record.where, values)
 
 
-def _read_objects(path: Path, wanted: Wanted) -> Iterator[Record]:
+def read_objects(path: Path, wanted: Wanted) -> Iterator[Record]:
+    """Yield the objects of a JSON or JSON Lines file."""
     records = read_json(path)
     head = list(islice(records, 2))
     if len(head) == 1 and isinstance(head[0].values, dict):
@@ -76,7 +77,7 @@ def _read_columnar(path: Path, wanted: Wanted) -> Iterator[Record]:
 
 READERS: dict[str, Callable[[Path, Wanted], Iterator[Record]]] = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], read_delimited),
-    **dict.fromkeys([".json", ".jsonl", ".ndjson"], _read_objects),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], read_objects),
     **dict.fromkeys([".parquet", ".arrow", ".feather"], _read_columnar),
     ".xlsx": read_workbook,
 }

@@ -35,7 +35,7 @@ class Question:
 
     @cached_property
     def text_key(self) -> str:
-        """Identify the normalized text alone, which decides the split: a rewording in case or marks is no new question."""
+        """Identify the normalized text alone, which decides the split: other case or marks make no new question."""
         return digest(re.findall(r"\w+", unicodedata.normalize("NFKC", self.question).casefold()) or self.question)
 
     @property
