@@ -1,16 +1,20 @@
 """Load a causal language model for inference, on this process's device."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from reflectune.errors import UserError, first_line
 from reflectune.models.chat import Chat
-from reflectune.settings.models import DType, ModelSettings
+
+if TYPE_CHECKING:  # the scorer and the sampler also run where pydantic is not installed
+    from reflectune.settings.models import DType, ModelSettings
 
 
 @dataclass

@@ -1,0 +1,35 @@
+"""Settings of the SelfReflect judge. Scores compare only under one model, wording and temperature."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from reflectune.settings import protocol
+from reflectune.settings.base import Settings, holding
+from reflectune.settings.models import ModelSettings
+
+
+class Wording(Settings):
+    """The six strings of the judge's chats."""
+
+    system: str = protocol.SYSTEM
+    reference_request: Annotated[str, holding("question")] = protocol.REFERENCE_REQUEST  # may also hold {n}
+    summary_request: Annotated[str, holding("question")] = protocol.SUMMARY_REQUEST
+    sample_line: Annotated[str, holding("answer")] = protocol.SAMPLE_LINE  # may also hold {i}, counted from 1
+    reference_cloze: Annotated[str, holding("masked")] = protocol.CLOZE_REQUEST
+    summary_cloze: Annotated[str, holding("masked")] = protocol.CLOZE_REQUEST
+
+
+class JudgeSettings(ModelSettings):
+    """Which model judges, and how it is asked."""
+
+    temperature: float = Field(protocol.TEMPERATURE, gt=0)
+    stop_words: tuple[str, ...] = protocol.STOP_WORDS
+    max_clozes: int | None = Field(None, ge=1)  # for each question; a seeded draw, the same for all of its summaries
+    wording: Wording = Wording()
+
+
+def reference_text(answers: Sequence[str], wording: Wording) -> str:
+    """Write answers as the judge's reference shows them, one numbered line each."""
+    return protocol.answer_lines(answers, wording.sample_line)
