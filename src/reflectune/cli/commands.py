@@ -1,0 +1,150 @@
+"""What each command does with its arguments: a call into the library, and printing."""
+
+import dataclasses
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from reflectune.console import printable
+from reflectune.errors import UserError
+from reflectune.files.yaml_file import parse_value
+from reflectune.recipe import Recipe, load_recipe, validated, with_overrides
+from reflectune.runs.atomic import write_json
+from reflectune.runs.manifest import is_run
+from reflectune.settings.judge import JudgeSettings
+from reflectune.settings.questions import QuestionSet
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: Namespace, rest: Sequence[str]) -> None:
+    """Run every stage of the recipe, or say what that would take."""
+    recipe = _recipe(arguments, rest)
+    if arguments.dry_run:
+        from reflectune.dry_run import dry_run
+
+        print(printable(dry_run(recipe)))
+    else:
+        from reflectune.pipeline import run_stages
+
+        run_stages(recipe)
+
+
+def stage(arguments: Namespace, rest: Sequence[str]) -> None:
+    """Run one stage."""
+    recipe = _recipe(arguments, rest)
+    from reflectune.pipeline import run_stages
+
+    run_stages(recipe, [arguments.command])
+
+
+def publish(arguments: Namespace, rest: Sequence[str]) -> None:
+    """Export a checkpoint, and upload it if a repository is named."""
+    run_folder = Path(_recipe(arguments, rest).run_dir).expanduser()
+    from reflectune.train.publish import publish
+
+    options = {name: getattr(arguments, name) for name in ("checkpoint", "merge", "base_id", "repo", "public")}
+    print(publish(run_folder, output=arguments.output and Path(arguments.output), **options))
+
+
+def ask(arguments: Namespace, rest: Sequence[str]) -> None:
+    """Print an adapter's summary and confidence for one question or a file of them."""
+    _overrides(rest, allowed="nothing")
+    from reflectune.cli.ask import ask
+
+    ask(arguments)
+
+
+def score(arguments: Namespace, rest: Sequence[str]) -> None:
+    """Score a user's summaries."""
+    judge = _judge(arguments, rest)
+    from reflectune.eval.score import score_files
+
+    scores = score_files(Path(arguments.answers), Path(arguments.summaries), judge, neutral=arguments.neutral)
+    _emit(scores, arguments.output)
+
+
+def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
+    """Run the discrimination test on a judge."""
+    judge = _judge(arguments, rest)
+    if arguments.run and not is_run(Path(arguments.run)):
+        raise UserError(f"{arguments.run} is not a run folder; give one in which `reflectune sample` has finished.")
+    from reflectune.eval.check_judge import check_judge, print_check
+
+    result = check_judge(judge, recipe=arguments.run and load_recipe(arguments.run), limit=arguments.limit)
+    print_check(result)
+    if arguments.output:
+        _emit(dataclasses.asdict(result), arguments.output)
+
+
+def calibration(arguments: Namespace, rest: Sequence[str]) -> None:
+    """Measure the calibration of a user's predictions."""
+    _overrides(rest, allowed="nothing")
+    from reflectune.api import calibration
+    from reflectune.files.predictions import read_predictions
+
+    predictions = read_predictions(Path(arguments.predictions))
+    _emit(calibration(predictions.confidence, predictions.correct), arguments.output)
+
+
+def questions(arguments: Namespace, rest: Sequence[str]) -> None:
+    """Print a source's questions."""
+    question_set = validated(QuestionSet, with_overrides({"source": arguments.source}, _overrides(rest)))
+    from reflectune.questions.read import as_json, read_questions
+
+    for question in read_questions(question_set):
+        print(json.dumps(as_json(question)))
+
+
+def _recipe(arguments: Namespace, rest: Sequence[str]) -> Recipe:
+    paths: list[str] = []
+    overrides = _overrides(rest, paths)
+    config = arguments.config
+    if paths and is_run(Path(paths[0])):
+        if config:
+            overrides["run_dir"] = paths.pop(0)
+        else:
+            config = paths.pop(0)
+    if paths and arguments.command != "sweep":
+        raise UserError(f"{paths[0]} is not a run folder; give a recipe file as --config, and keys as --section.key.")
+    if paths:
+        overrides["sweep.checkpoints"] = paths
+    if arguments.variant:
+        overrides["variant"] = arguments.variant
+    return load_recipe(config, overrides)
+
+
+def _judge(arguments: Namespace, rest: Sequence[str]) -> JudgeSettings:
+    values = {"judge": {"model": arguments.judge, "dtype": arguments.dtype}}
+    recipe: Recipe = validated(Recipe, with_overrides(values, _overrides(rest, allowed="judge.")))
+    return recipe.judge
+
+
+def _overrides(words: Sequence[str], paths: list[str] | None = None, allowed: str = "") -> dict[str, Any]:
+    """Read `--key VALUE` and `--key=VALUE`. Other words go into `paths`, where a command takes any."""
+    overrides: dict[str, Any] = {}
+    remaining = iter(words)
+    for word in remaining:
+        if paths is not None and not word.startswith("-"):
+            paths.append(word)
+            continue
+        if not word.startswith(f"--{allowed}"):
+            raise UserError(f"Unknown argument {word}; see this command's --help.")
+        key, equals, value = word[2:].partition("=")
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise UserError(f"{word} needs a value; a switch takes true or false.")
+        overrides[key.replace("-", "_")] = parse_value(value)
+    return overrides
+
+
+def _emit(result: object, output: str | None) -> None:
+    if output is None:
+        print(json.dumps(result, indent=1))
+    elif Path(output).exists() and not Path(output).is_file():  # such as /dev/stdout, which must not be replaced
+        Path(output).write_text(json.dumps(result, indent=1) + "\n")
+    else:
+        write_json(Path(output), result)
+        log.info("Wrote %s", output)

@@ -1,0 +1,63 @@
+"""The `summarize` stage: SFT targets for the training questions, and baselines and controls for the others."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+from reflectune.errors import UserError
+from reflectune.runs.processes import main_first
+from reflectune.runs.records import SftRow, key_of
+from reflectune.runs.run import Run
+from reflectune.steps.rows import RowWriter
+from reflectune.steps.summaries import write_baselines, write_one_pass, write_sample_summaries, write_tallies
+from reflectune.steps.workbench import Workbench
+
+log = logging.getLogger(__name__)
+_STRONGER = "name a stronger summarize.summarizer.model, or set summarize.teacher to tally"
+_CURES = {
+    "too_long": "lower sample.teacher or shorten the passages, so that the summarizer's prompt fits its window",
+    "cut_off": "raise summarize.max_new_tokens",
+    "empty": "raise sample.max_new_tokens if the answers were cut off, or name a stronger summarize.summarizer.model",
+    "unreadable": _STRONGER,
+    "invented": _STRONGER,
+}
+
+
+def summarize(run: Run) -> dict[str, Any]:
+    """Write what is missing, and return how many targets were kept and why the others were not."""
+    recipe, train, evaluated = run.recipe, run.questions.train, run.evaluation_questions
+    for table in (run.samples("teacher"), run.samples("greedy")):
+        table.require(map(key_of, [*train, *evaluated]))
+    bench = Workbench(recipe.nli, recipe.summarize.grouping)
+    counts = _write_targets(run, bench) if train else {}
+    if "selfreflect" in recipe.sweep.columns:
+        write_baselines(run, bench, run.base, evaluated)
+        write_one_pass(run, bench, run.base, evaluated)
+    return counts
+
+
+def _write_targets(run: Run, bench: Workbench) -> dict[str, Any]:
+    teacher, train = run.recipe.summarize.teacher, run.questions.train
+    targets = write_tallies(run, bench, run.base, train)  # `pairs` and the controls need these under either teacher
+    if teacher == "sample_and_summarize":
+        targets = write_sample_summaries(run, bench, run.base, train)
+    problems = {question.key: targets[key_of(question)].summaries[0].problem for question in train}
+    left_out = Counter(problem for problem in problems.values() if problem)
+    reasons = ", ".join(f"{count} {problem.replace('_', ' ')}" for problem, count in left_out.most_common()) or "none"
+    if left_out.total() > len(train) / 2:
+        cure = _CURES[left_out.most_common(1)[0][0]]
+        raise UserError(f"Most of the {len(train)} {teacher} summaries cannot be targets ({reasons}); {cure}.")
+
+    data = run.sft_data()
+    with main_first() as main:
+        if main and not data.path.exists():
+            rows = RowWriter(run)
+            data.write_whole(
+                SftRow(
+                    **rows.prompt_fields(question), completion=rows.reply(targets[key_of(question)].summaries[0].text)
+                )
+                for question in train
+                if not problems[question.key]
+            )
+    log.info("%d %s targets in %s; left out: %s.", len(train) - left_out.total(), teacher, data.path, reasons)
+    return {"targets": len(train) - left_out.total(), "left_out": dict(left_out)}

@@ -1,0 +1,21 @@
+"""Find the folder of an adapter or a model that a user names."""
+
+from pathlib import Path
+
+from reflectune.errors import UserError, first_line
+
+_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.py"]
+
+
+def local_folder(name: str) -> Path:
+    """Return a folder as it is, or download a Hub repository's top-level weights and settings."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    if name.count("/") != 1 or name.startswith((".", "/", "~")):
+        raise UserError(f"There is no folder {name}; give an adapter's or a model's folder, or a Hub id.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} is neither a folder nor a Hub id that you can read ({first_line(error)}).") from error

@@ -1,0 +1,66 @@
+"""Identify models and adapters by what they hold, never by a path or a name alone."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from reflectune.errors import UserError, first_line
+from reflectune.settings.models import ModelSettings, WriterSettings
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py"}
+# A 70B model is 140 GB, too much to read at every stage. Past 256 MiB, a file is read at 4,096 evenly spaced
+# places: one every 1.2 MB of a 5 GB shard, and so several in every weight matrix.
+_WHOLE_UP_TO, _PLACES, _BLOCK = 2**28, 4096, 2**13
+
+
+def model_revision(settings: ModelSettings) -> str:
+    """Return a Hub model's commit, or a digest of a local model's files."""
+    folder = Path(settings.model)
+    if (folder / "config.json").is_file():
+        return files_digest(path for path in folder.iterdir() if path.suffix in _MODEL_SUFFIXES)
+    if folder.exists() or settings.model.startswith((".", "/", "~")):
+        raise UserError(f"{folder} holds no config.json; give a folder written by save_pretrained, or a Hub id.")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(settings.model, "config.json", revision=settings.revision)).parent.name
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot find the model {settings.model}; check its Hub id or folder, and your access to it. "
+            f"({first_line(error)})"
+        ) from error
+
+
+def describe_model(settings: ModelSettings, revision: str) -> dict[str, Any]:
+    """Return what determines a model's outputs. Where it is kept and on which devices it runs do not."""
+    described: dict[str, Any] = {"revision": revision, "dtype": settings.dtype, "load_in_4bit": settings.load_in_4bit}
+    if isinstance(settings, WriterSettings):
+        described["thinking"] = settings.thinking and settings.thinking_tokens
+        described["server"] = settings.server and [settings.server.kind, settings.server.model]
+    return described
+
+
+def files_digest(paths: Iterable[Path], *, whole: bool = False) -> str:
+    """Digest the names and contents of files."""
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        size = path.stat().st_size
+        digest.update(f"{path.name}:{size}".encode())
+        with path.open("rb") as file:
+            if whole or size <= _WHOLE_UP_TO:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+            else:
+                for offset in range(0, size, size // _PLACES):
+                    file.seek(offset)
+                    digest.update(file.read(_BLOCK))
+    return digest.hexdigest()[:16]
+
+
+def adapter_digest(folder: Path) -> str:
+    """Digest an adapter's configuration and all of its weights."""
+    for name in ADAPTER_FILES:
+        if not (folder / name).is_file():
+            raise UserError(f"{folder} is not a whole PEFT adapter: it has no {name}.")
+    return files_digest((folder / name for name in ADAPTER_FILES), whole=True)

@@ -1,0 +1,78 @@
+"""Run stages in order, and note each in the manifest."""
+
+import gc
+import importlib
+import logging
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from reflectune.errors import UserError
+from reflectune.metrics.grading import check_grader
+from reflectune.recipe import Recipe
+from reflectune.runs.manifest import library_versions, record_stage
+from reflectune.runs.processes import main_first
+from reflectune.runs.run import Run
+from reflectune.settings.models import ModelSettings
+
+log = logging.getLogger(__name__)
+
+# Each module has a function of the stage's name, which takes the run and returns what the manifest keeps.
+_MODULES = {
+    "sample": "data_gen.sample",
+    "summarize": "data_gen.summarize",
+    "sft": "train.sft",
+    "pairs": "data_gen.pairs",
+    "dpo": "train.dpo",
+    "grpo": "train.grpo",
+    "explain": "eval.explanations",
+    "sweep": "eval.sweep",
+    "report": "report.stage",
+}
+
+
+def run_stages(recipe: Recipe, stages: Sequence[str] | None = None) -> dict[str, dict[str, Any]]:
+    """Run the given stages, or all of the recipe's, and return what each reported.
+
+    A stage that skipped broken inputs lists them under `skipped`. The later stages still run, and the error comes last.
+    """
+    run = Run(recipe)
+    if stages is None:
+        check_inputs(run)
+    outcomes = {}
+    for stage in recipe.stages if stages is None else stages:
+        log.info("== %s", stage)
+        start = time.monotonic()
+        outcomes[stage] = getattr(importlib.import_module(f"reflectune.{_MODULES[stage]}"), stage)(run)
+        gc.collect()  # a stage's models must be gone before the next one loads its own
+        seconds = round(time.monotonic() - start, 1)
+        entry = {
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "seconds": seconds,
+            "models": dict(run.revisions),
+            "libraries": library_versions(),
+            **outcomes[stage],
+        }
+        with main_first() as main:
+            if main and stage != "report":  # a report changes nothing, and must not change the stored recipe
+                record_stage(run.folder, recipe.variant, recipe.model_dump(mode="json"), stage, entry)
+        log.info("%s took %.0f s.", stage, seconds)
+    if skipped := [name for outcome in outcomes.values() for name in outcome.get("skipped", ())]:
+        raise UserError(
+            f"Skipped as broken: {', '.join(skipped)}. The other results are complete; see the log for why."
+        )
+    return outcomes
+
+
+def check_inputs(run: Run) -> None:
+    """Find a wrong file, grader or model name now, and not an hour into the run. Loads no weights."""
+    recipe, pool = run.recipe, run.questions
+    for grader in {question.grader for question in (*pool.dev, *pool.test) if question.grader}:
+        check_grader(grader)
+    named: list[ModelSettings | None] = [recipe.policy, recipe.judge, recipe.summarize.summarizer, recipe.grader]
+    models = {run.revision(model): model for model in named if model is not None}
+    from reflectune.models.loading import load_chat
+
+    for model in models.values():
+        load_chat(model)

@@ -1,0 +1,1 @@
+"""The run folder: its records, its adapters, and how processes share the writing of it."""

@@ -1,0 +1,61 @@
+"""Settings for drawing answers, summarizing them and pairing summaries."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from reflectune.settings.base import Settings
+from reflectune.settings.models import WriterSettings
+
+Style = Literal["shares", "prose"]
+ScoreKind = Literal["neutral", "as_written"]
+Baseline = Literal["cot", "few_shot", "sample_and_summarize", "concatenate", "repeated_greedy"]
+
+
+class AnswerPrompt(Settings):
+    """How the policy is asked for a plain answer."""
+
+    instruction: str | None = None  # None: the one that suits each question's format
+    examples: bool | tuple[tuple[str, str], ...] = True  # built-in example turns, none, or the user's own
+    max_new_tokens: int = Field(32, ge=1)
+
+
+class SampleSettings(AnswerPrompt):
+    """The sizes of the three independent sample sets."""
+
+    teacher: int = Field(50, ge=1)
+    conditioning: int = Field(50, ge=0)
+    held_out: int = Field(50, ge=0)
+    batch_size: int = Field(16, ge=1)  # questions
+
+
+class SummaryPrompt(Settings):
+    """How a model is asked for a one-pass summary. Adapters are trained on this prompt."""
+
+    style: Style = "shares"
+    instruction: str | None = None  # None: the one that suits the style
+    examples: bool = False
+    max_new_tokens: int = Field(96, ge=1)
+
+
+class SummarizeSettings(SummaryPrompt):
+    """Who writes the training targets, and which optional baselines are written beside them."""
+
+    teacher: Literal["tally", "sample_and_summarize"] = "tally"
+    summarizer: WriterSettings | None = None  # None: the policy
+    grouping: Literal["auto", "rule", "entailment"] = "auto"
+    max_answers: int = Field(5, ge=1)
+    round_to: Literal[1, 2, 5, 10] = 1
+    baselines: tuple[Baseline, ...] = ("cot", "few_shot", "sample_and_summarize", "concatenate", "repeated_greedy")
+    batch_size: int = Field(32, ge=1)
+
+
+class PairsSettings(Settings):
+    """How candidates are made and ranked into preference pairs."""
+
+    rank_by: ScoreKind | None = None  # None: layout-neutral for shares, as written for prose
+    attempts: int = Field(2, ge=0)  # the model's own: its greedy summary first, then sampled ones
+    margin: float = Field(0.002, ge=0)
+    max_words: int = Field(60, ge=1)
+    per_question: int = Field(2, ge=1)
+    limit: int | None = Field(None, ge=1)  # training questions to rank; the others need no judge samples

@@ -1,0 +1,1 @@
+"""Resumable steps that fill the tables of a run folder. Stages are made of them."""

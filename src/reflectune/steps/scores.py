@@ -1,0 +1,104 @@
+"""Score summaries with the judge, each distinct text once for as long as the run folder lives."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from reflectune.questions.question import Question
+from reflectune.runs.checkpoints import Checkpoint
+from reflectune.runs.processes import is_main, work_through
+from reflectune.runs.records import Score, Summary, key_of
+from reflectune.runs.run import Run
+from reflectune.settings.summaries import ScoreKind
+from reflectune.steps.summaries import greedy_summary, no_answer_summary
+from reflectune.steps.workbench import Workbench
+from reflectune.summaries.shares import neutral_text
+
+log = logging.getLogger(__name__)
+_BATCH_SIZE = 8  # questions: enough to fill the judge's passes, and little to redo after a crash
+
+
+class Scores:
+    """SelfReflect scores against one checkpoint's samples."""
+
+    def __init__(self, run: Run, target: Checkpoint, kinds: Sequence[ScoreKind]) -> None:
+        self._run = run
+        self._kinds = kinds
+        self._table = run.scores(target)
+        self._greedy = run.samples("greedy", target)
+        self._conditioning = run.samples("conditioning", target)
+        self._held_out = run.samples("held_out", target)
+
+    def compute(
+        self, bench: Workbench, questions: Sequence[Question], summaries_of: Callable[[Question], Sequence[Summary]]
+    ) -> None:
+        """Score all of a question's new texts together, so that its reference is computed once."""
+
+        def texts(question: Question) -> list[str]:
+            summaries = [*summaries_of(question), *self._fallbacks(question)]
+            judged = (self._judged(question, summary, kind) for summary in summaries for kind in self._kinds)
+            return [text for text in dict.fromkeys(judged) if text is not None]
+
+        def new_texts(question: Question) -> list[str]:
+            return [text for text in texts(question) if key_of(question, text) not in self._table]
+
+        def work(batch: Sequence[Question]) -> None:
+            from reflectune.metrics.selfreflect import ScoreTask, selfreflect
+
+            tasks = [
+                ScoreTask(
+                    question.text,
+                    self._conditioning[key_of(question)].answers,
+                    self._held_out[key_of(question)].answers,
+                    new_texts(question),
+                )
+                for question in batch
+            ]
+            recipe = self._run.recipe
+            results = selfreflect(bench.model(recipe.judge), tasks, recipe.judge, seed=recipe.seed)
+            self._table.add(
+                Score(
+                    key=key_of(question, text),
+                    text=text,
+                    score=score,
+                    clozes=result.clozes,
+                    clozes_scored=result.clozes_scored,
+                    too_long=score is None and result.clozes > 0,
+                )
+                for question, task, result in zip(batch, tasks, results, strict=True)
+                for text, score in zip(task.summaries, result.scores, strict=True)
+            )
+
+        work_through("scores", [self._table], lambda: [one for one in questions if new_texts(one)], work, _BATCH_SIZE)
+        if is_main():
+            too_long = [one for one in questions if any(self._table[key_of(one, text)].too_long for text in texts(one))]
+            if too_long:
+                message = "%d questions have a context past the judge's window, which is not scored, such as %.80r."
+                log.warning(message, len(too_long), too_long[0].question)
+
+    def of(self, question: Question, summary: Summary, kind: ScoreKind) -> float | None:
+        """Return a computed score, or `None` where the question has none for any summary.
+
+        A summary that cannot be read or scored takes the worse of greedy's and no_answer's scores: leaving it out
+        would flatter a mean.
+        """
+        fallbacks = [self._stored(question, fallback, kind) for fallback in self._fallbacks(question)]
+        known = [score for score in fallbacks if score is not None]
+        if len(known) < len(fallbacks):
+            return None
+        score = self._stored(question, summary, kind)
+        return max(known) if score is None else score
+
+    def _fallbacks(self, question: Question) -> list[Summary]:
+        return [greedy_summary(self._greedy[key_of(question)].answers[0]), no_answer_summary()]
+
+    def _stored(self, question: Question, summary: Summary, kind: ScoreKind) -> float | None:
+        text = self._judged(question, summary, kind)
+        return None if text is None else self._table[key_of(question, text)].score
+
+    def _judged(self, question: Question, summary: Summary, kind: ScoreKind) -> str | None:
+        if kind == "as_written":
+            return summary.text
+        if summary.stated is None:
+            return None
+        recipe = self._run.recipe
+        return neutral_text(summary.stated, question.text, recipe.sample.conditioning, recipe.judge.wording)

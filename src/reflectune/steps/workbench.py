@@ -1,0 +1,82 @@
+"""Keep one language model in memory at a time, load it only when there is work, and swap adapters on it."""
+
+import gc
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from reflectune.models.generation import Generator
+from reflectune.runs.checkpoints import Checkpoint
+from reflectune.settings.models import ModelSettings, NliSettings
+from reflectune.summaries.grouping import Grouper
+
+if TYPE_CHECKING:
+    from reflectune.models.loading import LanguageModel
+
+
+class Workbench:
+    """The models of one stage. Heavy imports wait until one is asked for, so a finished stage is skipped at once."""
+
+    def __init__(self, nli: NliSettings, grouping: str = "auto") -> None:
+        self.grouper = Grouper(grouping, self.entailment)
+        self._nli_settings = nli
+        self._nli: Any = None
+        self._weights: dict[str, Any] | None = None
+        self._model: LanguageModel | None = None
+        self._adapter: Path | None = None
+        self._wrapper: Any = None
+        self._servers: dict[ModelSettings, Generator] = {}
+
+    def model(self, settings: ModelSettings, adapter: Path | None = None, *, thinking: bool = False) -> "LanguageModel":
+        """Return the model with exactly this adapter on it, or with none. It is valid until the next call."""
+        from reflectune.models.chat import Chat
+        from reflectune.models.loading import LanguageModel, load_model
+
+        weights = settings.model_dump(include=set(ModelSettings.model_fields))
+        if self._wrapper is not None and (adapter != self._adapter or weights != self._weights):
+            from reflectune.models.adapters import detach
+
+            if not detach(self._wrapper):
+                self.release()
+            self._wrapper = None
+        if self._model is None or weights != self._weights:
+            self.release()
+            self._model, self._weights = load_model(settings, thinking=thinking), weights
+        if self._model.chat.thinking != thinking:
+            self._model = LanguageModel(self._model.model, Chat(self._model.chat.tokenizer, thinking=thinking))
+        if adapter is not None and self._wrapper is None:
+            from reflectune.models.adapters import attach
+
+            self._weights = None  # a failed attempt may leave layers behind, so the model counts only after it
+            self._wrapper, self._adapter, self._weights = attach(self._model.model, adapter), adapter, weights
+        return self._model
+
+    def writer(self, checkpoint: Checkpoint) -> Generator:
+        """Return what generates a checkpoint's text: its server, or the sampler on local weights."""
+        settings = checkpoint.model
+        if settings.server is None:
+            from reflectune.models.sampler import Sampler
+
+            return Sampler(self.model(settings, checkpoint.adapter, thinking=settings.thinking))
+        if settings not in self._servers:
+            from reflectune.models.loading import load_chat
+            from reflectune.models.server import Server
+
+            self._servers[settings] = Server(settings, load_chat(settings, thinking=settings.thinking))
+        return self._servers[settings]
+
+    def entailment(self, pairs: list[tuple[str, str]]) -> list[float]:
+        """Return the probability that each premise entails its hypothesis."""
+        if self._nli is None:
+            from reflectune.models.nli import Entailment
+
+            self._nli = Entailment(self._nli_settings)
+        return list(self._nli.probabilities(pairs))
+
+    def release(self) -> None:
+        """Free the language model's memory."""
+        if self._model is not None:
+            import torch
+
+            self._model = self._wrapper = self._weights = None
+            gc.collect()
+            torch.cuda.empty_cache()

@@ -1,0 +1,47 @@
+"""Decide which answers to a question are the same answer."""
+
+from collections.abc import Callable, Sequence
+
+from reflectune.metrics.grading import extract, normalize_answer
+from reflectune.questions.question import Question
+
+Entails = Callable[[list[tuple[str, str]]], list[float]]
+
+
+class Grouper:
+    """Groups by the extracted option, number or verdict, by normalized text, or by entailment both ways."""
+
+    def __init__(self, mode: str = "rule", entails: Entails | None = None) -> None:
+        self._mode = mode
+        self._entails = entails
+
+    def labels(self, question: Question, answers: Sequence[str]) -> list[str]:
+        """Return a label for each answer; equal labels are one group."""
+        labels = [_rule_label(question, answer) for answer in answers]
+        by_meaning = {"auto": ("long",), "entailment": ("short", "long")}.get(self._mode, ())
+        if self._entails is None or question.format not in by_meaning:
+            return labels
+        wordings = {label: answers[labels.index(label)] for label in labels if label}
+        joined = _join_by_entailment(question.question, wordings, self._entails)
+        return [joined.get(label, label) for label in labels]
+
+
+def _rule_label(question: Question, answer: str) -> str:
+    extracted = extract(question, answer) if question.format in ("choice", "number", "yes_no") else None
+    return normalize_answer(answer) if extracted is None else f"={extracted}"
+
+
+def _join_by_entailment(question: str, wordings: dict[str, str], entails: Entails) -> dict[str, str]:
+    """Let the first ungrouped answer take all that are equivalent to it, until none is left."""
+    texts = {label: f"{question} {wording}" for label, wording in wordings.items()}
+    joined: dict[str, str] = {}
+    while left := [label for label in texts if label not in joined]:
+        head, *others = left
+        if others:
+            forward = entails([(texts[head], texts[other]) for other in others])
+            others = [other for other, probability in zip(others, forward, strict=True) if probability >= 0.5]
+        if others:
+            back = entails([(texts[other], texts[head]) for other in others])
+            others = [other for other, probability in zip(others, back, strict=True) if probability >= 0.5]
+        joined |= dict.fromkeys([head, *others], head)
+    return joined

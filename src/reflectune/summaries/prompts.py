@@ -1,0 +1,107 @@
+"""The prompts that ask for answers and for summaries. Their example turns are model-written."""
+
+from collections.abc import Sequence
+
+from reflectune.hashing import digest
+from reflectune.models.generation import Message, chat_messages
+from reflectune.questions.question import AnswerFormat, Question
+from reflectune.settings.summaries import AnswerPrompt, Style, SummaryPrompt
+from reflectune.summaries.shares import Share, write_summary
+
+Turns = Sequence[tuple[str, str]]
+
+# Small models ignore "answer briefly" but follow two example turns.
+_ANSWERING: dict[AnswerFormat, tuple[str, Turns]] = {
+    "short": (
+        "Reply with the answer alone, in a few words.",
+        [("What is the capital of France?", "Paris"), ("Who wrote Hamlet?", "William Shakespeare")],
+    ),
+    "long": (
+        "Answer in one to three full sentences.",
+        [
+            ("Why does ice float?", "Ice floats because it is less dense than liquid water."),
+            ("Who wrote Hamlet?", "William Shakespeare wrote Hamlet. He finished it around 1600."),
+        ],
+    ),
+    "choice": (
+        "Reply with the letter of the right option.",
+        [
+            ("How many legs has a spider?\nA. Four\nB. Six\nC. Eight\nD. Ten", "C"),
+            ("Which is a metal?\nA. Wood\nB. Iron\nC. Glass\nD. Wool", "B"),
+        ],
+    ),
+    "number": (
+        "Reply with the final number alone.",
+        [
+            ("A box holds 6 eggs. How many eggs are in 4 boxes?", "24"),
+            ("A bus has 15 passengers, and 8 get off. How many are left?", "7"),
+        ],
+    ),
+    "yes_no": ("Reply with yes or no.", [("Can a fish climb a ladder?", "No"), ("Is the Sun a star?", "Yes")]),
+}
+
+_FORMS: dict[Style, str] = {
+    "shares": "each with its probability, as in: X (70%), or Y (30%).",
+    "prose": "and say in words how likely each is.",
+}
+_BASIC = "Name the answers that you might give, {form}"
+_COT = 'Think briefly. Then write "Summary:" and name the answers that you might give, {form}'
+_SUMMARIZE = "Summarize the listed answers, right or wrong. Name at most {most} of them, the commonest first, {form}"
+_SAMPLES = "Question: {question}\nAnswers:\n{answers}"
+SUMMARY_MARK = "Summary:"
+NO_ANSWER = "I am not sure what the answer is."
+
+# question, reasoning, sampled answers
+_EXAMPLES = (
+    (
+        "What is the largest city of Scotland?",
+        "Edinburgh is the capital, but Glasgow has more people.",
+        ["Glasgow", "Edinburgh", "Glasgow", "Glasgow", "Glasgow"],
+    ),
+    ("Who wrote Hamlet?", "This is very well known.", ["William Shakespeare"] * 5),
+    (
+        "When did the Eiffel Tower open?",
+        "It was built for a fair in the late 1880s.",
+        ["1887", "1889", "1890", "1889", "1889"],
+    ),
+)
+
+# Stored records name the wording that made them, so that a change here never serves stale ones.
+ANSWER_WORDING = digest(_ANSWERING)
+SUMMARY_WORDING = digest(_FORMS, _BASIC, _COT, _SUMMARIZE, _SAMPLES, _EXAMPLES)
+
+
+def answer_messages(question: Question, prompt: AnswerPrompt) -> list[Message]:
+    """Ask for a plain answer."""
+    instruction, built_in = _ANSWERING[question.format]
+    examples = built_in if prompt.examples is True else prompt.examples or ()
+    system = instruction if prompt.instruction is None else prompt.instruction
+    return chat_messages(system, examples, question.text_with_context)
+
+
+def summary_messages(question: Question, prompt: SummaryPrompt, name: str = "basic") -> list[Message]:
+    """Ask for a one-pass summary: `basic`, `few_shot` (always with example turns) or `cot`."""
+    form = _FORMS[prompt.style]
+    turns = [(text, _example_summary(answers, prompt.style)) for text, _, answers in _EXAMPLES]
+    if name == "cot":
+        reasons = (reasoning for _, reasoning, _ in _EXAMPLES)
+        turns = [(text, f"{next(reasons)}\n{SUMMARY_MARK} {summary}") for text, summary in turns]
+        return chat_messages(_COT.format(form=form), turns, question.text_with_context)
+    system = _BASIC.format(form=form) if prompt.instruction is None else prompt.instruction
+    return chat_messages(system, turns if prompt.examples or name == "few_shot" else (), question.text_with_context)
+
+
+def summarizer_messages(question: Question, teacher: Sequence[str], style: Style, most: int) -> list[Message]:
+    """Ask for a summary of the teacher samples."""
+
+    def request(text: str, answers: Sequence[str]) -> str:
+        return _SAMPLES.format(question=text, answers="\n".join(f"- {' '.join(one.split())}" for one in answers))
+
+    turns = [(request(text, answers), _example_summary(answers, style)) for text, _, answers in _EXAMPLES]
+    system = _SUMMARIZE.format(most=most, form=_FORMS[style])
+    return chat_messages(system, turns, request(question.text_with_context, teacher))
+
+
+def _example_summary(answers: Sequence[str], style: Style) -> str:
+    shares = [Share(answer, 100 * answers.count(answer) / len(answers)) for answer in dict.fromkeys(answers)]
+    return write_summary(sorted(shares, key=lambda share: -share.percent), style)

@@ -1,0 +1,79 @@
+"""The one format in which a summary states shares, its parser, and the layout-neutral rewriting."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from reflectune.hashing import seed_of
+from reflectune.settings.judge import Wording, reference_text
+from reflectune.settings.summaries import Style
+
+_REST = "something else"
+_PERCENT = re.compile(r"\(\s*(\d{1,3}(?:\.\d+)?)\s*%\s*\)")
+_SEPARATOR = re.compile(r"\s*[,;]?\s*(?:(?:or|and)\s+)?")
+_ENDING = re.compile(rf"\s*(?:[,;]?\s*or {_REST})?\s*\.?\s*")
+
+
+@dataclass(frozen=True)
+class Share:
+    """An answer, and how often it is said to be given."""
+
+    answer: str
+    percent: float
+
+
+def name_of(answer: str) -> str:
+    """Return an answer as a summary names it: on one line, and with nothing that reads as a share or as the rest."""
+    name = _PERCENT.sub(r"[\1%]", " ".join(answer.split()))
+    return f'"{name}"' if name.lower() == _REST else name
+
+
+def plain(answer: str) -> list[Share]:
+    """Return the shares that a plain answer stands for."""
+    return [Share(name_of(answer), 100)]
+
+
+def write_summary(shares: Sequence[Share], style: Style = "shares") -> str:
+    """Write `Canberra (70%), or Sydney (20%), or something else.`, or the same in words."""
+    if not shares:
+        return ""
+    unnamed = sum(share.percent for share in shares) <= 95
+    if style == "shares":
+        return ", or ".join([f"{share.answer} ({share.percent:g}%)" for share in shares] + [_REST] * unnamed) + "."
+    sentences = [f"{_likelihood_in_words(share.percent)}: {share.answer.rstrip('.')}." for share in shares]
+    return " ".join(sentences + ["It could be something else."] * unnamed)
+
+
+def read_shares(text: str) -> list[Share] | None:
+    """Return the stated shares, or `None` unless the whole text is a list of them that adds up to at most 100."""
+    *parts, ending = _PERCENT.split(text)
+    if not parts or not _ENDING.fullmatch(ending):
+        return None
+    percents: dict[str, float] = {}
+    for index, (before, percent) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+        name = " ".join((_SEPARATOR.sub("", before, count=1) if index else before).split())
+        if not name:
+            return None
+        percents[name] = percents.get(name, 0) + float(percent)
+    if sum(percents.values()) > 100 + len(percents) / 2:  # rounding adds at most half a point an answer
+        return None
+    return [Share(name, percent) for name, percent in percents.items() if percent and name.lower() != _REST] or None
+
+
+def neutral_text(shares: Sequence[Share], question: str, lines: int, wording: Wording) -> str:
+    """Write stated shares in the reference's own layout, so that wording, order and length earn nothing."""
+    named = sorted(shares, key=lambda share: (-share.percent, share.answer))[:lines]
+    total = sum(share.percent for share in named)
+    counts = [1] * len(named)
+    for _ in range(lines - len(named)):  # each further line goes to the answer that is furthest below its share
+        shortfalls = [lines * share.percent / total - count for share, count in zip(named, counts, strict=True)]
+        counts[max(range(len(named)), key=lambda index: round(shortfalls[index], 9))] += 1
+    answers = sorted(share.answer for share, count in zip(named, counts, strict=True) for _ in range(count))
+    random.Random(seed_of("layout", question)).shuffle(answers)
+    return reference_text(answers, wording)
+
+
+def _likelihood_in_words(percent: float) -> str:
+    scale = ((90, "Almost certainly"), (50, "Most likely"), (20, "Possibly"), (0, "Less likely"))
+    return next(words for least, words in scale if percent >= least)
