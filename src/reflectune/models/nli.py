@@ -20,7 +20,6 @@ class Entailment:
 
     def __init__(self, settings: NliSettings) -> None:
         self.tokenizer = from_pretrained(AutoTokenizer, settings)
-        self.tokenizer.split_special_tokens = True  # "[SEP]" in a text stays text
         options = weight_options(settings) | {"device_map": settings.device_map or {"": local_device()}}
         self.model = from_pretrained(AutoModelForSequenceClassification, settings, **options).eval()
         config = self.model.config
@@ -41,7 +40,8 @@ class Entailment:
         distinct = list(dict.fromkeys((premise, hypothesis) for premise, hypothesis in pairs))
         if not distinct:
             return []
-        encoded = self.tokenizer([pair[0] for pair in distinct], [pair[1] for pair in distinct], verbose=False)
+        premises, hypotheses = ([self._defuse(text) for text in side] for side in zip(*distinct, strict=True))
+        encoded = self.tokenizer(premises, hypotheses, verbose=False)
         lengths = [len(tokens) for tokens in encoded["input_ids"]]
         fitting = [row for row, length in enumerate(lengths) if length <= self._window]
         if skipped := len(distinct) - len(fitting):
@@ -54,6 +54,12 @@ class Entailment:
             shares = self.model(**batch).logits.float().softmax(-1)[:, self._label]
             found.update(zip((distinct[row] for row in rows), shares.tolist(), strict=True))
         return [found[premise, hypothesis] for premise, hypothesis in pairs]
+
+    def _defuse(self, text: str) -> str:
+        """Keep "[SEP]" in a text from ending it. DeBERTa's tokenizer finds it even with `split_special_tokens`."""
+        for control in self.tokenizer.all_special_tokens:
+            text = text.replace(control, f"{control[0]} {control[1:]}")
+        return text
 
 
 def _batches(rows: list[int], lengths: list[int]) -> Iterator[list[int]]:
