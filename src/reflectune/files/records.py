@@ -7,8 +7,9 @@ from typing import Any
 
 from reflectune.errors import UserError, first_line
 from reflectune.files.json_file import read_json
-from reflectune.files.tables import Wanted, read_delimited, read_workbook
+from reflectune.files.tables import Wanted, read_delimited
 from reflectune.files.text import Record, column_key, shown
+from reflectune.files.workbook import read_workbook
 
 
 def read_records(path: Path, wanted: Wanted) -> Iterator[Record]:
@@ -45,6 +46,10 @@ def read_objects(path: Path, wanted: Wanted) -> Iterator[Record]:
 
 def _rows_inside(whole: dict[str, Any], wanted: Wanted) -> list[Any] | None:
     """Find the rows of a file that is one object: its one list of objects, or its columns of one length."""
+    numbers = next(iter(whole.values()), None)  # pandas writes each column as an object keyed by row number
+    if isinstance(numbers, dict) and all(map(str.isdigit, numbers)):
+        same = all(isinstance(column, dict) and column.keys() == numbers.keys() for column in whole.values())
+        return [{name: column[number] for name, column in whole.items()} for number in numbers] if same else None
     lists = [value for value in whole.values() if isinstance(value, list)]
     tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
     main = [value for name, value in whole.items() if name in wanted.main]

@@ -30,7 +30,7 @@ def read_score_files(answers_path: str | Path, summaries_path: str | Path) -> li
     waiting: dict[str, deque[Record]] = defaultdict(deque)  # a question that repeats pairs up in order
     for record in _entries(summaries_path, "summaries"):
         waiting[_text(record.values["question"], record, "question").strip()].append(record)
-    cases = []
+    cases: list[ScoreCase] = []
     for record in _entries(answers_path, _CONDITIONING, _HELD_OUT):
         question = _text(record.values["question"], record, "question")
         if not waiting[question.strip()]:
@@ -49,12 +49,11 @@ def read_score_files(answers_path: str | Path, summaries_path: str | Path) -> li
                 f"{records[0].where}: {answers_path} has no entry left for {shown(question)}; "
                 "give both files the same questions"
             )
-    if not cases:
-        raise UserError(f"{answers_path} holds no questions; add some")
     return cases
 
 
 def _entries(path: str | Path, *keys: str) -> Iterator[Record]:
+    record = None
     for record in read_objects(Path(path), Wanted(["question"], keys, "")):
         for key in ("question", *keys):
             if key not in record.values:
@@ -63,6 +62,8 @@ def _entries(path: str | Path, *keys: str) -> Iterator[Record]:
                     f"each entry of this file needs question and {' and '.join(keys)}"
                 )
         yield record
+    if record is None:
+        raise UserError(f"{path} holds no questions; add some")
 
 
 def _text(value: Any, record: Record, name: str) -> str:

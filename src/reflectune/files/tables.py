@@ -1,20 +1,17 @@
-"""Tables in text files and workbooks: finding the separator and the header, and holding each row to the header."""
+"""Tables: finding a text file's separator, finding the header, and holding each row to the header."""
 
 import csv
 import logging
-import re
-import warnings
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from reflectune.errors import UserError, first_line
+from reflectune.errors import UserError
 from reflectune.files import limits
-from reflectune.files.text import Record, Unclear, column_key, open_text, shown
+from reflectune.files.text import Record, column_key, open_text, shown
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +34,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     names: list[str]
     row: int
     known: int  # how many of the names are wanted; 0 where the row is already data
@@ -52,13 +49,13 @@ def read_delimited(path: Path, wanted: Wanted) -> Iterator[Record]:
         heads[separator] = []
         with suppress(csv.Error):  # the wrong separator can make a quoted cell of the whole file
             heads[separator].extend(islice(_text_rows(path, separator, strict=False), HEAD_ROWS))
-    found = {separator: header for separator, head in heads.items() if (header := _find_header(head, wanted))}
+    found = {separator: header for separator, head in heads.items() if (header := find_header(head, wanted))}
     plain = wanted.line is not None and suffix == ".txt"
     if plain:  # a line that happens to read "question" is no header
         found = {mark: head for mark, head in found.items() if head.known != 1 or head.row == heads[mark][0][0]}
     if found:
         separator = max(found, key=lambda mark: (found[mark].known, len(found[mark].names)))
-        yield from _records(str(path), _text_rows(path, separator, strict=True), found[separator], wanted)
+        yield from table_records(str(path), _text_rows(path, separator, strict=True), found[separator], wanted)
     elif plain:
         for number, line in enumerate(_lines(path), 1):
             if "\t" in line.strip():
@@ -66,42 +63,11 @@ def read_delimited(path: Path, wanted: Wanted) -> Iterator[Record]:
             if line.strip():
                 yield Record(f"{path}, line {number}", {wanted.line: line})
     elif any(heads.values()):
-        raise _no_header(path, max((head[0][1] for head in heads.values() if head), key=len), wanted)
+        raise no_header(path, max((head[0][1] for head in heads.values() if head), key=len), wanted)
 
 
-def read_workbook(path: Path, wanted: Wanted) -> Iterator[Record]:
-    """Yield the rows of the one sheet that has the wanted header."""
-    import openpyxl
-
-    try:
-        with ExitStack() as stack:
-            with zipfile.ZipFile(path) as archive:
-                if sum(part.file_size for part in archive.infolist()) > limits.WORKBOOK_BYTES:
-                    raise UserError(f"{path} unpacks to over the limit of {limits.WORKBOOK_BYTES:,} bytes; use CSV")
-            with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which we do not read
-                values, formulas = (
-                    stack.enter_context(closing(openpyxl.load_workbook(path, read_only=True, data_only=data_only)))
-                    for data_only in (True, False)
-                )
-            titles = [sheet.title for sheet in values.worksheets]
-            heads = {title: list(islice(_sheet_rows(values[title], formulas[title]), HEAD_ROWS)) for title in titles}
-            found = {title: header for title, head in heads.items() if (header := _find_header(head, wanted))}
-            if not found:
-                raise _no_header(path, next((head[0][1] for head in heads.values() if head), []), wanted)
-            if len(found) > 1:
-                raise UserError(f"{path}: the sheets {shown(list(found))} each hold such a table; save each alone")
-            [(title, header)] = found.items()
-            width = len(header.names)
-            rows = ((n, (cells + [""] * width)[:width]) for n, cells in _sheet_rows(values[title], formulas[title]))
-            yield from _records(str(path), rows, header, wanted)
-    except UserError:
-        raise
-    except Exception as error:  # a damaged workbook fails in zip, zlib, XML or openpyxl, each with its own errors
-        raise UserError(f"cannot read {path} as a workbook ({first_line(error)}); save it as xlsx or CSV") from None
-
-
-def _no_header(path: Path, first_row: list[Any], wanted: Wanted) -> UserError:
-    return UserError(f"{path}: found no header that I know, and it starts with {shown(first_row)}; {wanted.cure}")
+def no_header(path: Path, first_row: list[Any], wanted: Wanted) -> UserError:
+    return UserError(f"{path}: found no known header, and it starts with {shown(first_row)}; {wanted.cure}")
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -138,32 +104,7 @@ def _text_rows(path: Path, separator: str, strict: bool) -> Iterator[Row]:
         ) from None
 
 
-def _sheet_rows(values: Any, formulas: Any) -> Iterator[Row]:
-    for sheet in values, formulas:
-        sheet.reset_dimensions()  # some programs state too few rows, and openpyxl would stop there
-    for number, (row, written) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
-        cells = [_cell(cell, source) for cell, source in zip(row, written, strict=True)]
-        if any(str(cell).strip() for cell in cells):
-            yield number, cells
-
-
-def _cell(cell: Any, source: Any) -> Any:
-    """Return a cell's value, as the sheet shows it where that changes the meaning: 007 and 50%."""
-    value = cell.value
-    if source.data_type == "f" and value is None and cell.data_type == "n":
-        return Unclear("is a formula that was never worked out; open and save the workbook, or store it as text")
-    if cell.data_type == "e":
-        return Unclear(f"is the spreadsheet error {shown(value)}; correct it")
-    if cell.data_type == "d":
-        return Unclear(f"is stored as the date {value}, not as typed; format the column as text and type it again")
-    if type(value) in (int, float) and cell.number_format.endswith("0%"):
-        return f"{value * 100:.15g}%"
-    if type(value) is int and re.fullmatch("0+", cell.number_format):
-        return str(value).zfill(len(cell.number_format))
-    return "" if value is None else value
-
-
-def _find_header(head: list[Row], wanted: Wanted) -> _Header | None:
+def find_header(head: list[Row], wanted: Wanted) -> Header | None:
     """Take the first of the rows with the most wanted names, so that a title that reads "Questions" loses."""
     candidates, widest = [], 0
     for number, cells in head:
@@ -173,14 +114,15 @@ def _find_header(head: list[Row], wanted: Wanted) -> _Header | None:
         if any(name in wanted.main for name in names):
             known = sum(name in wanted for name in set(names))
             if known > 1 or opens_table:
-                candidates.append(_Header(names, number, known))
+                candidates.append(Header(names, number, known))
         elif opens_table and (layout := wanted.headerless(cells)):
-            candidates.append(_Header(layout + [""] * (len(cells) - len(layout)), number, 0))
+            candidates.append(Header(layout + [""] * (len(cells) - len(layout)), number, 0))
         widest = max(widest, filled)
     return max(candidates, key=lambda header: header.known, default=None)
 
 
-def _records(file: str, rows: Iterable[Row], header: _Header, wanted: Wanted) -> Iterator[Record]:
+def table_records(file: str, rows: Iterable[Row], header: Header, wanted: Wanted) -> Iterator[Record]:
+    """Yield the rows under the header. Each that is passed over is logged."""
     names = header.names
     for name in names:
         if name in wanted and names.count(name) > 1:

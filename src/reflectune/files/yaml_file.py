@@ -1,7 +1,6 @@
 """Recipes and command-line values, in YAML without its surprises: `1e-5` is a number, `no` and `007` are text."""
 
 import copy
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +19,7 @@ _FLOAT = re.compile(rf"[-+]?({_WHOLE}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{{1,2}}
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
-    """Read a file of `key: value` settings. An empty file has none."""
+    """Read a file of `key: value` settings."""
     with open_text(Path(path)) as file:
         text = file.read(limits.RECIPE_CHARS + 1)
     try:
@@ -33,9 +32,11 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         ) from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two: an escape that is no character
         raise UserError(f"{path}: not valid YAML ({first_line(error)}); remove that character") from None
-    if value is not None and not isinstance(value, dict):
+    if value is None:  # as a failed copy leaves it: the defaults would run, and look like a result
+        raise UserError(f"{path} is empty; write settings in it as `key: value`")
+    if not isinstance(value, dict):
         raise UserError(f"{path} holds {shown(value)}, not settings; write them as `key: value`")
-    return value or {}
+    return value
 
 
 def parse_value(text: str) -> Any:
@@ -53,7 +54,7 @@ def _plain(text: str) -> Any:
         return _WORDS[text.lower()]
     if len(text) < 100 and _INTEGER.fullmatch(text):
         return int(text)
-    return float(text) if _FLOAT.fullmatch(text) and math.isfinite(float(text)) else text
+    return float(text) if _FLOAT.fullmatch(text) and len(text) < 100 else text
 
 
 class _Node(NamedTuple):
@@ -136,7 +137,7 @@ class _Builder:
                 raise UserError(
                     f"{self.where(event)}: the key {shown(event.value)} is on line {lines[event.value]} too; keep one"
                 )
-            lines[event.value] = event.start_mark.line + 1
+            lines[event.value] = event.start_mark.line + 1  # type: ignore[union-attr]
             if event.value != "<<" or event.style:
                 values[event.value] = value
                 continue

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from reflectune.errors import UserError
 from reflectune.questions.question import OPTION_LETTERS, AnswerFormat
 
 Row = dict[str, Any]
@@ -74,7 +75,13 @@ def _lettered_columns(row: Row) -> dict[str, Any]:
 def _is_mmlu(row: Row) -> bool:
     choices = row["choices"]
     four_texts = isinstance(choices, list) and [type(choice) for choice in choices] == [str] * 4
-    return four_texts and type(row["answer"]) is int and 0 <= row["answer"] < 4
+    return four_texts and type(row["answer"]) is int
+
+
+def _mmlu_letter(row: Row) -> str:
+    if not 0 <= row["answer"] < 4:
+        raise UserError(f"the answer {row['answer']} counts four choices from 0, as in MMLU; give a letter or a text")
+    return OPTION_LETTERS[row["answer"]]
 
 
 # The first that fits a row reads it. NQ-open and ARC need no entry: their columns have the usual names.
@@ -87,10 +94,7 @@ LAYOUTS = {
     "mmlu_columns": Layout({"question", "a", "b"}, {"choices": _lettered_columns}),
     "mmlu": Layout(
         {"question", "choices", "answer"},
-        {
-            "choices": lambda row: dict(zip("ABCD", row["choices"], strict=True)),
-            "answers": lambda row: "ABCD"[row["answer"]],
-        },
+        {"choices": lambda row: dict(zip("ABCD", row["choices"], strict=True)), "answers": _mmlu_letter},
         _is_mmlu,
     ),
     "triviaqa": Layout(

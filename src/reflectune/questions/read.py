@@ -34,9 +34,8 @@ def read_questions(question_set: QuestionSet) -> Iterator[Question]:
             question = reader.question(record)
         except UserError as error:
             raise UserError(f"{record.where}: {error}") from None
-        if sum(map(len, (question.question, question.context, *question.answers, *question.choices))) > (
-            limits.RECORD_CHARS
-        ):
+        texts = (question.question, question.context, *question.answers, *question.choices)
+        if sum(map(len, texts)) > limits.RECORD_CHARS:  # Parquet, Arrow and xlsx are read with no limit of their own
             raise limits.too_long(record.where)
         count += 1
         if not question.answers:

@@ -30,7 +30,7 @@ class QuestionSet(Settings):
     source: str = Field(min_length=1)  # a file, a folder, a glob, a preset, a Hub id or "quickstart"
     name: str = ""  # by default from the source
     use: Use = "auto"  # auto: by the split column, else by hash; eval: by hash into dev and test alone
-    limit: int | None = Field(None, ge=1)
+    limit: int | None = Field(default=None, ge=1)
     config: str | None = None  # of a Hub dataset
     split: str | None = None  # of a Hub dataset
     columns: Columns = Columns()
@@ -51,14 +51,14 @@ class QuestionSet(Settings):
 class QuestionsSettings(Settings):
     """The question sets of a run. `source`, with `columns`, `format` and `grader`, is shorthand for one set."""
 
-    source: str | None = Field(None, min_length=1)
+    source: str | None = Field(default=None, min_length=1)
     columns: Columns = Columns()
     format: AnswerFormat | None = None
     grader: str | None = None
     sets: list[QuestionSet] = Field(default_factory=list)
-    dev_share: float = Field(0.1, ge=0, le=1)
-    test_share: float = Field(0.1, ge=0, le=1)
-    limit: int | None = Field(None, ge=1)  # of each set that has none of its own
+    dev_share: float = Field(default=0.1, ge=0, le=1)
+    test_share: float = Field(default=0.1, ge=0, le=1)
+    limit: int | None = Field(default=None, ge=1)  # of each set that has none of its own
 
     @property
     def all_sets(self) -> list[QuestionSet]:
