@@ -1,0 +1,117 @@
+"""Settings of the trainers: the common options with LoRA defaults of ours, and TRL's others by their own names."""
+
+import difflib
+import re
+from typing import Any, ClassVar, Self
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+
+from reflectune.errors import UserError
+from reflectune.settings.base import Settings
+from reflectune.settings.trl_options import trl_options
+
+# Options that the recipe or the launcher sets elsewhere, as patterns, each with what to do instead.
+_OWNED = {
+    "output_dir|resume_from_checkpoint|ignore_data_skip": "set run_dir or --variant; a stopped run resumes by itself",
+    "deepspeed|fsdp.*|parallelism_config|accelerator_config|local_rank": "pick a launcher config instead",
+    "use_cpu": "the device is found by itself, and CUDA_VISIBLE_DEVICES= hides the GPUs",
+    "(bf|fp)16.*": "set policy.dtype",
+    "model_init_kwargs|trust_remote_code": "set the model's options under policy",
+    "seed": "set seed at the recipe's top level",
+    "report_to": "set report_to at the recipe's top level",
+    "push_to_hub|hub_.*": "upload with `reflectune publish`",
+    "(do_|per_device_)?eval.*|do_.*|load_best_model_at_end|metric_for_best_model|greater_is_better": (
+        "`reflectune sweep` evaluates the snapshots"
+    ),
+    "save_only_model|save_on_each_node|save_total_limit|enable_jit_checkpoint": (
+        "every snapshot and the last two optimizer states are kept; set save_steps"
+    ),
+    "auto_find_batch_size": "set per_device_train_batch_size and gradient_accumulation_steps",
+    "truncation_mode|packing_strategy": "rows are never cut, and those past max_length are dropped",
+    "chat_template.*|eos_token|dataset_(text_field|kwargs)|(completion|assistant)_only_loss|remove_unused_columns": (
+        "rows are the policy's own prompt and a trained completion; set policy.thinking or summarize.instruction"
+    ),
+    "max_completion_length": "set summarize.max_new_tokens",
+    "sync_ref_model": "the reference is the start; for another round, set start to this adapter under a new --variant",
+}
+# Options that say how to log, save or spend memory, and leave the adapter as it is.
+_INCIDENTAL = re.compile(
+    "start|log_.*|logging_.*|save_.*|disable_tqdm|run_name|project|trackio_.*|ddp_.*|dataset_num_proc"
+    "|dataloader_(num_workers|pin_memory|persistent_workers|prefetch_factor)|torch_empty_cache_steps"
+    "|(gradient|activation)_checkpointing.*|activation_offloading|num_completions_to_print"
+)
+
+
+class LoraSettings(Settings):
+    """The adapter's shape, under PEFT's names."""
+
+    r: int = Field(16, ge=1)
+    lora_alpha: int = Field(32, ge=1)
+    lora_dropout: float = Field(0, ge=0, lt=1)
+    target_modules: str | tuple[str, ...] = "all-linear"
+
+
+class TrainerSettings(Settings):
+    """A trainer's section. It takes any other option of TRL's config for that trainer."""
+
+    model_config = ConfigDict(extra="allow")
+    section: ClassVar[str]
+
+    learning_rate: float = Field(2e-5, gt=0)
+    num_train_epochs: float = Field(1, gt=0)
+    per_device_train_batch_size: int = Field(8, ge=1)
+    gradient_accumulation_steps: int = Field(1, ge=1)
+    max_grad_norm: float = Field(1, ge=0)
+    gradient_checkpointing: bool | None = None  # None: on a GPU, and not on a CPU
+    save_steps: float = Field(0.25, gt=0)  # below 1, a share of all steps
+    logging_steps: float = Field(1, gt=0)
+
+    def result_options(self) -> dict[str, Any]:
+        """The options that determine the adapter, without those that only say how to log or save."""
+        return {key: value for key, value in self.model_dump(mode="json").items() if not _INCIDENTAL.fullmatch(key)}
+
+    @model_validator(mode="after")
+    def _check_trl_options(self) -> Self:
+        extra = self.model_extra or {}
+        for key, value in extra.items():
+            known, name = trl_options(self.section), f"{self.section}.{key}"
+            if key not in known:
+                close = difflib.get_close_matches(key.lower(), [*type(self).model_fields, *known], n=1)
+                cure = f"did you mean {close[0]}?" if close else f"see TRL's {self.section.upper()}Config for the keys."
+                raise UserError(f"Unknown recipe key {name}; {cure}")
+            for pattern, cure in _OWNED.items():
+                if re.fullmatch(pattern, key):
+                    raise UserError(f"Recipe key {name} cannot be set; {cure}.")
+            try:
+                extra[key] = TypeAdapter(known[key]).validate_python(value)
+            except ValidationError as error:
+                raise UserError(f"Recipe key {name}: {error.errors()[0]['msg']} (given {value!r:.60}).") from None
+        return self
+
+
+class SftSettings(TrainerSettings):
+    """The `sft` section."""
+
+    section = "sft"
+    learning_rate: float = Field(2e-4, gt=0)
+    num_train_epochs: float = Field(2, gt=0)
+    max_length: int | None = Field(None, ge=2)  # None: the model's window
+
+
+class DpoSettings(TrainerSettings):
+    """The `dpo` section."""
+
+    section = "dpo"
+    start: str = "auto"  # auto, sft, base or an adapter's name
+    beta: float = Field(0.1, gt=0)
+    max_length: int | None = Field(None, ge=2)
+
+
+class GrpoSettings(TrainerSettings):
+    """The `grpo` section. Its batch sizes count summaries, `num_generations` for each question."""
+
+    section = "grpo"
+    start: str = "auto"
+    beta: float = Field(0.02, ge=0)
+    num_generations: int = Field(8, ge=2)
+    length_cost: float = Field(1e-4, ge=0)  # score for each word: 20 words cost as much as the default pairs.margin

@@ -1,0 +1,59 @@
+"""A trainer's folder: skip finished work, refuse other settings, and let one launch write at a time."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
+from typing import Any
+
+from reflectune.errors import UserError
+from reflectune.runs.atomic import read_json, sole_writer, write_json
+from reflectune.runs.checkpoints import Training
+from reflectune.runs.processes import barrier, main_first
+from reflectune.runs.run import Run, Trainer
+from reflectune.runs.store import differences
+
+log = logging.getLogger(__name__)
+RESULT_FILE = "result.json"
+LOG_FILE = "log.json"
+RESUME_FOLDER = "resume"
+
+
+def train_once(
+    run: Run, stage: Trainer, require: Callable[[], None], fit: Callable[[Training], None]
+) -> dict[str, Any]:
+    """Call `fit` unless the adapter is finished, and return its figures. `require` checks that its data is there."""
+    training = run.training(stage)
+    if _finished(training):
+        log.info("%s is finished already.", training.final)
+    else:
+        _refuse_other_settings(training)
+        require()
+        with ExitStack() as lock:
+            with main_first() as main:
+                if main:
+                    lock.enter_context(sole_writer(training.folder))
+                    _refuse_other_settings(training)  # another launch may have come between the look and the lock
+                    write_json(training.folder / "settings.json", training.settings)
+            if not _finished(training):
+                with redirect_stdout(sys.stderr):  # DeepSpeed logs there, from its import on
+                    fit(training)
+            barrier()
+        log.info("Wrote %s", training.final)
+    result = training.folder / RESULT_FILE
+    return {"adapter": training.final.relative_to(run.folder).as_posix()} | (
+        read_json(result) if result.is_file() else {}
+    )
+
+
+def _finished(training: Training) -> bool:
+    return training.final.exists() and training.stored_settings() == training.settings
+
+
+def _refuse_other_settings(training: Training) -> None:
+    holds_work = any(any(training.folder.glob(name)) for name in ("final", "step-*", f"{RESUME_FOLDER}/checkpoint-*"))
+    if holds_work and (changes := differences(training.stored_settings() or {}, training.settings)):
+        raise UserError(
+            f"{training.folder} was trained with other settings ({'; '.join(changes[:3])}); "
+            "add --variant NAME to train beside it, or delete that folder."
+        )

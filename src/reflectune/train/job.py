@@ -1,0 +1,133 @@
+"""One training job: its TRL options, the model that it starts from, and the global state that it must not leave."""
+
+import atexit
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.utils import logging as transformers_logging
+
+from reflectune.errors import UserError
+from reflectune.models.adapters import read_weights
+from reflectune.models.loading import from_pretrained, local_device, resolve_dtype, weight_options
+from reflectune.runs.checkpoints import Checkpoint, Training
+from reflectune.runs.processes import world_size
+from reflectune.runs.run import Run
+from reflectune.settings.training import TrainerSettings
+from reflectune.train.folder import RESUME_FOLDER
+from reflectune.train.snapshots import check_fit
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is trained, from which checkpoint, and into which folder."""
+
+    run: Run
+    training: Training
+    settings: TrainerSettings
+    start: Checkpoint
+
+    @property
+    def resume_folder(self) -> Path:
+        """Holds the tokenized rows and the optimizer states until training ends."""
+        return self.training.folder / RESUME_FOLDER
+
+    def options(self) -> dict[str, Any]:
+        """Return the arguments of TRL's config."""
+        recipe, on_gpu = self.run.recipe, torch.cuda.is_available()
+        dtype = resolve_dtype(recipe.policy.dtype)
+        if dtype == torch.float16 and not on_gpu:
+            raise UserError("Training in float16 needs a GPU; set policy.dtype to auto.")
+        given = self.settings.model_dump(exclude={"start", "length_cost"})
+        checkpointing = given.pop("gradient_checkpointing")
+        defaults = {
+            "activation_checkpointing": on_gpu if checkpointing is None else checkpointing,
+            "logging_first_step": True,
+            "logging_nan_inf_filter": False,  # it would log a diverged step as the mean of the earlier ones
+            "run_name": f"{self.run.folder.name}/{recipe.variant}/{self.settings.section}",
+        }
+        if not on_gpu:
+            defaults["pad_to_multiple_of"] = None  # TRL pads to 128 for cuDNN's sake, which can double a CPU's work
+        ours = {
+            "output_dir": str(self.resume_folder),
+            "seed": recipe.seed,
+            "report_to": recipe.report_to if isinstance(recipe.report_to, str) else list(recipe.report_to),
+            "use_cpu": not on_gpu,
+            "bf16": dtype == torch.bfloat16,
+            "fp16": dtype == torch.float16,
+            "disable_tqdm": True,
+        }
+        return defaults | given | ours
+
+    def load(self, config: Any) -> tuple[Any, LoraConfig | None]:
+        """Return the model to train and, if it has no adapter yet, a new one's shape. Under ZeRO-3 it loads sharded."""
+        policy, sharded = self.run.recipe.policy, zero_stage(config) == 3
+        if sharded and policy.load_in_4bit:
+            raise UserError(
+                "ZeRO-3 cannot shard a 4-bit base; launch with DDP or ZeRO-2, or unset policy.load_in_4bit."
+            )
+        options = weight_options(policy)
+        if policy.device_map and world_size() == 1 and config.deepspeed_plugin is None:
+            options["device_map"] = policy.device_map
+        elif policy.load_in_4bit:
+            options["device_map"] = {"": local_device()}
+        model = from_pretrained(AutoModelForCausalLM, policy, **options)
+        if self.start.adapter is None:
+            shape = self.run.recipe.lora.model_dump(mode="json")
+            return model, LoraConfig(**shape, task_type="CAUSAL_LM", revision=policy.revision)
+        read_weights(self.start.adapter)
+        # ZeRO-3 gathers parameters of one dtype only, and keeps float32 copies of the trained ones itself.
+        model = PeftModel.from_pretrained(
+            model, str(self.start.adapter), is_trainable=True, autocast_adapter_dtype=not sharded
+        )
+        check_fit(self.start.adapter, model)
+        return model, None
+
+
+def zero_stage(config: Any) -> int:
+    """Return the launch's ZeRO stage, which is 0 without DeepSpeed."""
+    return int(config.deepspeed_plugin.zero_stage) if config.deepspeed_plugin else 0
+
+
+@contextmanager
+def training_state(job: Job) -> Iterator[None]:
+    """Set the libraries up for a trainer, and leave none of its state to the next stage.
+
+    Left in place, ZeRO-3's config would shard every model that the process loads afterwards.
+    """
+    logs = str(job.training.folder / "logs")
+    environment = {name: os.environ.get(name, logs) for name in ("TENSORBOARD_LOGGING_DIR", "WANDB_DIR")}
+    datasets.disable_progress_bars()
+    transformers_logging.disable_progress_bar()
+    try:
+        with (
+            patch.dict(os.environ, environment),
+            # TRL skips the LM head on prompt and padding positions only where Triton runs. This name decides just that.
+            patch("trl.trainer.utils._use_triton", lambda device: True, create=True),
+        ):
+            yield
+    finally:
+        unset_hf_deepspeed_config()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        gc.collect()
+        torch.cuda.empty_cache()
+    # The process group stays for the next trainer: a second one would meet the first one's keys in the store.
+    atexit.unregister(_leave_process_group)
+    atexit.register(_leave_process_group)
+
+
+def _leave_process_group() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,114 @@
+"""TRL's trainers with our rows, checkpoints and progress. The losses are TRL's own."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers import PrinterCallback, TrainerCallback
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from reflectune.errors import UserError
+from reflectune.runs.processes import main_first
+from reflectune.train.job import Job
+from reflectune.train.resume import mark_whole, writing
+from reflectune.train.snapshots import keep_snapshot, save_adapter
+from reflectune.train.tokens import Encoded, Encoder
+
+log = logging.getLogger(__name__)
+_LOG_EVERY = 15  # seconds between progress lines
+
+
+class Ours:
+    """What we change in every trainer; it goes before TRL's class among the bases."""
+
+    config_class: ClassVar[Any]
+    encode: ClassVar[Callable[[Encoder, Any], Encoded]]
+    args: Any
+    model: Any
+    state: Any
+
+    def __init__(self, job: Job, trained_on: set[str], **options: Any) -> None:
+        super().__init__(**options)
+        self.job = job
+        self.trained_on = trained_on
+        self.remove_callback(PrinterCallback)  # type: ignore[attr-defined]
+        self.add_callback(_Progress(job.settings.section))  # type: ignore[attr-defined]
+
+    @classmethod
+    def configure(cls, job: Job) -> Any:
+        """Build TRL's config. This joins the process group, and must come before the model is loaded."""
+        return cls.config_class(**job.options())
+
+    def save_model(self, output_dir: str | Path, _internal_call: bool = False) -> None:
+        """Write the adapter, and nothing else."""
+        save_adapter(self.model, Path(output_dir))
+
+    def keep(self, saved: Path, target: Path) -> bool:
+        """Make a checked snapshot of a saved adapter, unless it is all zero."""
+        return keep_snapshot(saved, target, self.model, self.job.run.usage(self.state.global_step), self.trained_on)
+
+    def create_model_card(self, *args: Any, **options: Any) -> None:
+        """Leave the card to `reflectune publish`."""
+
+    def _send_telemetry(self) -> None:
+        """Send none, also where the library is used without the command line."""
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        step = self.state.global_step
+        if step >= self.state.max_steps:  # `final` is this step's snapshot
+            return
+        checkpoint = self.job.resume_folder / f"checkpoint-{step}"
+        with writing(checkpoint):
+            super()._save_checkpoint(model, trial)  # type: ignore[misc]
+        with main_first() as main:
+            if main:
+                self.keep(checkpoint, self.job.training.snapshot(step))
+                mark_whole(checkpoint, self.args)
+
+
+class SftTrainer(Ours, SFTTrainer):
+    """Supervised training on rows that carry their labels."""
+
+    config_class = SFTConfig
+    encode = Encoder.sft
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        return super()._prepare_dataset(dataset, *args, **options) if args[1].packing else dataset
+
+
+class DpoTrainer(Ours, DPOTrainer):
+    """DPO on pairs that are tokenized already."""
+
+    config_class = DPOConfig
+    encode = Encoder.dpo
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        return dataset
+
+
+class _Progress(TrainerCallback):
+    """Logs a line now and then, and stops a run that has diverged."""
+
+    def __init__(self, section: str) -> None:
+        self._section = section
+        self._start = time.monotonic()
+        self._last = -math.inf
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **others: Any) -> None:
+        if "loss" not in logs:
+            return
+        step, now = state.global_step, time.monotonic()
+        if not math.isfinite(logs["loss"]):
+            raise UserError(
+                f"The loss is {logs['loss']} at step {step}; lower {self._section}.learning_rate, "
+                "or set policy.dtype to bfloat16 or float32."
+            )
+        if now - self._last > _LOG_EVERY or step == state.max_steps:
+            figures = ", ".join(f"{name} {logs[name]:.4f}" for name in ("loss", "reward") if name in logs)
+            log.info(
+                "  %s: step %d of %d in %.0f s, %s", self._section, step, state.max_steps, now - self._start, figures
+            )
+            self._last = now

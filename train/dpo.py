@@ -1,0 +1,13 @@
+"""Train on ranked pairs, from the SFT adapter or the base model.
+
+accelerate launch [--config_file accelerate_configs/zero2.yaml] train/dpo.py [--config RECIPE] [--variant NAME]
+
+Any recipe key can follow, such as --dpo.beta 0.05.
+"""
+
+import sys
+
+from reflectune.cli import main
+
+if __name__ == "__main__":
+    main(["dpo", *sys.argv[1:]])

@@ -1,0 +1,13 @@
+"""Train with SelfReflect as the reward, from the SFT adapter or the base model.
+
+accelerate launch [--config_file accelerate_configs/zero2.yaml] train/grpo.py [--config RECIPE] [--variant NAME]
+
+Any recipe key can follow, such as --grpo.length_cost 0.0002.
+"""
+
+import sys
+
+from reflectune.cli import main
+
+if __name__ == "__main__":
+    main(["grpo", *sys.argv[1:]])

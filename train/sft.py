@@ -1,0 +1,13 @@
+"""Train a LoRA adapter on the teacher's summaries.
+
+accelerate launch [--config_file accelerate_configs/zero2.yaml] train/sft.py [--config RECIPE] [--variant NAME]
+
+Any recipe key can follow, such as --sft.learning_rate 1e-4.
+"""
+
+import sys
+
+from reflectune.cli import main
+
+if __name__ == "__main__":
+    main(["sft", *sys.argv[1:]])
