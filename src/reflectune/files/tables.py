@@ -1,9 +1,9 @@
 """Tables: finding a text file's separator, finding the header, and holding each row to the header."""
 
 import csv
+import io
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,7 @@ from reflectune.files.text import Record, column_key, open_text, shown
 logger = logging.getLogger(__name__)
 
 HEAD_ROWS = 50  # how far down the header may stand
+_HEAD_CHARS = 250_000  # all that is searched for it, since the wrong separator can make one cell of the whole file
 Row = tuple[int, list[Any]]  # the row's number, from 1, and its cells
 
 
@@ -42,20 +43,18 @@ class Header:
 
 def read_delimited(path: Path, wanted: Wanted) -> Iterator[Record]:
     """Yield the rows of a table that is separated by commas, semicolons, tabs or bars."""
-    csv.field_size_limit(limits.RECORD_CHARS)
+    csv.field_size_limit(max(limits.RECORD_CHARS, _HEAD_CHARS))
     suffix = path.suffix.lower()
-    heads: dict[str, list[Row]] = {}
-    for separator in ",;\t|" if suffix == ".csv" else "\t,;|":
-        heads[separator] = []
-        with suppress(csv.Error):  # the wrong separator can make a quoted cell of the whole file
-            heads[separator].extend(islice(_text_rows(path, separator, strict=False), HEAD_ROWS))
+    with open_text(path) as file:
+        start = file.read(_HEAD_CHARS)
+    heads = {mark: _head(start, mark) for mark in (",;\t|" if suffix == ".csv" else "\t,;|")}
     found = {separator: header for separator, head in heads.items() if (header := find_header(head, wanted))}
     plain = wanted.line is not None and suffix == ".txt"
     if plain:  # a line that happens to read "question" is no header
         found = {mark: head for mark, head in found.items() if head.known != 1 or head.row == heads[mark][0][0]}
     if found:
         separator = max(found, key=lambda mark: (found[mark].known, len(found[mark].names)))
-        yield from table_records(str(path), _text_rows(path, separator, strict=True), found[separator], wanted)
+        yield from table_records(str(path), _text_rows(path, separator), found[separator], wanted)
     elif plain:
         for number, line in enumerate(_lines(path), 1):
             if "\t" in line.strip():
@@ -70,6 +69,11 @@ def no_header(path: Path, first_row: list[Any], wanted: Wanted) -> UserError:
     return UserError(f"{path}: found no known header, and it starts with {shown(first_row)}; {wanted.cure}")
 
 
+def _head(start: str, separator: str) -> list[Row]:
+    rows = enumerate(csv.reader(io.StringIO(start), delimiter=separator, skipinitialspace=True), 1)
+    return list(islice(((number, cells) for number, cells in rows if "".join(cells).strip()), HEAD_ROWS))
+
+
 def _lines(path: Path) -> Iterator[str]:
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(limits.RECORD_CHARS + 1), ""), 1):
@@ -78,7 +82,7 @@ def _lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _text_rows(path: Path, separator: str, strict: bool) -> Iterator[Row]:
+def _text_rows(path: Path, separator: str) -> Iterator[Row]:
     """Yield the rows that are not empty, numbered as a spreadsheet would."""
     number, size = 1, 0
 
@@ -91,13 +95,11 @@ def _text_rows(path: Path, separator: str, strict: bool) -> Iterator[Row]:
             yield line
 
     try:
-        for cells in csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=strict):
+        for cells in csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True):
             if any(cell.strip() for cell in cells):
                 yield number, cells
             number, size = number + 1, 0
     except csv.Error as error:
-        if not strict and number > 1:
-            raise
         cause = str(error).replace("\t", "\\t")
         raise UserError(
             f'{path}, row {number} cannot be read ({cause}); close each quote, and write a quote inside a cell as ""'
