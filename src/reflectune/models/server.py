@@ -3,20 +3,22 @@
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import openai
+from openai.types import Completion as TextCompletion
+from openai.types.chat import ChatCompletion
+from transformers import AutoConfig
 
 from reflectune.errors import UserError
 from reflectune.models.chat import Chat
 from reflectune.models.generation import Completion, Finish, Request, finish_reply
+from reflectune.models.loading import from_pretrained
 from reflectune.settings.models import WriterSettings
-
-T = TypeVar("T")
 
 # Each server falls back on its own or the model's sampling defaults unless told not to, and each in its own words.
 _PLAIN_SAMPLING: dict[str, dict[str, Any]] = {
@@ -33,10 +35,10 @@ _PLAIN_SAMPLING: dict[str, dict[str, Any]] = {
         "dynatemp_range": 0.0,
         "mirostat": 0,
     },
+    # A null would leave the model's own value in force.
     "transformers": {
         "top_k": 0,
-        "min_p": None,
-        "top_h": None,
+        "min_p": 0.0,
         "typical_p": 1.0,
         "epsilon_cutoff": 0.0,
         "eta_cutoff": 0.0,
@@ -67,6 +69,11 @@ class _Reply:
     trace: str = ""  # where the server has taken the thinking out of the text
 
 
+def _window_of(settings: WriterSettings) -> int | None:
+    config = from_pretrained(AutoConfig, settings).get_text_config()
+    return getattr(config, "max_position_embeddings", None)
+
+
 class Server:
     """A `Generator` behind HTTP. Its first use checks that the server obeys the temperature."""
 
@@ -81,6 +88,8 @@ class Server:
             raise UserError(f"{self._where} has no usable address; write it as http://HOST:PORT/v1.")
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{self._server.api_key_env} holds characters that no key has; set it again.")
+        # `transformers serve` refuses a prompt that fills the window, but lets a reply run past its end.
+        self._window = _window_of(settings) if self._server.kind == "transformers" else None
         self._client = openai.OpenAI(
             base_url=self._server.url,
             api_key=self._key or "none",  # the client insists on one, though most local servers want none
@@ -95,7 +104,7 @@ class Server:
         together = self._samples_together
         wanted = [(row, slot) for row, request in enumerate(requests) for slot in range(len(request.seeds))]
         replies: dict[tuple[int, int], _Reply] = {}
-        # The first round asks for a prompt's samples at once. The second tops up what is missing, each with its own seed.
+        # The first round asks for a prompt's samples at once. The second tops up, each sample with its own seed.
         for grouped in (together, False):
             groups: dict[tuple[int, int | None], list[tuple[int, int]]] = {}
             for row, slot in wanted:
@@ -106,7 +115,7 @@ class Server:
             for (row, slot), *others in groups.values():
                 seed = requests[row].seeds[slot]
                 calls.append(_Call(requests[row], seed, 0.0 if seed is None else 1.0, 1 + len(others)))
-            for places, received in zip(groups.values(), self._each(self._send, calls), strict=True):
+            for places, received in zip(groups.values(), self._send_all(calls), strict=True):
                 replies.update(zip(places, received, strict=False))
         return [
             [self._completion(replies[row, slot], request) for slot in range(len(request.seeds))]
@@ -118,7 +127,7 @@ class Server:
         """Refuse a server that ignores the temperature, and tell whether `n` gives samples that differ."""
 
         def distinct(calls: list[_Call]) -> int:
-            received = [reply for replies in self._each(self._send, calls) for reply in replies]
+            received = [reply for replies in self._send_all(calls) for reply in replies]
             return len({reply.trace + reply.text for reply in received})
 
         cure = f"check that server.kind ({self._server.kind}) is right, and that it lets requests set the sampling"
@@ -131,28 +140,31 @@ class Server:
         # llama.cpp refuses an `n` above its number of slots. Other servers may ignore `n`, or give all one seed.
         return self._server.kind != "llama.cpp" and distinct([_Call(_PROBE, 1, 2.0, len(_PROBE_SEEDS))]) > 1
 
-    def _each(self, work: Callable[[_Call], T], calls: list[_Call]) -> list[T]:
+    def _send_all(self, calls: list[_Call]) -> list[list[_Reply]]:
         pool = ThreadPoolExecutor(self._server.concurrency)
         try:
-            return list(pool.map(work, calls))
+            return list(pool.map(self._send, calls))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # after an error or Ctrl-C, send nothing more
 
     def _send(self, call: _Call) -> list[_Reply]:
+        request, raw = call.request, bool(call.request.prefill)
+        if self._window and request is not _PROBE:
+            length = len(self._chat.encode(request.messages, request.prefill)) + request.max_new_tokens
+            if length > self._window:
+                return [_Reply("", "too_long")] * call.n
+        path, kind = ("/completions", TextCompletion) if raw else ("/chat/completions", ChatCompletion)
         try:
-            if call.request.prefill:
-                response = self._client.completions.create(**self._body(call))
-            else:
-                response = self._client.chat.completions.create(**self._body(call))
+            response = self._client.post(path, body=self._body(call), cast_to=kind)
         except openai.APIError as error:
-            if call.request is not _PROBE and _TOO_LONG.search(error.message):
+            if request is not _PROBE and _TOO_LONG.search(str(error.body)):
                 return [_Reply("", "too_long")] * call.n
             raise self._failure(error) from None  # the library's error may quote the key
         except json.JSONDecodeError:
             response = None
         if not getattr(response, "choices", None):
             raise UserError(f"{self._where} sent no completion; check that server.url ends as its API does, in /v1.")
-        return [self._read(choice, raw=bool(call.request.prefill)) for choice in response.choices]
+        return [self._read(choice, raw=raw) for choice in response.choices]
 
     def _body(self, call: _Call) -> dict[str, Any]:
         request, kind = call.request, self._server.kind
@@ -178,7 +190,7 @@ class Server:
         else:
             body["messages"] = self._chat.prepare(request.messages)
             extra["chat_template_kwargs"] = self._chat.template_options
-        return body | {"extra_body": extra}
+        return body | extra
 
     @staticmethod
     def _read(choice: Any, *, raw: bool) -> _Reply:
@@ -210,6 +222,7 @@ class Server:
         status = getattr(error, "status_code", None)
         if status in (401, 403):  # these replies often quote part of the key
             return UserError(f"{self._where} refused the key; put the right one in {self._server.api_key_env}.")
-        said = " ".join((error.message.replace(self._key, "[key]") if self._key else error.message).split())[:300]
+        said = f"{status}: {error.body}"  # the error's own message leaves out what FastAPI servers say
+        said = " ".join((said.replace(self._key, "[key]") if self._key else said).split())[:300]
         cure = "see its log, and run again" if status is None or status == 429 or status >= 500 else None
         return UserError(f"{self._where} failed ({said}); {cure or 'check server.url, server.model and server.kind'}.")
