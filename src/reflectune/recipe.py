@@ -12,6 +12,7 @@ from reflectune.files.yaml_file import read_yaml
 from reflectune.runs.manifest import is_run, stored_recipe
 from reflectune.settings.base import Settings
 from reflectune.settings.confidence import ConfidenceSettings
+from reflectune.settings.explain import ExplainSettings
 from reflectune.settings.judge import JudgeSettings
 from reflectune.settings.models import NliSettings, WriterSettings
 from reflectune.settings.questions import QuestionsSettings
@@ -44,6 +45,7 @@ class Recipe(Settings):
     dpo: DpoSettings = DpoSettings()
     grpo: GrpoSettings = GrpoSettings()
     confidence: ConfidenceSettings = ConfidenceSettings()
+    explain: ExplainSettings = ExplainSettings()
     sweep: SweepSettings = SweepSettings()
 
     @property

@@ -1,0 +1,1 @@
+"""The uncertainty of explanations (Tanneru et al., arXiv 2311.03533). Every score is a confidence."""
