@@ -34,9 +34,9 @@ def start_logging(*, quiet: bool = False) -> None:
 
 
 def progress(label: str, batches: Sequence[B], *, shown: bool = True) -> Iterator[B]:
-    """Yield the batches, with a bar on a terminal and a line now and then in a log file."""
+    """Yield the batches, with a bar on a terminal and a line now and then in a log file. No label, no word."""
     console = Console(stderr=True, markup=False)
-    if not shown or not batches:
+    if not (shown and label and batches):
         yield from batches
     elif console.is_terminal:
         yield from track(batches, description=printable(label).replace("[", r"\["), console=console)

@@ -20,6 +20,7 @@ class Evidence:
     raw: dict[str, float | None] = field(default_factory=dict)
     heads: list[float] | None = None  # each attention head's CSL
     layers: list[float] | None = None  # each layer's EAGLE
+    digit_mass: float | None = None  # the probability of writing a digit at all, where EAGLE is read
 
 
 class Calibrator(BaseModel):

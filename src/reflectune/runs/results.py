@@ -110,6 +110,11 @@ class Results(BaseModel):
     calibrators: dict[str, Calibrator]  # fitted on the development questions of all sets
     provenance: dict[str, Any]
 
+    def count(self, set: str | None = None) -> int:
+        """Return how many questions a set has in the reported split; by default, all sets."""
+        sizes = {name: int(splits[self.split]) for name, splits in self.provenance["questions"].items()}
+        return sum(sizes.values()) if set in (None, self.overall) else sizes[str(set)]
+
     def figure(
         self, system: str, metric: str, method: str | None = None, set: str | None = None, split: str | None = None
     ) -> Figure | None:

@@ -1,0 +1,127 @@
+"""Find the checkpoints of a sweep, set the broken ones aside, and keep their training questions out of it."""
+
+import glob
+import logging
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reflectune.errors import UserError
+from reflectune.models.hub import local_folder
+from reflectune.questions.question import Question
+from reflectune.runs.atomic import read_json
+from reflectune.runs.checkpoints import Checkpoint
+from reflectune.runs.processes import barrier, is_main
+from reflectune.runs.run import Run
+from reflectune.steps.workbench import Workbench
+
+log = logging.getLogger(__name__)
+_STAGE_ORDER = ("sft", "dpo", "grpo")
+
+
+@dataclass
+class Found:
+    """The checkpoints to evaluate, the base first, with what the reader of the results must know about them."""
+
+    checkpoints: list[Checkpoint]
+    skipped: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def find_checkpoints(run: Run, bench: Workbench) -> Found:
+    """Resolve `sweep.checkpoints`. Every process tries each new one, so that all agree on which are broken."""
+    found, named = Found([run.base]), run.recipe.sweep.checkpoints
+    names = [name for pattern in named for name in _expand(run, pattern)] if named else _adapters_of(run)
+    for name in dict.fromkeys(name for name in names if name != "base"):
+        try:
+            checkpoint = _open(run, name)
+            if not named and _is_its_final(run, checkpoint):
+                continue
+            if not any(
+                table.path.exists() for table in (run.one_pass("basic", checkpoint), run.samples("greedy", checkpoint))
+            ):
+                bench.model(checkpoint.model, checkpoint.adapter)
+            found.checkpoints.append(checkpoint)
+            found.warnings += _doubts(run, checkpoint)
+        except UserError as error:
+            found.skipped[name] = str(error)
+            if is_main():
+                log.warning("Skipping %s: %s", name, error)
+    barrier()
+    if named and found.skipped and len(found.checkpoints) == 1:
+        raise UserError(f"No checkpoint can be evaluated. {next(iter(found.skipped.values()))}")
+    return found
+
+
+def unseen_questions(run: Run, found: Found) -> list[Question]:
+    """Return the evaluation questions that none of the checkpoints is known to have been trained on."""
+    trained = set().union(*(checkpoint.trained_on() or () for checkpoint in found.checkpoints))
+    questions = [question for question in run.evaluation_questions if question.text_key not in trained]
+    if not questions:
+        raise UserError("The checkpoints were trained on every evaluation question; name another question set.")
+    if seen := len(run.evaluation_questions) - len(questions):
+        found.warnings.append(f"{seen} evaluation questions are left out, because a checkpoint was trained on them.")
+    return questions
+
+
+def series_and_step(checkpoint: Checkpoint) -> tuple[str, int | None]:
+    """Return the training that a checkpoint belongs to, and its step where its name or usage file tells."""
+    if numbered := re.fullmatch(r"(.+)/(?:step|checkpoint)-(\d+)/?", checkpoint.name):
+        return numbered[1], int(numbered[2])
+    return checkpoint.name.removesuffix("/final"), checkpoint.usage and checkpoint.usage.step
+
+
+def _adapters_of(run: Run) -> list[str]:
+    root, names = run.folder / "adapters", []
+    for stage in _STAGE_ORDER:
+        for training in sorted(root.glob(f"*/{stage}")):
+            snapshots = training.glob("step-*") if run.recipe.sweep.snapshots else ()
+            folders = sorted(snapshots, key=_natural_order) + [training] * (training / "final").exists()
+            names += [folder.relative_to(root).as_posix() for folder in folders]
+    return names
+
+
+def _expand(run: Run, pattern: str) -> list[str]:
+    if not glob.has_magic(pattern):
+        return [pattern]
+    for root in (run.folder / "adapters", Path()):
+        names = glob.glob(str(Path(pattern).expanduser()), root_dir=root, recursive=True)  # noqa: PTH207
+        # TRL leaves a copy of its reference in ref/, which under ZeRO-3 holds the wrong weights.
+        if folders := [Path(name) for name in names if (root / name).is_dir() and Path(name).name != "ref"]:
+            return [str(folder) for folder in sorted(folders, key=_natural_order)]
+    raise UserError(f"No folder matches {pattern}; give a glob of checkpoint folders, or names like main/dpo.")
+
+
+def _open(run: Run, name: str) -> Checkpoint:
+    if not Path(name).is_absolute() and (run.folder / "adapters" / name).is_dir():
+        return run.adapter(name)
+    folder = local_folder(name)
+    if (folder / "final" / "adapter_config.json").is_file():
+        folder /= "final"
+    if (folder / "adapter_config.json").is_file():
+        return Checkpoint(name, run.adapter(str(folder.absolute())).model, folder, is_adapter=True)
+    model = run.recipe.policy.model_copy(update={"model": str(folder), "revision": None, "server": None})
+    return Checkpoint(name, model, folder)
+
+
+def _is_its_final(run: Run, checkpoint: Checkpoint) -> bool:
+    """Tell whether a snapshot is the last step's, which the final adapter repeats."""
+    series, step = series_and_step(checkpoint)
+    if checkpoint.name == series or not (run.folder / "adapters" / series / "final").exists():
+        return False
+    return series_and_step(run.adapter(series))[1] == step
+
+
+def _doubts(run: Run, checkpoint: Checkpoint) -> list[str]:
+    doubts = []
+    if checkpoint.trained_on() is None:
+        doubts.append(f"{checkpoint.name} does not say what it was trained on, so it may have seen these questions.")
+    if checkpoint.adapter and not checkpoint.usage:
+        base = read_json(checkpoint.adapter / "adapter_config.json").get("base_model_name_or_path")
+        if base != run.recipe.policy.model:
+            doubts.append(f"{checkpoint.name} names another base model than the recipe's policy, on which it ran here.")
+    return doubts
+
+
+def _natural_order(folder: Path) -> list[str]:
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", str(folder))]

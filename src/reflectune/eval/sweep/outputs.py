@@ -1,0 +1,93 @@
+"""Write a sweep's files."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from reflectune.eval.sweep.measure import Measurements
+from reflectune.files.spreadsheet import write_csv
+from reflectune.hashing import digest
+from reflectune.metrics.grading import grader_name
+from reflectune.runs.atomic import replacing, sole_writer, write_json, write_text
+from reflectune.runs.checkpoints import CALIBRATION_FILE
+from reflectune.runs.records import key_of
+from reflectune.runs.results import Figure, QuestionResult, Results
+from reflectune.runs.run import Run
+from reflectune.runs.tables import latex, markdown, markdown_text, result_tables
+
+
+def write_outputs(run: Run, results: Results, measured: Measurements) -> Path:
+    """Write into a folder named by the results themselves, so that no other sweep's are overwritten."""
+    stored = results.model_dump(mode="json")
+    folder = run.folder / "sweeps" / digest(stored)
+    tables = result_tables(results)
+    with sole_writer(folder):
+        with replacing(folder / "questions.jsonl") as file:
+            file.writelines(record.model_dump_json().encode() + b"\n" for record in _question_results(measured))
+        blank = {"against": None, "verdict": None}
+        write_csv(folder / "figures.csv", [{**row, **blank} for row in stored["figures"]] + stored["comparisons"])
+        opening = [markdown_text(line) for line in (results.verdict, *results.warnings)]
+        write_text(folder / "tables.md", "\n\n".join([*opening, *map(markdown, tables)]) + "\n")
+        write_text(folder / "tables.tex", "\n\n".join(map(latex, tables)) + "\n")
+        write_json(folder / "headline.json", _headline(results))
+        write_json(folder / "calibration.json", _calibration(results))
+        write_json(folder / "results.json", stored)
+    for checkpoint in measured.checkpoints:
+        calibrator = results.calibrators.get(checkpoint.name)
+        ours = checkpoint.adapter and checkpoint.adapter.resolve().is_relative_to(run.folder.resolve())
+        if checkpoint.adapter and ours and calibrator and calibrator.platt:
+            write_json(checkpoint.adapter / CALIBRATION_FILE, calibrator.model_dump(mode="json"))
+    write_json(folder.parent / "latest.json", {"sweep": folder.name})
+    for name, destination in run.recipe.sweep.copies.items():
+        with (folder / name).open("rb") as original, replacing(Path(destination).expanduser()) as copy:
+            shutil.copyfileobj(original, copy)
+    return folder
+
+
+def _question_results(measured: Measurements) -> list[QuestionResult]:
+    return [
+        QuestionResult(
+            key=key_of(question),
+            set=question.set,
+            split=str(question.split),
+            question=question.text,
+            accepted=list(question.answers),
+            grader=grader_name(question),
+            sampled=measured.sampled.get(question, []),
+            outcomes={system: outcomes[question] for system, outcomes in measured.outcomes.items()},
+        )
+        for question in measured.questions
+    ]
+
+
+def _headline(results: Results) -> dict[str, Any]:
+    """The few figures that a README would quote, for the best checkpoint."""
+    system, kind = results.best or "base", results.kinds[0] if results.kinds else None
+    gain = results.figure(system, f"{kind}_gain")
+    return {
+        "checkpoint": system,
+        "split": results.split,
+        "score": kind,
+        "verdict": results.verdict,
+        "warnings": results.warnings,
+        "questions": gain.n if gain else 0,
+        **_entry("gain_over_greedy", gain),
+        **_entry("gap_closed", results.figure(system, f"{kind}_gap_closed")),
+        **_entry("share_spearman", results.figure(system, "share_spearman")),
+        **_entry("accuracy", results.figure(system, "accuracy")),
+    }
+
+
+def _calibration(results: Results) -> dict[str, Any]:
+    """The best checkpoint's calibration figures, or the base model's, by set, method and figure."""
+    nested: dict[str, Any] = {}
+    for figure in results.figures:
+        if figure.system == (results.best or "base") and figure.method:
+            entry = nested.setdefault(figure.set, {}).setdefault(figure.method, {"n": figure.n})
+            entry |= _entry(figure.metric, figure)
+    return nested
+
+
+def _entry(name: str, figure: Figure | None) -> dict[str, Any]:
+    known = figure is not None and figure.low is not None
+    return {name: figure and figure.value, f"{name}_interval": [figure.low, figure.high] if figure and known else None}
