@@ -55,7 +55,7 @@ def _fit(job: Job, kind: type[Ours], rows: Iterable[TrainingRow], extra: dict[st
         config = kind.configure(job)
         config._n_gpu = min(config.n_gpu, 1)  # a lone process that sees several GPUs trains on its first
         checkpoint = last_checkpoint(job.resume_folder, config)
-        model, new_adapter = job.load(config)
+        model, new_adapter = job.load(config, max(dataset.unique("length")))
         set_seed(config.seed)  # after loading, which draws other numbers under ZeRO-3
         trainer: Any = kind(
             job,

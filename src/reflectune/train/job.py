@@ -28,6 +28,10 @@ from reflectune.settings.training import TrainerSettings
 from reflectune.train.folder import RESUME_FOLDER
 from reflectune.train.snapshots import check_fit
 
+# In bfloat16 on a CPU, the fused attention's backward pass is slower than plain matrix products. Those keep
+# tokens x tokens weights for each head, so long rows stay with the fused one.
+_EAGER_UP_TO = 512
+
 
 @dataclass(frozen=True)
 class Job:
@@ -70,7 +74,7 @@ class Job:
         }
         return defaults | given | ours
 
-    def load(self, config: Any) -> tuple[Any, LoraConfig | None]:
+    def load(self, config: Any, longest_row: int) -> tuple[Any, LoraConfig | None]:
         """Return the model to train and, if it has no adapter yet, a new one's shape. Under ZeRO-3 it loads sharded."""
         policy, sharded = self.run.recipe.policy, zero_stage(config) == 3
         if sharded and policy.load_in_4bit:
@@ -82,6 +86,8 @@ class Job:
             options["device_map"] = policy.device_map
         elif policy.load_in_4bit:
             options["device_map"] = {"": local_device()}
+        if config.use_cpu and config.bf16 and longest_row <= _EAGER_UP_TO:
+            options["attn_implementation"] = "eager"
         model = from_pretrained(AutoModelForCausalLM, policy, **options)
         if self.start.adapter is None:
             shape = self.run.recipe.lora.model_dump(mode="json")
@@ -108,6 +114,11 @@ def training_state(job: Job) -> Iterator[None]:
     """
     logs = str(job.training.folder / "logs")
     environment = {name: os.environ.get(name, logs) for name in ("TENSORBOARD_LOGGING_DIR", "WANDB_DIR")}
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and not torch.cuda.is_available():
+        import deepspeed.ops
+
+        # Without this, a launch on CPUs first compiles a shared-memory all-reduce for minutes. gloo does the job.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     datasets.disable_progress_bars()
     transformers_logging.disable_progress_bar()
     try:
