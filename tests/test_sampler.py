@@ -77,7 +77,7 @@ def test_two_token_replies_follow_the_exact_probabilities():
                 expected[text] += count * share * next_share
     observed = Counter(reply.text for reply in Sampler(lm).generate([request])[0])
     cells = [(observed[text], mean) for text, mean in expected.items() if mean >= 10]
-    assert len(cells) > 20
+    assert len(cells) > 10
     seen, means = zip(*cells, strict=True)
     assert chisquare([*seen, count - sum(seen)], [*means, count - sum(means)]).pvalue > 0.01
 

@@ -120,3 +120,16 @@ def test_a_training_model_is_read_without_dropout_and_trains_on():
     assert all(parameter.grad is not None for parameter in lm.model.parameters())
     lm.model.eval()
     assert_plain(lm, sequences, positions, states)
+
+
+def test_bfloat16_is_as_close_to_float32_as_the_models_own_pass():
+    exact, rounded = tiny_model("mistral", sliding_window=6), tiny_model("mistral", sliding_window=6)
+    rounded.model.bfloat16()
+    sequences, positions = branching(6)
+    truth, own = (
+        torch.cat([plain_logits(lm, tokens)[wanted] for tokens, wanted in zip(sequences, positions, strict=True)])
+        for lm in (exact, rounded)
+    )
+    ours = head_logits(rounded, torch.cat(read_rows(rounded, sequences, positions))[:, 0])
+    assert ours.dtype == torch.float32
+    assert (ours - truth).norm() < 1.3 * (own - truth).norm()

@@ -6,6 +6,7 @@ score is the mean distance between its two predictions. 0 is perfect; lower is b
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ from reflectune.settings.protocol import answer_lines
 from reflectune.settings.templates import fill
 
 if TYPE_CHECKING:
-    from reflectune.settings.judge import JudgeSettings
+    from reflectune.settings.judge import JudgeSettings, Wording
 
 # Sequences in one tree. Their states are held until it is done, so this bounds memory; a question with more has its
 # contexts encoded again for each tree, which adds a few percent.
@@ -100,15 +101,26 @@ def selfreflect(
     return results
 
 
-def _slabs(judge: LanguageModel, task: ScoreTask, tally: _Tally, settings: JudgeSettings, seed: int) -> Iterator[_Slab]:
+def drawn_clozes(task: ScoreTask, settings: JudgeSettings, seed: int) -> tuple[Counter[Cloze], int]:
+    """Return the clozes to score, and how many there were before the cap."""
     every = cut_clozes(task.held_out, settings.stop_words)
-    drawn = cap_clozes(every, settings.max_clozes, seed_of(seed, task.question, sorted(task.held_out)))
-    tally.clozes, tally.drawn = every.total(), drawn.total()
-    clozes: list[Cloze] = sorted(drawn)  # so that clozes which open alike fall into one tree
-    wording, values = settings.wording, {"question": task.question, "n": len(task.conditioning)}
+    return cap_clozes(every, settings.max_clozes, seed_of(seed, task.question, sorted(task.held_out))), every.total()
+
+
+def contexts_of(task: ScoreTask, wording: Wording) -> tuple[Context, dict[str, Context]]:
+    """Return the reference's context, and that of each distinct summary."""
+    values = {"question": task.question, "n": len(task.conditioning)}
     lines = answer_lines(task.conditioning, wording.sample_line)
     reference = Context(wording.system, fill(wording.reference_request, **values), lines, wording.reference_cloze)
     request = fill(wording.summary_request, **values)
+    return reference, {text: Context(wording.system, request, text, wording.summary_cloze) for text in task.summaries}
+
+
+def _slabs(judge: LanguageModel, task: ScoreTask, tally: _Tally, settings: JudgeSettings, seed: int) -> Iterator[_Slab]:
+    drawn, tally.clozes = drawn_clozes(task, settings, seed)
+    tally.drawn = drawn.total()
+    clozes = sorted(drawn)  # so that clozes which open alike fall into one tree
+    reference, contexts = contexts_of(task, settings.wording)
 
     def fits(encoded: list[Forced]) -> bool:
         return max(len(forced.tokens) for forced in encoded) <= (judge.window or np.inf)
@@ -121,7 +133,7 @@ def _slabs(judge: LanguageModel, task: ScoreTask, tally: _Tally, settings: Judge
         encoder = ClozeEncoder(judge.chat, some)
         slab = _Slab(tally, [drawn[cloze] for cloze in some], encoder.encode(reference))
         for summary in list(tally.distances):
-            encoded = encoder.encode(Context(wording.system, request, summary, wording.summary_cloze))
+            encoded = encoder.encode(contexts[summary])
             if fits(slab.reference) and fits(encoded):
                 slab.summaries[summary] = encoded
             else:
@@ -140,34 +152,34 @@ def _score(judge: LanguageModel, slabs: Sequence[_Slab], temperature: float) -> 
         states = [torch.cat([next(found) for _ in slab.counts])[:, 0] for _ in range(len(slab.summaries) + 1)]
         weights = np.repeat(slab.counts, [forced.reads for forced in slab.reference])
         slab.tally.tokens += float(weights.sum())
-        totals = _distances(judge.model, torch.stack(states), temperature) @ weights
+        totals = distances(judge.model, torch.stack(states), temperature) @ weights
         for summary, total in zip(slab.summaries, totals.tolist(), strict=True):
             if summary in slab.tally.distances:  # a later slab may have found it too long
                 slab.tally.distances[summary] += total
 
 
-def _distances(model: Any, states: Tensor, temperature: float) -> np.ndarray:
+def distances(model: Any, states: Tensor, temperature: float) -> np.ndarray:
     """Compare states [contexts, rows, hidden] with the first context's. Returns [contexts - 1, rows]."""
     contexts, rows, _ = states.shape
     on_cpu = states.device.type == "cpu"
     size = max(1, (_HEAD_ROWS if on_cpu else 8 * _HEAD_ROWS) // contexts)
-    distances = np.empty((rows, contexts - 1))
+    found = np.empty((rows, contexts - 1))
     start = 0
     while start < rows:
         some = states[:, start : start + size].transpose(0, 1)
         try:
             logits = raw_logits(model, some.flatten(0, 1)).unflatten(0, some.shape[:2])  # [rows, contexts, vocabulary]
             parts = logits.split(max(1, _CPU_SOFTMAX_ROWS // contexts) if on_cpu else size)
-            distances[start : start + size] = torch.cat([_variation(part, temperature) for part in parts]).cpu().numpy()
+            found[start : start + size] = torch.cat([_variation(part, temperature) for part in parts]).cpu().numpy()
         except RuntimeError as error:
             if not is_out_of_memory(error) or len(some) == 1:
                 raise
             size = len(some) // 2
         else:
             start += size
-    if not np.isfinite(distances).all():
+    if not np.isfinite(found).all():
         raise FloatingPointError("The judge's logits are not finite; load it in bfloat16 or float32.")
-    return distances.T
+    return found.T
 
 
 def _variation(logits: Tensor, temperature: float) -> Tensor:

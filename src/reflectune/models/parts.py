@@ -51,15 +51,13 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch off dropout and gradients, and give each module its mode back afterwards."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        with torch.no_grad():  # not inference_mode: a buffer updated under it could never be trained through again
-            yield
-    finally:
-        for module in training:
-            module.training = True
+    with ExitStack() as stack, torch.no_grad():  # a buffer updated under inference_mode could not be trained through
+        for module in model.modules():
+            # On a CPU, bitsandbytes would repack an evaluating layer for good, into a form that passes no gradient.
+            for switch in ("training", "support_avx512bf16_for_cpu"):
+                if vars(module).get(switch):
+                    stack.enter_context(replaced(module, switch, False))
+        yield
 
 
 def decoder_states(model: Any, rows: Tensor, layers: Sequence[int], **inputs: Any) -> Tensor:

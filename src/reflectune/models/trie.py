@@ -10,6 +10,8 @@ from torch import Tensor
 
 from reflectune.models.flat import Pool, Rule, flat_pass, input_device
 
+_KEY_MULTIPLE = 16  # kernels want aligned rows, and a CPU compiles one for each shape
+
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     """Return how many opening items two arrays have in common."""
@@ -84,17 +86,25 @@ class _Blocks:
             hidden |= block.distances >= window
             read = ~hidden.all(axis=0)
             slots, hidden = slots[read], hidden[:, read]
+        padding = -len(slots) % _KEY_MULTIPLE
+        slots, hidden = (
+            np.pad(slots, (0, padding), "edge"),
+            np.pad(hidden, ((0, 0), (0, padding)), constant_values=True),
+        )
         bias = queries.new_zeros(hidden.shape).masked_fill_(torch.as_tensor(hidden, device=queries.device), -torch.inf)
         return block.rows, torch.as_tensor(slots, device=queries.device), bias.repeat_interleave(queries.shape[2], 0)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, rule: Rule) -> Tensor:
     """Plain attention over [heads, rows or keys, dim], with an additive mask [rows, keys]."""
-    if rule.softcap is None:
-        fused = torch.nn.functional.scaled_dot_product_attention
-        return fused(queries[None], keys[None], values[None], attn_mask=bias, scale=rule.scale)[0]
-    scores = (queries @ keys.mT).float().mul_(rule.scale / rule.softcap).tanh_().mul_(rule.softcap)
-    return scores.add_(bias).softmax(-1).to(values.dtype) @ values
+    if rule.softcap is not None:
+        scores = (queries @ keys.mT).float().mul_(rule.scale / rule.softcap).tanh_().mul_(rule.softcap)
+        return scores.add_(bias).softmax(-1).to(values.dtype) @ values
+    if queries.is_cpu and queries.dtype == torch.bfloat16:
+        # The fused CPU kernel is no faster in bfloat16 than in float32; two matrix products take under half its time.
+        return torch.baddbmm(bias, queries, keys.mT, alpha=rule.scale).softmax(-1) @ values
+    fused = torch.nn.functional.scaled_dot_product_attention
+    return fused(queries[None], keys[None], values[None], attn_mask=bias, scale=rule.scale)[0]
 
 
 class Walk:

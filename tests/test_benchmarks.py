@@ -1,0 +1,52 @@
+"""The speed benchmarks run, on a machine with only torch and transformers, and their checks can fail."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from reflectune.models.generation import Request, chat_messages
+from reflectune.models.sampler import Sampler
+from tests.tiny import tiny_model
+
+FOLDER = Path(__file__).parents[1] / "benchmarks"
+ABSENT = ["pydantic", "rich", "trl", "datasets", "peft", "deepspeed", "accelerate", "scipy", "sklearn"]
+BARE = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys({ABSENT}))
+sys.path.insert(0, {str(FOLDER)!r})
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+def run_bare(script, *options):
+    command = [sys.executable, "-c", BARE, FOLDER / script, "--json", "--model", "random-tiny", "--questions", "1"]
+    done = subprocess.run([*command, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "figures"), [("scoring.py", {"of_limit"}), ("sampling.py", set())])
+def test_a_benchmark_agrees_with_its_baseline_on_a_bare_machine(script, figures):
+    result = run_bare(script, "--quick", "--dtype", "float32")
+    assert set(result) >= figures | {"speedup", "peak_memory_mb", "versions", "hardware", "threads"}
+    assert [workload["agrees"] for workload in result["workloads"].values()] == [True, True]
+
+
+@pytest.mark.slow
+def test_the_sampling_check_catches_a_narrowed_distribution(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    import sampling
+
+    lm, requests = tiny_model(), [Request(chat_messages("", [], "?"), range(200), 1)]
+    lm.model.lm_head.weight.data[94:] = 0  # only printable bytes survive decoding, so make the rest unlikely
+    lm.model.lm_head.weight.data *= 2
+    ours = [[reply.text for reply in replies] for replies in Sampler(lm).generate(requests)]
+    torch.manual_seed(0)
+    same, narrowed = (sampling.generate(lm, requests, 200, top_k) for top_k in (0, 3))
+    assert abs(sampling.z_scores(lm, requests, ours, same)["surprisal"]) < 4
+    assert sampling.z_scores(lm, requests, ours, narrowed)["surprisal"] > 4
