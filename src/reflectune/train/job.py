@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -124,9 +125,12 @@ def training_state(job: Job) -> Iterator[None]:
     try:
         with (
             patch.dict(os.environ, environment),
+            warnings.catch_warnings(),
             # TRL skips the LM head on prompt and padding positions only where Triton runs. This name decides just that.
             patch("trl.trainer.utils._use_triton", lambda device: True, create=True),
         ):
+            # ZeRO-3 calls these hundreds of times a step, and nothing that a user can do would change that.
+            warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
             yield
     finally:
         unset_hf_deepspeed_config()

@@ -1,0 +1,12 @@
+# ZeRO-2: gradients and optimizer states are sharded. Pass --num_processes for another number of GPUs.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+num_machines: 1
+num_processes: 8
+main_process_ip: 127.0.0.1
+mixed_precision: "no"  # policy.dtype in the recipe decides
+deepspeed_config:
+  zero_stage: 2
+  deepspeed_multinode_launcher: standard
+  gradient_accumulation_steps: auto  # from the recipe
+  gradient_clipping: auto  # from the recipe

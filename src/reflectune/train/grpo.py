@@ -1,0 +1,30 @@
+"""The `grpo` stage: train on the policy's own summaries, with SelfReflect as the reward."""
+
+from typing import Any
+
+from reflectune.runs.checkpoints import Training
+from reflectune.runs.records import key_of
+from reflectune.runs.run import Run
+from reflectune.train.folder import train_once
+
+
+def grpo(run: Run) -> dict[str, Any]:
+    """Train on every process of the launch, and return the figures that the manifest keeps."""
+
+    def require() -> None:
+        for table in (run.samples("greedy"), run.samples("conditioning"), run.samples("held_out")):
+            table.require(map(key_of, run.ranked_questions))
+
+    def train(training: Training) -> None:
+        from reflectune.train.fit import fit
+        from reflectune.train.grpo_trainer import GrpoTrainer, grpo_rows
+        from reflectune.train.job import Job
+        from reflectune.train.reward import selfreflect_reward
+
+        recipe = run.recipe
+        reward = selfreflect_reward(
+            recipe.judge, kind=recipe.rank_by, length_cost=recipe.grpo.length_cost, seed=recipe.seed
+        )
+        fit(Job(run, training, recipe.grpo, run.start_of("grpo")), GrpoTrainer, grpo_rows(run), reward_funcs=reward)
+
+    return train_once(run, "grpo", require, train)

@@ -1,0 +1,88 @@
+"""SelfReflect as a reward function for TRL's online trainers."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest.mock import patch
+
+from reflectune.errors import UserError
+from reflectune.metrics.selfreflect import ScoreTask, selfreflect
+from reflectune.models.generation import Completion, Message, finish_reply
+from reflectune.models.loading import load_model
+from reflectune.settings.judge import JudgeSettings
+from reflectune.settings.summaries import ScoreKind
+from reflectune.summaries.prompts import NO_ANSWER
+from reflectune.summaries.shares import neutral_text, plain
+from reflectune.summaries.strategies import read_summary
+
+_COLUMNS = ("question", "conditioning", "held_out", "greedy")
+
+
+def selfreflect_reward(
+    judge: str | JudgeSettings, *, kind: ScoreKind = "neutral", length_cost: float = 0, seed: int = 0
+) -> Callable[..., list[float | None]]:
+    """Load a judge, and return a function for `GRPOTrainer(reward_funcs=...)`.
+
+    The reward is minus the SelfReflect score, minus `length_cost` for each word. A summary that cannot be read or
+    scored takes the worse of the greedy answer's and no_answer's scores. A question with no score gives `None`.
+
+    The dataset needs the columns `question`, `conditioning` and `held_out` (two independent lists of the policy's
+    answers) and `greedy` (its greedy answer). The judge is a copy of its own, which no adapter or ZeRO-3 touches.
+    """
+    if kind not in ("neutral", "as_written"):
+        raise UserError(f"There is no kind of score {kind!r}; choose neutral or as_written.")
+    settings = JudgeSettings(model=judge) if isinstance(judge, str) else judge
+    # Once a trainer's config exists under ZeRO-3, every model loads sharded, and only that trainer could run it.
+    with patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None):
+        model = load_model(settings)
+
+    def judged(reply: Completion, question: str, lines: int) -> str | None:
+        if kind == "as_written":
+            return reply.text
+        stated, _ = read_summary(reply, "shares")
+        return neutral_text(stated, question, lines, settings.wording) if stated else None
+
+    def fallback(answer: str, question: str, lines: int) -> str:
+        return answer if kind == "as_written" else neutral_text(plain(answer), question, lines, settings.wording)
+
+    def selfreflect_score(
+        completions: Sequence[str | list[Message] | Completion], **columns: Any
+    ) -> list[float | None]:
+        if missing := [name for name in _COLUMNS if name not in columns]:
+            raise UserError(f"The reward needs the dataset columns {', '.join(_COLUMNS)}; add {', '.join(missing)}.")
+        replies = [_reply(completion) for completion in completions]
+        rows = list(zip(*(columns[name] for name in _COLUMNS), strict=True))
+        groups: dict[str, list[int]] = {}  # a question's summaries are scored together, on one reference
+        for index, row in enumerate(rows):
+            groups.setdefault(json.dumps(row), []).append(index)
+        texts = [judged(reply, row[0], len(row[1])) for reply, row in zip(replies, rows, strict=True)]
+        tasks = []
+        for indices in groups.values():
+            question, conditioning, held_out, greedy = rows[indices[0]]
+            fallbacks = [fallback(answer, question, len(conditioning)) for answer in (greedy, NO_ANSWER)]
+            own = [text for index in indices if (text := texts[index]) is not None]
+            tasks.append(ScoreTask(question, conditioning, held_out, [*fallbacks, *own]))
+
+        rewards: list[float | None] = [None] * len(replies)
+        results = selfreflect(model, tasks, settings, seed=seed)
+        for indices, task, result in zip(groups.values(), tasks, results, strict=True):
+            of_greedy, of_no_answer = result.scores[:2]
+            if of_greedy is None or of_no_answer is None:
+                continue
+            scores = {
+                text: score for text, score in zip(task.summaries, result.scores, strict=True) if score is not None
+            }
+            worse = max(of_greedy, of_no_answer)
+            for index in indices:
+                score = worse if (text := texts[index]) is None else scores.get(text, worse)
+                rewards[index] = -score - length_cost * len(replies[index].text.split())
+        return rewards
+
+    return selfreflect_score
+
+
+def _reply(completion: str | list[Message] | Completion) -> Completion:
+    if isinstance(completion, Completion):
+        return completion
+    text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
+    return finish_reply(text, "stop", thinking=False)
