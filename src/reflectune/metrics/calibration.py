@@ -76,8 +76,8 @@ def paired_calibration(a: Confidences, b: Confidences, correct: Sequence[bool], 
     def difference(figure: Callable[[np.ndarray, np.ndarray], _Statistic]) -> Estimate:
         of_a, of_b = figure(first, y), figure(second, y)
         # A rising map, such as Platt's, keeps the ranks and so the AUROC of every resample.
-        pair = [np.unique(c, return_inverse=True)[1] if figure is _auroc else c for c in (first, second)]
-        return weighted_bootstrap(lambda w: of_a(w) - of_b(w), len(y), seed=seed, constant=np.array_equal(*pair))
+        u, v = (np.unique(c, return_inverse=True)[1] if figure is _auroc else c for c in (first, second))
+        return weighted_bootstrap(lambda w: of_a(w) - of_b(w), len(y), seed=seed, constant=np.array_equal(u, v))
 
     return CalibrationDifference(difference(_ece), difference(_auroc), difference(_brier), len(y))
 

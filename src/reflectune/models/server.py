@@ -204,7 +204,8 @@ class Server:
     def _completion(self, reply: _Reply, request: Request) -> Completion:
         if reply.finish == "too_long":
             return Completion("", "too_long")
-        text, finish = reply.text, reply.finish
+        text = reply.text
+        finish: Finish = reply.finish
         if self._chat.thinking or reply.trace:
             answer = finish_reply(text, finish, thinking=not reply.trace)
             text, finish = answer.text, answer.finish
@@ -224,5 +225,6 @@ class Server:
             return UserError(f"{self._where} refused the key; put the right one in {self._server.api_key_env}.")
         said = f"{status}: {error.body}"  # the error's own message leaves out what FastAPI servers say
         said = " ".join((said.replace(self._key, "[key]") if self._key else said).split())[:300]
-        cure = "see its log, and run again" if status is None or status == 429 or status >= 500 else None
-        return UserError(f"{self._where} failed ({said}); {cure or 'check server.url, server.model and server.kind'}.")
+        passing = status is None or status == 429 or status >= 500
+        cure = "see its log, and run again" if passing else "check server.url, server.model and server.kind"
+        return UserError(f"{self._where} failed ({said}); {cure}.")
