@@ -29,6 +29,8 @@ SHAPES = {
     "random-7b": (152064, 3584, 18944, 28, 28, 4),  # Qwen2.5-7B
     "random-tiny": (2048, 32, 64, 2, 4, 2),
 }
+# A baseline takes whichever is faster. In bfloat16 on a CPU that is often the plain one.
+ATTENTIONS = ("sdpa", "eager")
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"

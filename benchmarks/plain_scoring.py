@@ -6,6 +6,7 @@ encoding, its weighting of repeated clozes and its distance code, so that a rati
 """
 
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,14 @@ from reflectune.metrics.clozes import ClozeEncoder, Forced
 from reflectune.metrics.selfreflect import ScoreTask, contexts_of, distances, drawn_clozes
 from reflectune.models.loading import LanguageModel
 from reflectune.models.trie import shared_length
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How the clozes of one context are run."""
+
+    attention: str
+    batch_size: int
 
 
 class CachedContext:
@@ -59,10 +68,14 @@ def encoded_contexts(lm: LanguageModel, task: ScoreTask, settings: Any) -> tuple
 
 
 @torch.inference_mode()
-def plain_scores(lm: LanguageModel, task: ScoreTask, settings: Any, batch_sizes: tuple[int, int]) -> list[float]:
-    """Score a task's summaries, with one batch size for the reference and one for the summaries."""
+def plain_scores(lm: LanguageModel, task: ScoreTask, settings: Any, tunings: tuple[Tuning, Tuning]) -> list[float]:
+    """Score a task's summaries, with one tuning for the reference and one for the summaries."""
     contexts, counts = encoded_contexts(lm, task, settings)
-    states = [CachedContext(lm.model, c).read(c, batch_sizes[min(index, 1)]) for index, c in enumerate(contexts)]
+    states = []
+    for index, clozes in enumerate(contexts):
+        tuning = tunings[min(index, 1)]
+        lm.model.set_attn_implementation(tuning.attention)
+        states.append(CachedContext(lm.model, clozes).read(clozes, tuning.batch_size))
     weights = np.repeat(counts, [cloze.reads for cloze in contexts[0]])
     means = distances(lm.model, torch.stack(states), settings.temperature) @ weights / weights.sum()
     scores = dict(zip(dict.fromkeys(task.summaries), means.tolist(), strict=True))

@@ -6,14 +6,13 @@ python benchmarks/sampling.py [--quick] [--json] [--device cuda]
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 import torch
-from harness import Cost, load, note, parser, report
+from harness import ATTENTIONS, Cost, load, note, parser, report
 from transformers import GenerationConfig
-from workloads import PARAGRAPHS, QUESTIONS, SENTENCES, SHORT, TEXTS, Style, request
+from workloads import QUESTIONS, SHORT, TEXTS, Style, add_workload_options, chosen_styles, headline, request
 
 from reflectune.models.generation import Request
 from reflectune.models.loading import LanguageModel
@@ -45,23 +44,33 @@ def generate(lm: LanguageModel, requests: Sequence[Request], batch_size: int, to
     return texts
 
 
-def best_batch_size(lm: LanguageModel, requests: Sequence[Request], device: str) -> int:
-    """Try a quarter, a half and all of a question's samples in a call, then more questions while that helps.
+def tune(lm: LanguageModel, requests: Sequence[Request], device: str) -> tuple[str, int]:
+    """Choose the baseline's attention, then its rows a call: from a quarter of a question's, up while that helps.
 
     Every try is on the first question, so that sizes meet answers of like length.
     """
-    first, count = requests[0], len(requests[0].seeds)
-    rates, size = {}, -(-count // 4)
-    while size <= count * len(requests):
+    count = len(requests[0].seeds)
+
+    def rate(attention: str, size: int) -> float:
+        lm.model.set_attn_implementation(attention)
+        torch.manual_seed(0)
         try:
             with Cost(device).measuring() as cost:
-                generate(lm, [replace(first, seeds=range(size))], size)
+                generate(lm, [replace(requests[0], seeds=range(size))], size)
         except torch.OutOfMemoryError:
+            return 0
+        return size / cost.seconds
+
+    half = -(-count // 2)
+    rates = {(attention, half): rate(attention, half) for attention in ATTENTIONS}
+    attention, _ = max(rates, key=rates.__getitem__)
+    rates[attention, -(-count // 4)] = rate(attention, -(-count // 4))
+    size = count
+    while size <= count * len(requests):
+        rates[attention, size] = rate(attention, size)
+        if rates[attention, size] < max(rates.values()):
             break
-        rates[size] = size / cost.seconds
-        if size >= count and rates[size] < max(rates.values()):
-            break
-        size = next(larger for larger in (-(-count // 2), count, 2 * size) if larger > size)
+        size *= 2
     return max(rates, key=rates.__getitem__)
 
 
@@ -91,15 +100,16 @@ def z_scores(
 
 def run(lm: LanguageModel, options: argparse.Namespace, style: Style) -> dict[str, Any]:
     requests = [request(options, style, q, "timing", style.samples) for q in QUESTIONS[: options.questions]]
-    torch.manual_seed(0)
     note(f"{style.name}: sampling")
     with Cost(options.device).measuring() as ours:
         texts = [[reply.text for reply in replies] for replies in Sampler(lm).generate(requests)]
     note(f"{style.name}: finding the baseline's best batch size")
-    batch_size = best_batch_size(lm, requests, options.device)
+    attention, batch_size = tune(lm, requests, options.device)
+    lm.model.set_attn_implementation(attention)
     note(f"{style.name}: running the baseline")
     with Cost(options.device).measuring() as baseline:
         expected = generate(lm, requests, batch_size)
+    note(f"{style.name}: {ours.seconds:.1f} s; baseline {baseline.seconds:.1f} s")
     gaps = z_scores(lm, requests, texts, expected)
     return {
         "speedup": baseline.seconds / ours.seconds,
@@ -108,7 +118,7 @@ def run(lm: LanguageModel, options: argparse.Namespace, style: Style) -> dict[st
         "questions": len(requests),
         "samples": style.samples,
         "words_an_answer": float(np.mean([len(text.split()) for replies in texts for text in replies])),
-        "baseline_batch_size": batch_size,
+        "baseline_tuning": {"attention": attention, "batch_size": batch_size},
         "ours": ours,
         "baseline": baseline,
     }
@@ -116,16 +126,15 @@ def run(lm: LanguageModel, options: argparse.Namespace, style: Style) -> dict[st
 
 def main() -> None:
     arguments = parser(__doc__, questions=4)
-    arguments.add_argument("--quick", action="store_true", help="leave out paragraphs")
+    add_workload_options(arguments)
     options = arguments.parse_args()
     lm = load(options, TEXTS)
     warm_up = [request(options, SHORT, QUESTIONS[-1], "warm-up", 4)]
     Sampler(lm).generate(warm_up)
     generate(lm, warm_up, 4)
-    results = {style.name: run(lm, options, style) for style in (SHORT, SENTENCES, PARAGRAPHS)[: 3 - options.quick]}
-    speedup = geometric_mean(results[style.name]["speedup"] for style in (SHORT, SENTENCES))
+    results = {style.name: run(lm, options, style) for style in chosen_styles(options)}
     peak = max(result["ours"].peak_memory_mb for result in results.values())
-    report(options, {"speedup": speedup, "peak_memory_mb": peak, "workloads": results})
+    report(options, {"speedup": headline(results, "speedup"), "peak_memory_mb": peak, "workloads": results})
     if not all(result["agrees"] for result in results.values()):
         raise SystemExit("The samples' distribution differs from the baseline's.")
 

@@ -4,46 +4,48 @@ python benchmarks/scoring.py [--quick] [--json] [--device cuda]
 """
 
 import argparse
-from statistics import geometric_mean
+from itertools import product
 from typing import Any
 
 import torch
-from harness import Cost, judge_settings, load, note, parser, report
-from plain_scoring import CachedContext, encoded_contexts, plain_scores
-from workloads import PARAGRAPHS, SENTENCES, SHORT, TEXTS, Style, score_tasks
+from harness import ATTENTIONS, Cost, judge_settings, load, note, parser, report
+from plain_scoring import CachedContext, Tuning, encoded_contexts, plain_scores
+from workloads import TEXTS, Style, add_workload_options, chosen_styles, headline, score_tasks
 
-from reflectune.metrics.selfreflect import ScoreTask, selfreflect
+from reflectune.metrics.clozes import Forced
+from reflectune.metrics.selfreflect import selfreflect
 from reflectune.models.loading import LanguageModel
 
 
 @torch.inference_mode()
-def best_batch_sizes(lm: LanguageModel, task: ScoreTask, settings: Any, device: str) -> tuple[int, int]:
-    """Double the baseline's batch while that speeds it up, after the reference and after a summary."""
-    best = []
-    for clozes in encoded_contexts(lm, task, settings)[0][:2]:
-        context, rates, size = CachedContext(lm.model, clozes), {}, 2
-        by_length = sorted(clozes, key=lambda cloze: len(cloze.tokens))
-        middle = by_length[len(clozes) // 2]
+def tune(lm: LanguageModel, clozes: list[Forced], device: str) -> Tuning:
+    """For each attention, double the baseline's batch while that speeds it up on this context's median cloze."""
+    context, best = CachedContext(lm.model, clozes), {}
+    middle = sorted(clozes, key=lambda cloze: len(cloze.tokens))[len(clozes) // 2]
+    for attention in ATTENTIONS:
+        lm.model.set_attn_implementation(attention)
+        rates, size = {}, 2
         while size < 2 * len(clozes) or not rates:
             try:
                 with Cost(device).measuring() as cost:
                     context.read([middle] * size, size)
             except torch.OutOfMemoryError:
                 break
-            rates[size] = size / cost.seconds
-            if rates[size] < 0.9 * max(rates.values()):
+            rate = rates[Tuning(attention, size)] = size / cost.seconds
+            if rate < 0.95 * max(rates.values()):
                 break
             size *= 2
-        best.append(max(rates, key=rates.__getitem__))
-    return best[0], best[1]
+        best |= rates
+    return max(best, key=best.__getitem__)
 
 
 @torch.inference_mode()
 def limit_seconds(lm: LanguageModel, tokens: int, rows: int, device: str) -> float:
-    """Return the time for `tokens` in dense batches and `rows` through the head, each at the best of three sizes."""
+    """Return the time for `tokens` in dense batches and `rows` through the head, each at the best of four tries."""
     model, scale = lm.model, 1 if device == "cpu" else 8
     token_times, row_times = [], []
-    for size in (256 * scale, 512 * scale, 1024 * scale):
+    for attention, size in product(ATTENTIONS, (512 * scale, 1024 * scale)):
+        model.set_attn_implementation(attention)
         ids = torch.randint(model.config.vocab_size, (size // 64, 64), device=device)
         with Cost(device).measuring() as cost:
             states = model.get_decoder()(input_ids=ids, use_cache=False).last_hidden_state.flatten(0, 1)
@@ -58,12 +60,12 @@ def run(lm: LanguageModel, options: argparse.Namespace, style: Style) -> dict[st
     """Take turns question by question, so that a change in the machine's load meets all three alike."""
     note(f"{style.name}: sampling the workload")
     tasks, settings = score_tasks(lm, options, style, style.samples), judge_settings(style.max_clozes)
-    batch_sizes = best_batch_sizes(lm, tasks[0], settings, options.device)
+    reference, *summaries = encoded_contexts(lm, tasks[0], settings)[0]
+    tunings = tune(lm, reference, options.device), tune(lm, summaries[-1], options.device)
     ours, baseline, limit, difference = Cost(options.device), Cost(options.device), 0.0, 0.0
     tokens: list[int] = []
     rows: list[int] = []
     for task in tasks:
-        note(f"{style.name}: {task.question}")
         tokens.append(0)
         rows.append(0)
         with (
@@ -74,7 +76,8 @@ def run(lm: LanguageModel, options: argparse.Namespace, style: Style) -> dict[st
             [result] = selfreflect(lm, [task], settings)
         limit += limit_seconds(lm, tokens[-1], rows[-1], options.device)
         with baseline.measuring():
-            expected = plain_scores(lm, task, settings, batch_sizes)
+            expected = plain_scores(lm, task, settings, tunings)
+        note(f"{style.name}: {ours.seconds:.1f} s so far; baseline {baseline.seconds:.1f} s, limit {limit:.1f} s")
         difference = max(difference, *(abs(a - b) for a, b in zip(result.scores, expected, strict=True)))
     answers = [answer for task in tasks for answer in task.held_out]
     return {
@@ -87,7 +90,7 @@ def run(lm: LanguageModel, options: argparse.Namespace, style: Style) -> dict[st
         "tree_tokens": sum(tokens),
         "rows_read": sum(rows),
         "limit_seconds": limit,
-        "baseline_batch_sizes": batch_sizes,
+        "baseline_tuning": {"reference": tunings[0], "summaries": tunings[1]},
         "ours": ours,
         "baseline": baseline,
     }
@@ -99,17 +102,14 @@ def _add(counts: list[int], count: int) -> None:
 
 def main() -> None:
     arguments = parser(__doc__, questions=3)
-    arguments.add_argument("--quick", action="store_true", help="leave out paragraphs")
+    add_workload_options(arguments)
     options = arguments.parse_args()
     lm = load(options, TEXTS)
     limit_seconds(lm, 0, 0, options.device)  # warms up the kernels
-    results = {style.name: run(lm, options, style) for style in (SHORT, SENTENCES, PARAGRAPHS)[: 3 - options.quick]}
-    headline = {
-        name: geometric_mean(results[style.name][name] for style in (SHORT, SENTENCES))
-        for name in ("speedup", "of_limit")
-    }
+    results = {style.name: run(lm, options, style) for style in chosen_styles(options)}
+    figures = {figure: headline(results, figure) for figure in ("speedup", "of_limit")}
     peak = max(result["ours"].peak_memory_mb for result in results.values())
-    report(options, headline | {"peak_memory_mb": peak, "workloads": results})
+    report(options, figures | {"peak_memory_mb": peak, "workloads": results})
     if not all(result["agrees"] for result in results.values()):
         raise SystemExit("The scores differ from the baseline's.")
 

@@ -4,6 +4,8 @@ import argparse
 import json
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
+from statistics import geometric_mean
+from typing import Any
 
 from harness import SHAPES, model_name
 
@@ -76,6 +78,24 @@ SENTENCES = Style(
 PARAGRAPHS = Style("paragraphs", "Answer with a detailed essay of at least 200 words.", (), 160, 120, 12, 16, 100)
 TEXTS = [*QUESTIONS, *_EXAMPLE_QUESTIONS, _DOUBT]
 TEXTS += [text for style in (SHORT, SENTENCES, PARAGRAPHS) for text in (style.system, *style.examples)]
+
+
+def add_workload_options(arguments: argparse.ArgumentParser) -> None:
+    names = [style.name for style in (SHORT, SENTENCES, PARAGRAPHS)]
+    arguments.add_argument("--workloads", nargs="+", choices=names, default=names)
+    arguments.add_argument("--quick", dest="workloads", action="store_const", const=names[:2], help="no paragraphs")
+    arguments.add_argument("--samples", type=int, help="in a set; by default 50, and 12 for paragraphs")
+
+
+def chosen_styles(options: argparse.Namespace) -> list[Style]:
+    styles = (style for style in (SHORT, SENTENCES, PARAGRAPHS) if style.name in options.workloads)
+    return [replace(style, samples=options.samples or style.samples) for style in styles]
+
+
+def headline(results: dict[str, dict[str, Any]], figure: str) -> float:
+    """Return a figure's geometric mean. Paragraphs stay out of it unless they are alone, so that --quick agrees."""
+    names = [name for name in results if name != PARAGRAPHS.name] or list(results)
+    return geometric_mean(results[name][figure] for name in names)
 
 
 def request(options: argparse.Namespace, style: Style, question: str, purpose: str, count: int) -> Request:

@@ -32,7 +32,7 @@ def run_bare(script, *options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("script", "figures"), [("scoring.py", {"of_limit"}), ("sampling.py", set())])
 def test_a_benchmark_agrees_with_its_baseline_on_a_bare_machine(script, figures):
-    result = run_bare(script, "--quick", "--dtype", "float32")
+    result = run_bare(script, "--quick", "--samples", "4", "--dtype", "float32")
     assert set(result) >= figures | {"speedup", "peak_memory_mb", "versions", "hardware", "threads"}
     assert [workload["agrees"] for workload in result["workloads"].values()] == [True, True]
 
