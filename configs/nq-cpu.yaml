@@ -20,7 +20,7 @@ sample:
   teacher: 16
   conditioning: 8
   held_out: 8
-  max_new_tokens: 16
+  max_new_tokens: 20
 
 summarize:
   max_answers: 3

@@ -75,6 +75,8 @@ def build_parser() -> argparse.ArgumentParser:
     check = command("check-judge", "check_judge", "test whether a judge tells good summaries from bad")
     check.add_argument("--run", metavar="RUN", help="use this run's samples, not the shipped distributions")
     check.add_argument("--limit", type=int, metavar="N", help="use at most this many questions")
+    embedder = "sentence-transformers/all-MiniLM-L6-v2"
+    check.add_argument("--embedder", default=embedder, metavar="MODEL", help="the rival that uses embedding distance")
     for sub in (score, check):
         sub.add_argument("--judge", required=True, metavar="MODEL")
         sub.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")

@@ -10,7 +10,9 @@ from typing import Any
 
 from reflectune.console import printable
 from reflectune.errors import UserError
+from reflectune.files.score_files import read_score_files
 from reflectune.files.yaml_file import parse_value
+from reflectune.models.identity import model_revision
 from reflectune.recipe import Recipe, load_recipe, validated, with_overrides
 from reflectune.runs.atomic import write_json
 from reflectune.runs.manifest import is_run
@@ -61,10 +63,18 @@ def ask(arguments: Namespace, rest: Sequence[str]) -> None:
 def score(arguments: Namespace, rest: Sequence[str]) -> None:
     """Score a user's summaries."""
     judge = _judge(arguments, rest)
-    from reflectune.eval.score import score_files
+    cases = read_score_files(arguments.answers, arguments.summaries)
+    kind, revision = "neutral" if arguments.neutral else "as_written", model_revision(judge)
+    from reflectune.eval.score import score_cases
 
-    scores = score_files(Path(arguments.answers), Path(arguments.summaries), judge, neutral=arguments.neutral)
-    _emit(scores, arguments.output)
+    scores = score_cases(cases, judge, neutral=arguments.neutral)
+    _emit(
+        [{"question": case.question, "scores": own} for case, own in zip(cases, scores, strict=True)], arguments.output
+    )
+    log.info("Kind: %s. Judge: %s at temperature %g. Lower is better.", kind, judge.model, judge.temperature)
+    if arguments.output and Path(arguments.output).is_file():  # the output's own layout is fixed, and has no room
+        record = {"kind": kind, "judge": {**judge.model_dump(mode="json"), "revision": revision}}
+        write_json(Path(arguments.output).with_suffix(".settings.json"), record)
 
 
 def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
@@ -74,7 +84,8 @@ def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
         raise UserError(f"{arguments.run} is not a run folder; give one in which `reflectune sample` has finished.")
     from reflectune.eval.check_judge import check_judge, print_check
 
-    result = check_judge(judge, recipe=arguments.run and load_recipe(arguments.run), limit=arguments.limit)
+    recipe = load_recipe(arguments.run) if arguments.run else None
+    result = check_judge(judge, arguments.embedder, recipe, arguments.limit)
     print_check(result)
     if arguments.output:
         _emit(dataclasses.asdict(result), arguments.output)

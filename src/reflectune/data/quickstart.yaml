@@ -16,7 +16,7 @@ sample:
   teacher: 10
   conditioning: 8
   held_out: 4
-  max_new_tokens: 16
+  max_new_tokens: 20
 
 summarize:
   max_answers: 3

@@ -1,7 +1,7 @@
 """What is asked of a text generator and what comes back, whether it runs here or behind a server."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 Message = dict[str, str]
@@ -37,6 +37,20 @@ class Generator(Protocol):
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
         """Return, for each request, one completion for each of its seeds."""
         ...
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """A generator whose replies have room for a thinking trace on top of each request's own limit."""
+
+    generator: Generator
+    tokens: int
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        """Return the replies, without their traces."""
+        return self.generator.generate(
+            [replace(one, max_new_tokens=one.max_new_tokens + self.tokens) for one in requests]
+        )
 
 
 def chat_messages(system: str, examples: Sequence[tuple[str, str]], user: str) -> list[Message]:

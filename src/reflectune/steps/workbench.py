@@ -4,7 +4,7 @@ import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reflectune.models.generation import Generator
+from reflectune.models.generation import Generator, Thinking
 from reflectune.runs.checkpoints import Checkpoint
 from reflectune.settings.models import ModelSettings, NliSettings
 from reflectune.summaries.grouping import Grouper
@@ -52,6 +52,10 @@ class Workbench:
 
     def writer(self, checkpoint: Checkpoint) -> Generator:
         """Return what generates a checkpoint's text: its server, or the sampler on local weights."""
+        generator = self._generator(checkpoint)
+        return Thinking(generator, checkpoint.model.thinking_tokens) if checkpoint.model.thinking else generator
+
+    def _generator(self, checkpoint: Checkpoint) -> Generator:
         settings = checkpoint.model
         if settings.server is None:
             from reflectune.models.sampler import Sampler

@@ -10,11 +10,19 @@ from reflectune.summaries.shares import Share, write_summary
 
 Turns = Sequence[tuple[str, str]]
 
-# Small models ignore "answer briefly" but follow two example turns.
+# Small models ignore "answer briefly" but follow example turns. After two, SmolLM2-135M still rambles on half of
+# Natural Questions; after six, some typed like search queries, on a quarter.
 _ANSWERING: dict[AnswerFormat, tuple[str, Turns]] = {
     "short": (
         "Reply with the answer alone, in a few words.",
-        [("What is the capital of France?", "Paris"), ("Who wrote Hamlet?", "William Shakespeare")],
+        [
+            ("What is the capital of France?", "Paris"),
+            ("who painted the mona lisa", "Leonardo da Vinci"),
+            ("when did the berlin wall come down", "1989"),
+            ("How many legs does a spider have?", "Eight"),
+            ("where do kangaroos live in the wild", "Australia"),
+            ("what is paper mostly made from", "Wood pulp"),
+        ],
     ),
     "long": (
         "Answer in one to three full sentences.",

@@ -1,37 +1,46 @@
 """Send a sweep's figures, by training step, to the trackers that the recipe names."""
 
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
 from reflectune.errors import UserError
 from reflectune.runs.results import Results
 from reflectune.runs.run import Run
+
+Series = dict[str, list[tuple[int, dict[str, float]]]]  # by training: each step with its figures
 
 
 def track(run: Run, results: Results) -> None:
     """Log one tracker run for each training, such as `sweep-main-dpo`."""
     wanted = run.recipe.report_to
-    names = [name for name in ([wanted] if isinstance(wanted, str) else wanted) if name != "none"]
-    if not names:
-        return
-    from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+    trackers = [name for name in ([wanted] if isinstance(wanted, str) else wanted) if name != "none"]
+    series: Series = {}
+    for system in results.systems if trackers else ():
+        if system.series and system.step is not None:
+            values = {
+                "/".join(filter(None, (one.split, one.set, one.method, one.metric))): one.value
+                for one in results.figures
+                if one.system == system.name and one.value is not None
+            }
+            series.setdefault(f"sweep-{system.series.strip('/').replace('/', '-')}", []).append((system.step, values))
+    if series:
+        # accelerate's trackers need its process state, which here would wait for the launch's other processes.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+            apart.submit(_log, trackers, series, str(run.folder / "logs")).result()
 
-    stepped = sorted((one for one in results.systems if one.step is not None), key=lambda one: one.step or 0)
-    for name in names:
-        if name not in map(str, get_available_trackers()):
-            raise UserError(
-                f"The results are saved, but the tracker {name} is not installed; install it, or change report_to."
-            )
-        # Left on, main_process_only would start a process group that the other processes never join.
-        kind = type(name, (LOGGER_TYPE_TO_CLASS[name],), {"main_process_only": False})
-        place = (
-            {"logging_dir": str(run.folder / "logs")} if LOGGER_TYPE_TO_CLASS[name].requires_logging_directory else {}
-        )
-        for series in dict.fromkeys(str(system.series) for system in stepped):
-            tracker = kind(f"sweep-{series.strip('/').replace('/', '-')}", **place)
-            tracker.start()
-            for system in (one for one in stepped if one.series == series):
-                values = {
-                    "/".join(filter(None, (one.split, one.set, one.method, one.metric))): one.value
-                    for one in results.figures
-                    if one.system == system.name and one.value is not None
-                }
-                tracker.log(values, step=system.step)
-            tracker.finish()
+
+def _log(trackers: list[str], series: Series, folder: str) -> None:
+    for name in [name for name in os.environ if name.startswith("ACCELERATE_") or name.endswith(("RANK", "_SIZE"))]:
+        del os.environ[name]
+    from accelerate import Accelerator
+    from accelerate.tracking import get_available_trackers
+
+    if missing := set(trackers) - set(map(str, get_available_trackers())):
+        raise UserError(f"The results are saved, but {min(missing)} is not installed; install it, or change report_to.")
+    for title, steps in series.items():
+        accelerator = Accelerator(cpu=True, log_with=trackers, project_dir=folder)
+        accelerator.init_trackers(title)
+        for step, values in sorted(steps, key=lambda logged: logged[0]):
+            accelerator.log(values, step=step)
+        accelerator.end_training()

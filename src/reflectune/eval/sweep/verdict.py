@@ -20,7 +20,7 @@ def verdict(results: Results) -> str:
         accuracy = results.figure(system, "accuracy")
         if accuracy is None:
             return "No summary was scored and no answer was graded."
-        return f"{name} answers {interval(accuracy, 100)}% of {accuracy.n} {split} questions correctly; no summary was scored."
+        return f"{name} has an accuracy of {interval(accuracy, 100)} percent on {accuracy.n} {split} questions."
     gain = against["greedy"]
     relation = {"better": "beats", "worse": "is worse than"}.get(gain.verdict, "cannot be told apart from")
     sentence = (
@@ -70,6 +70,7 @@ def cautions(results: Results) -> list[str]:
             )
     if unfitted := [name for name, calibrator in results.calibrators.items() if not calibrator.platt]:
         said.append(
-            f"Nothing is calibrated for {', '.join(unfitted)}: that takes 10 graded development answers, some right and some wrong."
+            f"Nothing is calibrated for {', '.join(unfitted)}: "
+            "that takes 10 graded development answers, some right and some wrong."
         )
     return said
