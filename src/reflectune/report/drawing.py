@@ -1,0 +1,112 @@
+"""What all plots share: colours, labels, the style, and turning a figure into image files."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import matplotlib
+from matplotlib.figure import Figure
+
+INK, GREY, FAINT = "#1f2933", "#7b8794", "#e4e7eb"
+# Okabe and Ito's colours, which readers with any common colour blindness tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3")
+KIND_COLOURS = {"checkpoint": COLOURS[0], "base": INK, "teacher": "#009e73", "baseline": GREY, "control": COLOURS[3]}
+WIDTH = 10.5  # inches, of a plot that fills the page
+
+Section = Literal["summaries", "confidence"]
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A figure, the stem of its files, and the words under which the page shows it."""
+
+    name: str
+    section: Section
+    title: str
+    caption: str
+    figure: Any
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A plot that has been drawn."""
+
+    name: str
+    section: Section
+    title: str
+    caption: str
+    png: bytes
+    svg: bytes
+    width: float  # as a share of the page's
+
+    @property
+    def address(self) -> str:
+        """The image itself as a URL, so that the page needs no other file."""
+        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw in the report's style, whatever the user's own settings are."""
+    style: dict[str, Any] = {
+        "text.parse_math": False,  # a name with two dollar signs is no formula
+        "font.size": 9.5,
+        "text.color": INK,
+        "axes.titlesize": 10,
+        "axes.titlelocation": "left",
+        "axes.labelcolor": INK,
+        "axes.edgecolor": GREY,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.grid": True,
+        "axes.axisbelow": True,
+        "grid.color": FAINT,
+        "grid.linewidth": 0.6,
+        "xtick.color": "#52606d",
+        "ytick.color": "#52606d",
+        "legend.frameon": False,
+        "svg.hashsalt": "reflectune",  # equal plots give equal files
+    }
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(style)
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def panels(rows: int, columns: int, height: float, width: float = WIDTH, **options: Any) -> tuple[Any, Any]:
+    """Return a figure and its axes, [rows, columns]."""
+    figure = Figure(figsize=(width, height), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def legend_below(figure: Any, columns: int = 6) -> None:
+    """Name each labelled line of a figure once."""
+    lines = {name: line for axes in figure.axes for line, name in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=columns)
+
+
+def label(name: str, longest: int = 36) -> str:
+    """Return a name that fits a plot, keeping its end, where checkpoints differ."""
+    name = "".join(character if character.isprintable() else " " for character in name)
+    return name if len(name) <= longest else f"…{name[1 - longest :]}"
+
+
+def number(value: float | None, scale: float = 1) -> float:
+    """Return a value for plotting, where a missing one leaves a gap."""
+    return math.nan if value is None else value * scale
+
+
+def rendered(plot: Plot) -> Picture:
+    """Draw a plot as PNG for the page and as SVG for a paper."""
+    png, svg = io.BytesIO(), io.BytesIO()
+    plot.figure.savefig(png, format="png", dpi=170)
+    plot.figure.set_layout_engine("none")  # laying out takes half of the time, and once is enough
+    plot.figure.savefig(svg, format="svg", metadata={"Date": None})
+    width = plot.figure.get_figwidth() / WIDTH
+    return Picture(plot.name, plot.section, plot.title, plot.caption, png.getvalue(), svg.getvalue(), width)

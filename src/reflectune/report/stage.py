@@ -1,0 +1,70 @@
+"""The report stage: the last sweep as one HTML page that opens offline, with its plots as files beside it."""
+
+import base64
+import hashlib
+import json
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from reflectune.console import printable
+from reflectune.report.drawing import Picture, rendered, styled
+from reflectune.report.overview import cards, checkpoint_in_focus
+from reflectune.report.plots import all_plots
+from reflectune.report.questions import question_list
+from reflectune.runs.atomic import replacing, write_text
+from reflectune.runs.processes import is_main
+from reflectune.runs.results import last_sweep, read_question_results, read_results
+from reflectune.runs.run import Run
+from reflectune.runs.tables import result_tables
+
+
+def report(run: Run) -> dict[str, Any]:
+    """Write `report/index.html` and `report/plots/` in the run folder, and print the page's path."""
+    sweep, page = last_sweep(run.folder), run.folder / "report" / "index.html"
+    if is_main():
+        write_report(sweep, page, title=run.folder.resolve().name)
+        print(printable(str(page)))
+    return {"page": str(page)}
+
+
+def write_report(sweep: Path, page: Path, title: str) -> None:
+    """Write a sweep's page, and its plots into `plots/` beside it."""
+    results, questions = read_results(sweep), list(read_question_results(sweep))
+    focus = checkpoint_in_focus(results)
+    with styled():
+        pictures = [rendered(plot) for plot in all_plots(results, questions, focus)]
+    _save(pictures, page.parent / "plots")
+    script = _resource("page.js")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    html = environment.from_string(_resource("page.html")).render(
+        title=title,
+        results=results,
+        focus=focus,
+        cards=cards(results, focus),
+        pictures=pictures,
+        tables=result_tables(results),
+        questions=question_list(results, questions, focus),
+        provenance=json.dumps(results.provenance, indent=2, ensure_ascii=False),
+        style=_resource("page.css"),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    write_text(page, html)
+
+
+def _save(pictures: list[Picture], folder: Path) -> None:
+    """Replace the plots, so that none of an earlier sweep passes for this one's."""
+    for stale in (*folder.glob("*.png"), *folder.glob("*.svg")):
+        stale.unlink()
+    for picture in pictures:
+        for suffix, content in (("png", picture.png), ("svg", picture.svg)):
+            with replacing(folder / f"{picture.name}.{suffix}") as file:
+                file.write(content)
+
+
+def _resource(name: str) -> str:
+    return files("reflectune.report").joinpath(name).read_text(encoding="utf-8")
