@@ -1,0 +1,88 @@
+"""Recipes, overrides and the command line's answers to mistakes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from reflectune.errors import UserError
+from reflectune.recipe import QUICKSTART, Recipe, load_recipe
+from reflectune.settings.base import Settings
+from tests.runs import cli
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("path", [QUICKSTART, *sorted(ROOT.glob("configs/*.yaml"))], ids=lambda path: path.stem)
+def test_every_shipped_recipe_parses_and_survives_being_stored(path):
+    recipe = load_recipe(path)
+    assert Recipe.model_validate(recipe.model_dump(mode="json")) == recipe
+
+
+def test_the_docs_name_every_recipe_key():
+    def keys(settings):
+        for name, value in settings:
+            yield name
+            if isinstance(value, Settings):
+                yield from keys(value)
+
+    docs = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert [key for key in keys(Recipe()) if f"{key}`" not in docs] == []
+
+
+def test_overrides_replace_one_key_and_keep_its_neighbours():
+    recipe = load_recipe(None, {"dpo.beta": 0.05, "judge.wording.system": "Hm."})
+    assert (recipe.dpo.beta, recipe.judge.wording.system) == (0.05, "Hm.")
+    assert recipe.judge.max_clozes == load_recipe().judge.max_clozes
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ({"sample.teachers": 3}, "sample.teachers; did you mean teacher"),
+        ({"smaple.teacher": 3}, "did you mean sample"),
+        ({"policy.server": {"url": "x", "timout": 3}}, "did you mean timeout"),
+        ({"dpo.betta": 3}, "did you mean beta"),
+        ({"sample.teacher": 0}, "sample.teacher"),
+        ({"variant": "../up"}, "variant"),
+        ({"summarize.style": "prose", "pairs.rank_by": "neutral"}, "as_written"),
+    ],
+)
+def test_a_wrong_key_or_value_is_named_in_one_line(overrides, said):
+    with pytest.raises(UserError, match=said) as raised:
+        load_recipe(None, overrides)
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["run", "--config", "missing.yaml"], "missing.yaml"),
+        (["run", "recipe.yaml"], "--config"),
+        (["sample", "--sample.teacher"], "needs a value"),
+        (["sample", "--questions.source", "missing.jsonl"], "missing.jsonl"),
+        (["sample", "--policy.model", "./nowhere"], "nowhere"),
+        (["calibration", "--predictions", "missing.csv"], "missing.csv"),
+        (["calibration", "--predictions", "p.csv", "--bins", "5"], "--bins"),
+        (["report"], "reflectune sweep"),
+    ],
+)
+def test_a_mistake_ends_in_one_line_and_writes_nothing(words, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    message = cli(*words)
+    assert message.startswith("error: ")
+    assert said in message
+    assert "\n" not in message
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [["--help"], ["run", "--dpo.betta", "1"]])
+def test_help_and_recipe_errors_import_no_heavy_library(words):
+    ran = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "reflectune", *words], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "transformers", "trl", "datasets", "scipy", "sklearn", "pandas"}
