@@ -1,5 +1,7 @@
 """Measure how far bfloat16, and the cap on clozes, move scores and the order of a question's summaries.
 
+Also counts the samples that rounding changes when a question is sampled alone and not in a batch.
+
 python benchmarks/drift.py [--json] [--device cuda]
 """
 
@@ -10,9 +12,11 @@ from typing import Any
 
 import numpy as np
 from harness import judge_settings, load, note, parser, report
-from workloads import SENTENCES, SHORT, TEXTS, score_tasks
+from workloads import QUESTIONS, SENTENCES, SHORT, TEXTS, request, score_tasks
 
 from reflectune.metrics.selfreflect import TaskScores, selfreflect
+from reflectune.models.loading import LanguageModel
+from reflectune.models.sampler import Sampler
 
 _MARGINS = (0, 0.002, 0.005)
 
@@ -36,11 +40,18 @@ def compare(exact: list[TaskScores], moved: list[TaskScores]) -> dict[str, Any]:
     }
 
 
+def changed_by_batch(lm: LanguageModel, options: argparse.Namespace) -> str:
+    requests = [request(options, SHORT, q, "batch", options.samples) for q in QUESTIONS[: min(8, options.questions)]]
+    together, alone = Sampler(lm).generate(requests), [Sampler(lm).generate([one])[0] for one in requests]
+    changed = np.array(together) != np.array(alone)
+    return f"{changed.sum()} of {changed.size}"
+
+
 def main() -> None:
     arguments = parser(__doc__, questions=30)
-    arguments.add_argument("--samples", type=int, default=12, help="conditioning answers a question")
-    arguments.add_argument("--held-out", type=int, default=6, help="held-out answers a question")
-    arguments.add_argument("--max-clozes", type=int, default=16)
+    arguments.add_argument("--samples", type=int, default=8, help="conditioning answers a question")
+    arguments.add_argument("--held-out", type=int, default=3, help="held-out answers a question")
+    arguments.add_argument("--max-clozes", type=int, default=8)
     options = arguments.parse_args()
 
     def in_dtype(dtype: str) -> Any:
@@ -54,11 +65,12 @@ def main() -> None:
     )
     note("Scoring sentences with and without the cap")
     every, capped = (selfreflect(lm, sentences, judge_settings(cap)) for cap in (None, options.max_clozes))
+    changed = changed_by_batch(lm, options)
     del lm
     note("Scoring short answers in both precisions")
     exact, rounded = (selfreflect(in_dtype(dtype), short, judge_settings()) for dtype in ("float32", "bfloat16"))
     cap = {"max_clozes": options.max_clozes, "mean_clozes": float(np.mean([task.clozes for task in every]))}
-    sizes = {"samples": options.samples, "held_out": options.held_out}
+    sizes = {"samples": options.samples, "held_out": options.held_out, "samples_changed_by_batch": changed}
     report(options, sizes | {"bfloat16": compare(exact, rounded), "cap": cap | compare(every, capped)})
 
 

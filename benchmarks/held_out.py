@@ -9,13 +9,13 @@ from dataclasses import replace
 from multiprocessing import get_context
 
 from harness import Cost, judge_settings, load, note, parser, report
-from workloads import SENTENCES, TEXTS, score_tasks
+from workloads import SHORT, TEXTS, score_tasks
 
 from reflectune.metrics.selfreflect import ScoreTask, selfreflect
 
 
 def sample(options: argparse.Namespace) -> list[ScoreTask]:
-    return score_tasks(load(options, TEXTS), options, SENTENCES, 10 * SENTENCES.samples)
+    return score_tasks(load(options, TEXTS), options, SHORT, 10 * SHORT.samples)
 
 
 def score(options: argparse.Namespace, tasks: list[ScoreTask]) -> tuple[Cost, int]:
@@ -32,7 +32,7 @@ def main() -> None:
         note("Sampling the workload")
         tasks = pool.submit(sample, options).result()
         note("Scoring")
-        tenths = [replace(task, held_out=task.held_out[: SENTENCES.samples]) for task in tasks]
+        tenths = [replace(task, held_out=task.held_out[: SHORT.samples]) for task in tasks]
         small, few = pool.submit(score, options, tenths).result()
         large, many = pool.submit(score, options, tasks).result()
     ratios = {"time_ratio": large.seconds / small.seconds, "memory_ratio": large.peak_memory_mb / small.peak_memory_mb}

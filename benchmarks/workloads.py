@@ -60,22 +60,26 @@ class Style:
     system: str
     examples: tuple[str, ...]
     max_new_tokens: int
+    # Cost grows with the square of an answer's length, and a small model rambles. Answers to be scored are cut here,
+    # which keeps a question near the paper's 9,000 to 15,000 judge tokens.
+    scored_tokens: int
     random_tokens: int  # a random model never stops, so its answers are cut to a usual length
     samples: int = 50  # in a set, as in the paper
     max_clozes: int | None = None
     fewest_words: int = 0
 
 
-SHORT = Style("short", "Answer in a few words.", ("Paris", "William Shakespeare"), 16, 4)
+SHORT = Style("short", "Answer in a few words.", ("Paris", "William Shakespeare"), 16, 8, 4)
 SENTENCES = Style(
     "sentences",
     "Answer in one sentence.",
     ("The capital of France is Paris.", "Hamlet was written by William Shakespeare."),
     48,
+    20,
     14,
 )
 # Fifty of these would fill SmolLM2's window of 8,192 tokens.
-PARAGRAPHS = Style("paragraphs", "Answer with a detailed essay of at least 200 words.", (), 160, 120, 12, 16, 100)
+PARAGRAPHS = Style("paragraphs", "Answer with a detailed essay of at least 200 words.", (), 160, 160, 120, 12, 16, 100)
 TEXTS = [*QUESTIONS, *_EXAMPLE_QUESTIONS, _DOUBT]
 TEXTS += [text for style in (SHORT, SENTENCES, PARAGRAPHS) for text in (style.system, *style.examples)]
 
@@ -107,6 +111,7 @@ def request(options: argparse.Namespace, style: Style, question: str, purpose: s
 
 def score_tasks(lm: LanguageModel, options: argparse.Namespace, style: Style, held_out: int) -> list[ScoreTask]:
     """Sample a task with four summaries for each question, or take them from the cache."""
+    style = replace(style, max_new_tokens=style.scored_tokens)
     key = digest(model_name(options), str(lm.model.dtype), asdict(style), held_out, QUESTIONS[: options.questions])
     if options.cache and (options.cache / f"{key}.json").exists():
         return [ScoreTask(**task) for task in json.loads((options.cache / f"{key}.json").read_bytes())]

@@ -29,17 +29,16 @@ class Sampler:
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
         """Return, for each request, one completion for each of its seeds."""
-        jobs = [self._job(request) for request in requests]
+        jobs, most = [self._job(request) for request in requests], self._most_samples
         with evaluating(self._lm.model):
-            while waiting := [part for job in jobs for part in self._unfinished_parts(job)]:
+            while waiting := [part for job in jobs for part in _unfinished_parts(job, most)]:
                 try:
-                    self._run(waiting)
+                    self._run(waiting, most)
                 except RuntimeError as error:
-                    samples = min(self._most_samples, sum(len(job.seeds) for job in waiting))
-                    if not is_out_of_memory(error) or self._most_samples == 1:
+                    if not is_out_of_memory(error) or most == 1:
                         raise
-                    self._most_samples = max(1, samples // 2)
-                    logger.info("Out of memory: going on with %d samples at a time.", self._most_samples)
+                    most = max(1, min(most, sum(len(job.seeds) for job in waiting)) // 2)
+                    logger.info("Out of memory: going on with %d samples at a time.", most)
         return [[job.replies[seed] for seed in job.request.seeds] for job in jobs]
 
     def _job(self, request: Request) -> Job:
@@ -51,11 +50,7 @@ class Sampler:
             job.replies = dict.fromkeys(job.seeds, Completion("", "length"))
         return job
 
-    def _unfinished_parts(self, job: Job) -> list[Job]:
-        seeds, size = [seed for seed in job.seeds if seed not in job.replies], self._most_samples
-        return [replace(job, seeds=seeds[start : start + size]) for start in range(0, len(seeds), size)]
-
-    def _run(self, jobs: Sequence[Job]) -> None:
+    def _run(self, jobs: Sequence[Job], most_samples: int) -> None:
         model, batched = self._lm.model, []
         for job in jobs:
             if serves(model, len(job.prompt) + job.request.max_new_tokens):
@@ -63,4 +58,9 @@ class Sampler:
             else:
                 sample_plainly(model, job.root())
         if batched:
-            Batch(model, batched, self._most_samples).run()
+            Batch(model, batched, most_samples).run()
+
+
+def _unfinished_parts(job: Job, size: int) -> list[Job]:
+    seeds = [seed for seed in job.seeds if seed not in job.replies]
+    return [replace(job, seeds=seeds[start : start + size]) for start in range(0, len(seeds), size)]
