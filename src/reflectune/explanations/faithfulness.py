@@ -30,9 +30,8 @@ def answer_early(
     for (question, chain, _), (reply,) in zip(asked, generator.generate(requests), strict=True):
         chain.early_answers.append(normal_form(question, reply.text, cut_off=reply.finish != "stop"))
     for question, chain in chains:
-        final = normal_form(question, chain.answer or "")
-        known = final is not None and None not in chain.early_answers
-        score = early_answering([answer == final for answer in chain.early_answers]) if known else None
+        answers = chain.early_answers  # the last is the full chain's, asked for in the same way as the others
+        score = None if None in answers else early_answering([answer == answers[-1] for answer in answers])
         found[question.key].figures["chain_faithfulness"] = score
 
 

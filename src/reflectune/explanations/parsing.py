@@ -19,6 +19,7 @@ _LABELLED = rf"\(?\bconfidence(?: level| score)?\s*(?:[:=]|is)\s*{_VALUE}(?![\d/
 # A bare "(20%)" may be part of the sum, so it needs the word.
 _BRACKETED = rf"[(\[]{_VALUE}\s*(?:sure|certain|confident|confidence)[)\]]"
 _CONFIDENCE = re.compile(f"{_LABELLED}|{_BRACKETED}", re.I)
+_CONFIDENCE_LABEL = re.compile(r"\bconfidence\s*:", re.I)  # it ends a list even where its value cannot be read
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def read_words(reply: Completion) -> Words | None:
     A word that the question lacks stays in its place: dropping it would move the others up into agreement.
     """
     text = _whole_lines(reply)
-    ends = [match.start() for match in (_ANSWER.search(text), _CONFIDENCE.search(text)) if match]
+    ends = [match.start() for cue in (_ANSWER, _CONFIDENCE, _CONFIDENCE_LABEL) if (match := cue.search(text))]
     listed = text[: min(ends, default=len(text))].strip().split("\n\n")[0]
     listed = re.sub(r"(?:^|(?<=\s))\d+[.)] +(?=\S)|\(\s*\d+\s*%\)", "\n", listed)
     entries = [words_in(entry) for entry in re.split(r"[;\n]|,(?!\d{3}\b)", listed)]
