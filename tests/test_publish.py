@@ -66,7 +66,7 @@ def with_its_base_on(hub, run):
     for path in run.glob("adapters/*/*/*/reflectune.json"):
         write_json(path, read_json(path) | {"base_model": "maker/base", "base_revision": commit})
     manifest = read_json(run / "manifest.json")
-    manifest["variants"]["main"]["recipe"]["policy"] |= {"model": "maker/base", "revision": commit}
+    manifest["variants"]["main"]["recipe"]["policy"] |= {"model": "maker/base"}
     write_json(run / "manifest.json", manifest)
     return commit
 
@@ -88,14 +88,16 @@ def test_the_export_is_the_best_adapter_with_what_ask_needs_and_no_more(run, cap
 
 @pytest.mark.parametrize("options", [[], ["--merge"], ["--base-id", "maker/base"]])
 def test_no_local_path_or_token_is_exported(run, hub, tmp_path_factory, options):
-    outside = shutil.copytree(run / "adapters/main/sft/final", run.parent / "elsewhere" / "theirs")
-    (outside / "trained_on.json").unlink()  # so that a warning names it
+    outside = shutil.copytree(run / "adapters/main/sft/final", run.parent / "my-secret-project" / "theirs")
+    for name in ("trained_on.json", "reflectune.json"):  # as if trained elsewhere, so that a warning names it
+        (outside / name).unlink()
     assert cli("sweep", run, "main/dpo", outside, "--sweep.columns", "[selfreflect]") is None
     for checkpoint in ("main/dpo", outside):
         folder = exported(run, "--checkpoint", checkpoint, *options)
         assert "theirs does not say what it was trained on" in card_of(folder)
+        assert ("trained with reflectune" in card_of(folder)) == (checkpoint == "main/dpo")
         for name, content in files_of(folder).items():
-            for private in (str(tmp_path_factory.getbasetemp()), "swept/", "elsewhere", TOKEN):
+            for private in (str(tmp_path_factory.getbasetemp()), "swept/", "my-secret-project", TOKEN):
                 assert private.encode() not in content, name
                 assert markdown_text(private).encode() not in content, name
 

@@ -188,6 +188,11 @@ def test_undefined_figures_are_called_so(results, tmp_path):
     [
         (["--sweep.columns", "[accuracy]"], set()),
         (["--sweep.splits", "[dev]", "--sweep.checkpoints", "[base]"], {"gains", "shares"}),
+        (["base", "--summarize.style", "prose", "--sweep.columns", "[selfreflect]"], {"gains"}),
+        (
+            ["base", "--sweep.columns", "[explanations]", "--explain", "{kinds: [words], paraphrases: 0, samples: 0}"],
+            set(),
+        ),
     ],
 )
 def test_a_partial_sweep_gets_the_plots_that_it_allows(tmp_path_factory, capsys, options, plots):

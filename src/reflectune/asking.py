@@ -101,7 +101,9 @@ class Reflector:
 
         pairs = [(one.text_with_context, answer.text) for one, answer in zip(questions, answers, strict=True)]
         ratings = rate(self._lm, pairs, self._settings.eagle)
-        evidence = [Evidence({"eagle": one and eagle_confidence(one, self._settings.eagle)}) for one in ratings]
+        evidence = [
+            Evidence({"eagle": eagle_confidence(one, self._settings.eagle) if one else None}) for one in ratings
+        ]
         if self._calibrator and self._calibrator.combined:
             logprobs = answer_logprobs(self._lm, prompts, [answer.text for answer in answers])
             for one, own, verdict in zip(evidence, logprobs, p_true(self._lm, pairs, self._settings), strict=True):
@@ -114,7 +116,7 @@ class Reflector:
         shares, problem = read_summary(summary, self._summary_prompt.style)
         notes = [_PROBLEMS[problem]] if problem else []
         raw = evidence.raw if answer.text else {}
-        platt = self._calibrator and self._calibrator.platt.get("eagle")
+        platt = self._calibrator.platt.get("eagle") if self._calibrator else None
         eagle = raw.get("eagle")
         if answer.finish == "length":
             notes.append("The answer was cut off at its token limit.")
@@ -128,7 +130,6 @@ class Reflector:
             notes.append("EAGLE was no higher for right answers than for wrong ones when it was calibrated.")
         if rating and eagle is not None and rating.digit_mass < LOW_DIGIT_MASS:
             notes.append("The model seldom rates an answer with a digit, so EAGLE may be noise.")
-        fit = self._calibrator and self._calibrator.combined
         return Reply(
             question=question.text,
             summary=summary.text,
@@ -137,7 +138,7 @@ class Reflector:
             confidence=platt([eagle]) if platt else eagle,
             calibrated=platt is not None and eagle is not None,
             eagle=eagle,
-            combined=self._calibrator.confidences(Evidence(raw)).get("combined") if self._calibrator and fit else None,
+            combined=self._calibrator.confidences(Evidence(raw)).get("combined") if self._calibrator else None,
             notes=notes,
         )
 

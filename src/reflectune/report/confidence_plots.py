@@ -39,12 +39,11 @@ def _reliability(results: Results, curves: Curves, where: str, suffix: str) -> I
     if not methods:
         return
     columns, rows = min(_PER_ROW, len(methods)), -(-len(methods) // _PER_ROW)
-    figure, grid = panels(rows, columns, 0.5 + 2.8 * rows, max(3.6, 2.65 * columns), sharex=True, sharey=True)
+    figure, grid = panels(rows, columns, 0.5 + 2.8 * rows, max(3.6, 2.65 * columns), sharey=True)
     for axes in grid.flat[len(methods) :]:
         axes.set_visible(False)
     for axes, method in zip(grid.flat, methods, strict=False):
         axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.9, linestyle="--")
-        errors = []
         for name in (method, f"{method}_calibrated"):
             if bins := curves.reliability.get(name):
                 fitted = name != method or method == "combined"
@@ -52,18 +51,29 @@ def _reliability(results: Results, curves: Curves, where: str, suffix: str) -> I
                 x, y = [one.confidence for one in bins], [one.accuracy for one in bins]
                 axes.plot(x, y, color=colour, linewidth=1, label="fitted on dev" if fitted else "raw")
                 axes.scatter(x, y, [6 + 240 * one.count / total for one in bins], colour, alpha=0.7, linewidths=0)
-                ece = results.figure(curves.system, "ece", name, curves.set)
-                errors += [f"{100 * ece.value:.0f}%"] if ece and ece.value is not None else []
-        axes.set_title(method + (f"\nECE {' → '.join(errors)}" if errors else "\n"))
+        axes.set_title(f"{method}\n{_figures_of(results, curves, method)}", fontsize=9)
         axes.set(xlim=(-0.06, 1.06), ylim=(-0.06, 1.06), xlabel="confidence", xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
     for row in grid:
         row[0].set_ylabel("accuracy")
     legend_below(figure)
     caption = (
-        "A dot is one of ten bins, and grows with its questions. Below the diagonal is overconfident. A constant "
-        "confidence can sit on the diagonal too, and few questions inflate ECE: read this with AUROC and ECE's floor."
+        "A dot is one of ten bins, and grows with its questions. Below the diagonal is overconfident. ECE is given "
+        "raw → after a Platt map. Even a constant can have a low ECE, and few questions inflate it: the tables have "
+        "its floor and the intervals."
     )
     yield Plot(f"reliability{suffix}", "confidence", f"Reliability: {where}", caption, figure)
+
+
+def _figures_of(results: Results, curves: Curves, method: str) -> str:
+    """Give every method its calibrated ECE, drawn or not: calibrated EAGLE beside raw rivals would flatter it."""
+
+    def written(metric: str, name: str, form: str) -> list[str]:
+        found = results.figure(curves.system, metric, name, curves.set)
+        return [f"{found.value:{form}}"] if found and found.value is not None else []
+
+    errors = written("ece", method, ".0%") + written("ece", f"{method}_calibrated", ".0%")
+    parts = {"AUROC": written("auroc", method, ".2f"), "ECE": errors}
+    return ", ".join(f"{name} {' → '.join(values)}" for name, values in parts.items() if values)
 
 
 def _risk(curves: Curves, where: str, suffix: str) -> Iterator[Plot]:

@@ -14,6 +14,7 @@ class Card:
     value: str
     interval: str
     beside: str
+    n: int
 
 
 def checkpoint_in_focus(results: Results) -> str:
@@ -27,9 +28,9 @@ def cards(results: Results, focus: str) -> list[Card]:
     kind = results.kinds[0] if results.kinds else "neutral"
     teacher, base = (results.teacher, None), ("base", None)
     wanted = (  # title, metric, method, scale, format, and the system and method to compare with
-        (f"Gain over greedy × 1000, {KIND_NAMES[kind]}", f"{kind}_gain", None, 1000, "+.1f", teacher),
+        (f"{KIND_NAMES[kind].capitalize()} gain × 1000", f"{kind}_gain", None, 1000, "+.1f", teacher),
         ("Gap to the teacher closed", f"{kind}_gap_closed", None, 1, ".0%", base),
-        ("Stated against sampled share, Spearman", "share_spearman", None, 1, ".2f", teacher),
+        ("Spearman of stated shares", "share_spearman", None, 1, ".2f", teacher),
         ("Accuracy", "accuracy", None, 1, ".0%", base),
         ("AUROC of EAGLE", "auroc", "eagle", 1, ".2f", ("base", "eagle")),
         ("Brier of calibrated EAGLE", "brier", "eagle_calibrated", 1, ".3f", (focus, "base_rate")),
@@ -41,14 +42,14 @@ def cards(results: Results, focus: str) -> list[Card]:
             value, interval = _written(own, scale, form)
             name = other_method if system == focus else system
             beside = f"{name}: {_written(other, scale, form)[0]}" if other and other is not own else ""
-            found.append(Card(title, value, interval, beside))
+            found.append(Card(title, value, interval, beside, own.n))
     return found
 
 
 def _written(figure: Figure, scale: int, form: str) -> tuple[str, str]:
     if figure.value is None:
-        return "undefined", f"n = {figure.n}"
+        return "undefined", ""
     interval = "no interval"
     if figure.low is not None and figure.high is not None:
         interval = f"{figure.low * scale:{form}} to {figure.high * scale:{form}}"
-    return f"{figure.value * scale:{form}}", f"{interval}, n = {figure.n}"
+    return f"{figure.value * scale:{form}}", interval

@@ -82,7 +82,7 @@ function outcomes(question, from, to) {
     if (!outcome) return [];
     const text = outcome.text == null ? null : element("div", "text", outcome.text);
     const words = element("div", "", element("b", "", name), facts(outcome, name), text, answer(outcome));
-    return element("div", `outcome ${kind}`, words, bars(outcome.stated ?? []), ...explained(outcome.explanation ?? {}));
+    return element("div", `outcome ${kind}`, bars(outcome.stated ?? []), words, ...explained(outcome.explanation ?? {}));
   });
 }
 

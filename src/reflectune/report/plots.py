@@ -79,7 +79,7 @@ def _steps(results: Results, kind: str) -> Iterator[Plot]:
         for axes in row:
             for name, colour, dashes in lines:
                 found = results.figure(name, metric, split=split)
-                level = 0.0 if (name, metric) == ("greedy", f"{kind}_gain") else found and found.value
+                level = 0.0 if (name, metric) == ("greedy", f"{kind}_gain") else found.value if found else None
                 if level is not None:
                     shown = f"{name} (teacher)" if name == results.teacher else name
                     axes.axhline(level * _SCALE, color=colour, linestyle=dashes, linewidth=1.2, label=shown)
@@ -87,7 +87,7 @@ def _steps(results: Results, kind: str) -> Iterator[Plot]:
         top.set_title(stage.upper() if stage in _STAGES else "")
         bottom.set_xlabel("step")
         bottom.set_xlim(left=0)
-        bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
+        bottom.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     grid[0][0].set_ylabel("score × 1000\n(lower is better)")
     grid[1][0].set_ylabel("gain over greedy × 1000\n(higher is better)")
     legend_below(figure)
@@ -95,6 +95,8 @@ def _steps(results: Results, kind: str) -> Iterator[Plot]:
         f"On the {SPLIT_NAMES[split]} questions, with 95% bands. The upper ones are wide because questions differ. "
         "The lower ones are paired with greedy, question by question, and show whether a gain is real."
     )
+    if results.target == "own":
+        caption += " Each checkpoint is scored against its own samples, but the lines are the base model's."
     yield Plot(f"steps-{kind}", "summaries", f"The {KIND_NAMES[kind]} score over training", caption, figure)
 
 

@@ -18,7 +18,7 @@ from reflectune.train.release import Release
 
 EXAMPLE_QUESTION = "Which city is the capital of Australia?"
 _THINKING_TOKENS = 1024
-_IN_METADATA = {
+_IN_METADATA: dict[tuple[str, str | None], str] = {
     **{(kind, None): f"SelfReflect, {name} (lower is better)" for kind, name in KIND_NAMES.items()},
     **{(f"{kind}_gain", None): f"SelfReflect gain over greedy, {name}" for kind, name in KIND_NAMES.items()},
     ("total_variation", None): "Total variation of stated shares (lower is better)",
@@ -34,11 +34,12 @@ def model_card(release: Release, chat: Chat, calibrator: Calibrator | None) -> s
     """Return the text of `README.md`. The verdict comes first, whatever it is."""
     usage, results = release.usage, release.evaluation
     what = "A model with a merged LoRA adapter" if release.merged else "A LoRA adapter"
+    origin = "trained with reflectune" if release.trained_here else "trained elsewhere, which reflectune asks"
     verdict = results.verdict if results else "These weights have not been evaluated: nothing shows that they work."
     sections = [
         f"---\n{_metadata(release).to_yaml()}\n---",
         f"# {markdown_text(release.repo or release.name)}",
-        f"{what} on {markdown_text(usage.base_model)}, trained with reflectune to say in one pass which answers it "
+        f"{what} on {markdown_text(usage.base_model)}, {origin} to say in one pass which answers it "
         "would give to a question, and how often.",
         f"**{markdown_text(verdict)}**",
         "\n".join(f"- {markdown_text(warning)}" for warning in (results.warnings if results else ())),
@@ -53,7 +54,7 @@ def model_card(release: Release, chat: Chat, calibrator: Calibrator | None) -> s
 def _metadata(release: Release) -> ModelCardData:
     results, figures = release.evaluation, []
     for one in results.figures if results else ():
-        title = _IN_METADATA.get((one.metric, one.method))  # type: ignore[arg-type]
+        title = _IN_METADATA.get((one.metric, one.method))
         if results and title and (one.system, one.split) == (release.name, results.split) and one.value is not None:
             figures.append(
                 EvalResult(
@@ -118,7 +119,8 @@ def _use(release: Release, chat: Chat) -> list[str]:
         serving += f"--max-lora-rank {rank} --lora-modules reflectune={here}"
     return [
         "## Use",
-        "It was trained on exactly this prompt, and decodes greedily. With `transformers`"
+        "It was trained on exactly this prompt. " * release.trained_here
+        + "Decode greedily. With `transformers`"
         + (" alone:" if release.merged else " and `peft` alone:"),
         _block("python", "\n".join(code)),
         "With reflectune, which adds the model's plain answer and its EAGLE confidence:",
@@ -175,7 +177,7 @@ def _limits(release: Release, calibrator: Calibrator | None) -> list[str]:
     limits = [
         "A stated share is meant to say how often the model would give an answer, not how likely that answer is to be "
         "true. The model can be consistently wrong.",
-        "Training changes the answers that the summary describes. The shares were learnt from the base model's.",
+        "Training changes the answers that the summary describes. Reflectune trains on the base model's.",
         "Nothing is known of other prompts, languages or kinds of question than those named here.",
         "Small judges notice which answers a summary names far better than its percentages, and reward layout.",
         confidence,

@@ -12,7 +12,7 @@ from reflectune.errors import UserError
 from reflectune.models.identity import files_digest
 from reflectune.recipe import load_recipe
 from reflectune.runs.atomic import read_json, write_json, write_text
-from reflectune.runs.checkpoints import CALIBRATION_FILE, TRAINED_ON_FILE, USAGE_FILE, Checkpoint
+from reflectune.runs.checkpoints import CALIBRATION_FILE, TRAINED_ON_FILE, USAGE_FILE, Checkpoint, read_usage
 from reflectune.runs.manifest import is_run, library_versions, read_manifest
 from reflectune.runs.processes import is_main
 from reflectune.runs.results import Results, last_sweep, read_results
@@ -62,6 +62,7 @@ def publish(
         name=name,
         repo=repo,
         merged=merge,
+        trained_here=chosen.usage is not None,
         rank=read_json(Path(str(chosen.adapter)) / "adapter_config.json").get("r") or 1,
         usage=usage.model_copy(update={"base_model": base}),
         base_on_hub=bool(base_id) or not local_base,
@@ -101,13 +102,17 @@ def _choose(run_folder: Path, name: str | None, results: Results | None) -> tupl
     if name is None:
         raise UserError("No sweep has chosen a checkpoint; run `reflectune sweep`, or name one with --checkpoint.")
     swept = next((one.folder for one in results.systems if one.name == name), None) if results else None
-    place = str(run_folder / swept) if swept else name
-    variant = name.partition("/")[0]
-    known = variant in read_manifest(run_folder)["variants"]
-    run = Run(load_recipe(run_folder, {"variant": variant} if known else {}))
-    if name == "base" or (Path(place) / "config.json").is_file():
+    inside = run_folder / "adapters" / name
+    places = [run_folder / swept] if swept else [inside / "final", inside, Path(name).expanduser()]
+    folder = next((place for place in places if (place / "adapter_config.json").is_file()), None)
+    if name == "base" or (folder is None and (places[-1] / "config.json").is_file()):
         raise UserError(f"{name} is a full model, and only adapters are exported; name one with --checkpoint.")
-    return run, replace(run.adapter(str(Path(place).resolve()) if swept else name), name=name)
+    variant = name.partition("/")[0]
+    overrides = {"variant": variant} if variant in read_manifest(run_folder)["variants"] else {}
+    if (usage := folder and read_usage(folder)) and is_commit(usage.base_revision):  # the Hub's main may have moved
+        overrides |= {"policy.model": usage.base_model, "policy.revision": usage.base_revision}
+    run = Run(load_recipe(run_folder, overrides))
+    return run, replace(run.adapter(str(folder.resolve()) if folder else name), name=name)
 
 
 def _name_of(checkpoint: Checkpoint, run_folder: Path) -> str:

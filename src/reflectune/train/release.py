@@ -38,6 +38,7 @@ class Release:
     name: str
     repo: str | None
     merged: bool
+    trained_here: bool  # if not, `usage` holds the prompts that a sweep would ask it with
     rank: int
     usage: Usage
     base_on_hub: bool
