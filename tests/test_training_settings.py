@@ -1,0 +1,64 @@
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+
+from reflectune.errors import UserError
+from reflectune.recipe import load_recipe
+from reflectune.settings.trl_options import trl_options
+
+
+def section(name, **options):
+    return getattr(load_recipe(overrides={f"{name}.{key}": value for key, value in options.items()}), name)
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
+def test_the_names_read_from_source_are_those_of_trls_config(name):
+    import trl
+
+    fields = {field.name for field in dataclasses.fields(getattr(trl, f"{name.upper()}Config"))}
+    assert set(trl_options(name)) == fields
+    assert set(type(section(name)).model_fields) - fields <= {"start", "length_cost"}
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "message"),
+    [
+        ("dpo", "bta", 0.1, "Unknown recipe key dpo.bta; did you mean beta?"),
+        ("sft", "weight_decai", 0.1, "did you mean weight_decay?"),
+        ("sft", "start", "base", "Unknown recipe key sft.start"),
+        ("grpo", "zzzz", 1, "see TRL's GRPOConfig"),
+        ("sft", "output_dir", "out", "sft.output_dir cannot be set; set run_dir"),
+        ("dpo", "deepspeed", "ds.json", "launcher config"),
+        ("dpo", "bf16", True, "policy.dtype"),
+        ("sft", "push_to_hub", True, "reflectune publish"),
+        ("sft", "completion_only_loss", False, "trained completion"),
+        ("sft", "weight_decay", "much", "sft.weight_decay: Input should be a valid number"),
+        ("sft", "learning_rate", -1, "sft.learning_rate: Input should be greater than 0"),
+    ],
+)
+def test_a_wrong_option_gets_one_line(name, key, value, message):
+    with pytest.raises(UserError) as raised:
+        section(name, **{key: value})
+    assert message in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+def test_only_options_that_change_the_adapter_determine_it():
+    plain = section("dpo").result_options()
+    assert section("dpo", save_steps=7, logging_strategy="epoch", gradient_checkpointing=True).result_options() == plain
+    assert section("dpo", beta=0.3).result_options() == plain | {"beta": 0.3}
+    assert section("dpo", weight_decay="0.1").result_options() == plain | {"weight_decay": 0.1}
+
+
+@pytest.mark.slow
+def test_options_are_checked_and_the_stages_imported_without_torch():
+    code = """
+import sys
+import reflectune.train.sft, reflectune.train.dpo, reflectune.train.grpo
+from reflectune.recipe import load_recipe
+load_recipe(overrides={"dpo.loss_type": "ipo"})
+print(*{"torch", "trl", "transformers"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
