@@ -22,7 +22,7 @@ from reflectune.steps.workbench import Workbench
 from tests.runs import cli, terse_model, tiny_recipe
 from tests.tiny import save_model
 
-pytestmark = pytest.mark.sweep
+pytestmark = [pytest.mark.sweep, pytest.mark.slow]
 METHODS = ["eagle", "self_consistency", "p_true", "likelihood", "csl", "stated"]
 
 
@@ -214,7 +214,6 @@ def test_an_adapter_changes_the_policy_and_never_a_judge_on_the_same_weights(pla
     assert torch.equal(two, Workbench(recipe.nli).model(recipe.policy, adapters[2]).model(tokens).logits)
 
 
-@pytest.mark.slow
 def test_figures_reach_tensorboard_by_step(place, swept):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

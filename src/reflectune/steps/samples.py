@@ -43,6 +43,8 @@ def draw_samples(
         return [seed_of(run.recipe.seed, question.key, name, index) for index in range(getattr(settings, name))]
 
     seen: Counter[str] = Counter()
+    # A trained checkpoint that rambles is a finding and not a wrong setting; and greedy answers alone are too few.
+    strict = checkpoint == run.base and any(len(wanted(question)) > 1 for question in questions)
 
     def work(batch: Sequence[Question]) -> None:
         requests = [
@@ -65,7 +67,7 @@ def draw_samples(
                 )
         for name, table in tables.items():
             table.add(records[name])
-        if checkpoint == run.base and seen["questions"] >= _ENOUGH_TO_TELL:
+        if strict and seen["questions"] >= _ENOUGH_TO_TELL:
             _stop_if_mostly_cut_off(seen, run)
 
     used = [table for name, table in tables.items() if any(name in sets_of(question) for question in questions)]
@@ -86,8 +88,10 @@ def draw_samples(
             len(too_long),
             too_long[0].question,
         )
-    if checkpoint == run.base:  # a checkpoint that rambles is a finding, not a wrong setting
+    if strict:
         _stop_if_mostly_cut_off(finishes, run)
+    elif finishes["length"] > finishes["stop"] and is_main():
+        log.warning("Most answers of %s were cut off; sample.max_new_tokens limits them.", checkpoint.name)
     return finishes
 
 
