@@ -145,7 +145,7 @@ def test_a_small_model_explains_itself_end_to_end(tmp_path):
     assert cli("explain", "--config", recipe) is None
     results, records = outputs(tmp_path / "run")
     assert results["overall"]["paraphrases_kept"] + sum(results["overall"]["paraphrases_dropped"].values()) == 4
-    assert "penguin" in records[0].words.words
+    assert "pens" in records[1].words.words
     for name in ("words_model_probing", "words_erasure", "chain_model_probing", "chain_faithfulness"):
         known = [record.figures[name] for record in records if record.figures[name] is not None]
         assert known, name

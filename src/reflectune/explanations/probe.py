@@ -47,14 +47,13 @@ class Prober(Generic[P]):
             return []
         requests = []
         for question in questions:
-            seeds = [seed_of(seed, question.key, self.name, index) for index in range(settings.samples)]
-            requests.append(self.request(question, settings, [None, *seeds]))
+            requests.append(self.request(question, settings, _seeds(seed, question, self.name, settings.samples)))
         probed: list[Probed[P]] = []
-        for question, (greedy, *samples) in zip(questions, generator.generate(requests), strict=True):
-            reference = self.read(greedy)
+        for question, replies in zip(questions, generator.generate(requests), strict=True):
+            reference = self.read(replies[0])
             if isinstance(reference, Words) and not set(reference.words[: settings.top_k]) & set(vocabulary(question)):
                 reference = None  # a list, but not of this question's words
-            probed.append(Probed(question, greedy.text, reference, [self.read(reply) for reply in samples]))
+            probed.append(Probed(question, replies[0].text, reference, [self.read(reply) for reply in replies[1:]]))
         return probed
 
     def add_paraphrased(
@@ -144,3 +143,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 def _count(others: Sequence[object]) -> Probes:
     return Probes(asked=len(others), read=sum(other is not None for other in others))
+
+
+def _seeds(seed: int, question: Question, kind: str, samples: int) -> list[int | None]:
+    return [None, *(seed_of(seed, question.key, kind, index) for index in range(samples))]
