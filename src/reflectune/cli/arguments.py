@@ -56,7 +56,9 @@ def build_parser() -> argparse.ArgumentParser:
     publish.add_argument("--merge", action="store_true", help="export a full model in place of an adapter")
     publish.add_argument("--base-id", metavar="HUB_ID", help="the Hub id of a base model that was a local folder")
     publish.add_argument("--repo", metavar="HUB_ID", help="also upload to this repository")
-    publish.add_argument("--public", action="store_true", help="make a new repository public")
+    publish.add_argument(
+        "--public", action="store_true", help="make a new repository public, or upload to a public one"
+    )
 
     ask = command("ask", "ask", "ask an adapter for its one-pass summary and EAGLE confidence")
     ask.add_argument("question", nargs="?")

@@ -11,7 +11,7 @@ from reflectune.errors import UserError
 from reflectune.models.identity import adapter_digest
 from reflectune.runs.atomic import read_json
 from reflectune.runs.manifest import FORMAT
-from reflectune.settings.models import WriterSettings
+from reflectune.settings.models import DType, WriterSettings
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 
 USAGE_FILE = "reflectune.json"
@@ -25,7 +25,9 @@ class Usage(BaseModel):
     format: int = FORMAT
     base_model: str
     base_revision: str
+    dtype: DType = "auto"
     thinking: bool
+    thinking_tokens: int = 1024
     answer: AnswerPrompt
     summary: SummaryPrompt
     step: int | None = None

@@ -208,7 +208,9 @@ class Run:
         return Usage(
             base_model=policy.model,
             base_revision=self.revision(policy),
+            dtype=policy.dtype,
             thinking=policy.thinking,
+            thinking_tokens=policy.thinking_tokens,
             answer=self.answer_prompt,
             summary=self.summary_prompt,
             step=step,

@@ -13,17 +13,7 @@ from reflectune.settings.summaries import ScoreKind
 
 Named = tuple[str, str | None, Estimate]  # metric, confidence method, estimate
 Columns = dict[str, list[float | None]]  # confidences by method
-_PLOTTED = (
-    "eagle",
-    "eagle_calibrated",
-    "combined",
-    "self_eval",
-    "self_consistency",
-    "p_true",
-    "csl",
-    "likelihood",
-    "stated",
-)
+_NOT_PLOTTED = ("eagle_argmax", "last_layer", "base_rate")
 
 
 def outcome_figures(
@@ -88,7 +78,7 @@ def curves(
     """Return what the calibration plots are drawn from."""
     depth = max((len(one.layers or ()) for one in evidence), default=0)
     by_layer = ([one.layers[layer] if one.layers else None for one in evidence] for layer in range(depth))
-    plotted = [method for method in _PLOTTED if method in columns]
+    plotted = [method for method in columns if method.removesuffix("_calibrated") not in _NOT_PLOTTED]
     return Curves(
         set=name,
         system=system,
