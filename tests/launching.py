@@ -23,8 +23,6 @@ from unittest.mock import patch
 import torch
 
 from reflectune.cli import main
-from tests.runs import terse_model, tiny_recipe
-from tests.tiny import save_model
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 900  # seconds; only a hang takes this long, even on a loaded machine
@@ -35,26 +33,6 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 _PRELOADED = ["reflectune.train.fit", "reflectune.train.grpo_trainer", "reflectune.eval.sweep", "deepspeed"]
-
-
-def brief_model():
-    """The terse model, made likelier to stop after a letter, so that its greedy answers end too."""
-    lm = terse_model()
-    inner, head = lm.model.model, lm.model.lm_head.weight.data
-    inner.embed_tokens.weight.data[:, 1] = 0
-    inner.embed_tokens.weight.data[lm.chat.tokenize("abcd"), 1] = 3
-    for layer in inner.layers:
-        layer.self_attn.o_proj.weight.data[1] = layer.mlp.down_proj.weight.data[1] = 0
-    head[:, 1] = 0
-    head[lm.chat.tokenizer.eos_token_id, 1] = 2
-    return lm
-
-
-def brief_recipe(folder, **sections):
-    """A tiny recipe of 32 questions, 17 of them for training, with the brief model as its policy."""
-    recipe = tiny_recipe(folder, count=32, **sections)
-    save_model(brief_model(), folder / "policy")
-    return recipe
 
 
 def free_port():

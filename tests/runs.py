@@ -66,6 +66,26 @@ def tiny_recipe(folder, count=24, template="chatml", **sections):
     return str(folder / "recipe.yaml")
 
 
+def brief_model():
+    """The terse model, made likelier to stop after a letter, so that its greedy answers end too."""
+    lm = terse_model()
+    inner, head = lm.model.model, lm.model.lm_head.weight.data
+    inner.embed_tokens.weight.data[:, 1] = 0
+    inner.embed_tokens.weight.data[lm.chat.tokenize("abcd"), 1] = 3
+    for layer in inner.layers:
+        layer.self_attn.o_proj.weight.data[1] = layer.mlp.down_proj.weight.data[1] = 0
+    head[:, 1] = 0
+    head[lm.chat.tokenizer.eos_token_id, 1] = 2
+    return lm
+
+
+def brief_recipe(folder, count=32, **sections):
+    """A tiny recipe with the brief model as its policy. Of 32 questions, 17 are for training."""
+    recipe = tiny_recipe(folder, count, **sections)
+    save_model(brief_model(), folder / "policy")
+    return recipe
+
+
 def cli(*words):
     """Run a command, and return its exit status or error line: `None` on success."""
     try:

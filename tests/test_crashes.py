@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.launching import Forked, Trap, brief_recipe, history, records, wait_for
+from tests.launching import Forked, Trap, history, records, wait_for
+from tests.runs import brief_recipe
 
 pytestmark = pytest.mark.slow
 STAGES = ["sample", "summarize", "sft", "pairs", "dpo", "grpo", "sweep"]

@@ -15,8 +15,8 @@ import yaml
 from safetensors.torch import load_file
 
 from reflectune.models.adapters import attach
-from tests.launching import ROOT, Launch, brief_model, brief_recipe, free_port, has_gpus, history, records
-from tests.runs import cli
+from tests.launching import ROOT, Launch, free_port, has_gpus, history, records
+from tests.runs import brief_model, brief_recipe, cli
 
 pytestmark = [pytest.mark.slow, pytest.mark.distributed]
 # One process takes 4 rows a step; two take 1 row each, twice.
