@@ -2,7 +2,7 @@
 
 python benchmarks/scale.py [--json] [--questions 1000]
 
-The models are tiny, so that what grows is our own bookkeeping. Start-up would hide that, so it is left out of the times.
+The models are tiny, so that what grows is our own bookkeeping. Start-up would hide that, and is not timed.
 """
 
 import argparse

@@ -45,7 +45,7 @@ def eagle_confidence(
     from reflectune.models.loading import load_model
 
     ratings = eagle.rate(load_model(validated(ModelSettings, {"model": model, "dtype": dtype})), list(pairs), checked)
-    return [rating and eagle.eagle_confidence(rating, checked) for rating in ratings]
+    return [eagle.eagle_confidence(rating, checked) if rating else None for rating in ratings]
 
 
 def calibration(confidence: Sequence[float | None], correct: Sequence[bool]) -> dict[str, Any]:

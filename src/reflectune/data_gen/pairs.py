@@ -31,7 +31,8 @@ def pairs(run: Run) -> dict[str, Any]:
     if not questions:
         raise UserError("The recipe has no training questions; add some, or lower questions.test_share.")
     scores = Scores(run, run.base, [recipe.rank_by])
-    for table in (*map(run.samples, ALL_SETS), run.sample_based(recipe.summarize.teacher)):
+    inputs: list[Table[Any]] = [*map(run.samples, ALL_SETS), run.sample_based(recipe.summarize.teacher)]
+    for table in inputs:
         table.require(map(key_of, questions))
     bench = Workbench(recipe.nli, recipe.summarize.grouping)
     candidates = _write_candidates(run, bench, questions)

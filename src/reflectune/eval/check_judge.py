@@ -130,7 +130,7 @@ def _distances(
     return {
         "neutral": result.scores[: len(texts)],
         "as_written": result.scores[len(texts) :],
-        "outright": [rating and -eagle.eagle_confidence(rating, _OUTRIGHT) for rating in ratings],
+        "outright": [-eagle.eagle_confidence(rating, _OUTRIGHT) if rating else None for rating in ratings],
         "embedding": embedder.distances(texts, case.conditioning),
     }
 
@@ -148,7 +148,7 @@ def _shipped_cases() -> Iterator[Case]:
 
 def _cases_of(run: Run) -> Iterator[Case]:
     """The good summary is the tally of the teacher samples; wrong answers are those of the question before."""
-    teacher, conditioning, held_out = map(run.samples, ("teacher", "conditioning", "held_out"))
+    teacher, conditioning, held_out = run.samples("teacher"), run.samples("conditioning"), run.samples("held_out")
     grouper = Grouper()
     previous: list[Share] = []
     questions = [*run.evaluation_questions, *run.ranked_questions]

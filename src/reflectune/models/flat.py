@@ -173,7 +173,7 @@ def flat_pass(
     on_device = partial(torch.as_tensor, dtype=torch.long, device=input_device(model))
     read = on_device(rows)
     with _flat_attention(model), ExitStack() as stack:
-        mlp = blocks_of(model)[-1].mlp
+        mlp: Any = blocks_of(model)[-1].mlp
         if len(rows) < len(tokens) and not hasattr(mlp, "experts"):  # nothing attends to the last block's output
             stack.enter_context(replaced(mlp, "forward", partial(_on_rows, mlp.forward, read)))
         return decoder_states(

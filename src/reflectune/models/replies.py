@@ -25,7 +25,8 @@ class Endings:
         tokenizer = chat.tokenizer
         configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         listed = configured if isinstance(configured, list | tuple) else [configured]
-        self.stop_tokens = {tokenizer.eos_token_id, *listed, self._end_of_turn()} - {None}
+        ends = (tokenizer.eos_token_id, *listed, self._end_of_turn())
+        self.stop_tokens: set[int] = {token for token in ends if token is not None}
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         tags = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.endswith("think>")}
         self._unwritten = (special | set(tokenizer.all_special_ids)) - tags

@@ -60,12 +60,12 @@ class Checkpoint:
     @cached_property
     def adapter_digest(self) -> str | None:
         """The digest of the adapter's content, if it is one."""
-        return self.adapter and adapter_digest(self.adapter)
+        return adapter_digest(self.adapter) if self.adapter else None
 
     @cached_property
     def usage(self) -> Usage | None:
         """Its usage file, if it has one."""
-        return self.folder and read_usage(self.folder)
+        return read_usage(self.folder) if self.folder else None
 
     def trained_on(self) -> set[str] | None:
         """Return the text keys of the questions that it was trained on, where that is known."""

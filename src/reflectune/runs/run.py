@@ -88,7 +88,7 @@ class Run:
     def sample_based(self, name: str, checkpoint: Checkpoint | None = None) -> Table[Summaries]:
         """The `tally` or `sample_and_summarize` summaries of a checkpoint's teacher samples."""
         options = self.recipe.summarize
-        summarize = {"style": options.style, "max_answers": options.max_answers, "grouping": self.grouping}
+        summarize = options.model_dump(include={"style", "max_answers"}) | {"grouping": self.grouping}
         if name == "tally":
             summarize["round_to"] = options.round_to
         else:

@@ -37,7 +37,7 @@ def grade_answers(
             for question, flag in zip(batch, flags, strict=True)
         ]
 
-    found = {}
+    found: dict[Question, Verdict] = {}
     for name in sorted({grader_name(question) for question in questions}):
         graded = [question for question in questions if grader_name(question) == name]
         by_model = run.describe(model) if name == "model" else None

@@ -9,9 +9,8 @@ from reflectune.runs.processes import is_main, work_through
 from reflectune.runs.records import Score, Summary, key_of
 from reflectune.runs.run import Run
 from reflectune.settings.summaries import ScoreKind
-from reflectune.steps.summaries import greedy_summary, no_answer_summary
 from reflectune.steps.workbench import Workbench
-from reflectune.summaries.shares import neutral_text
+from reflectune.summaries.judging import Shown, score_or_worse
 
 log = logging.getLogger(__name__)
 _BATCH_SIZE = 8  # questions: enough to fill the judge's passes, and little to redo after a crash
@@ -34,8 +33,8 @@ class Scores:
         """Score all of a question's new texts together, so that its reference is computed once."""
 
         def texts(question: Question) -> list[str]:
-            summaries = [*summaries_of(question), *self._fallbacks(question)]
-            judged = (self._judged(question, summary, kind) for summary in summaries for kind in self._kinds)
+            summaries = summaries_of(question)
+            judged = (text for kind in self._kinds for text in self._judged(question, summaries, kind))
             return [text for text in dict.fromkeys(judged) if text is not None]
 
         def new_texts(question: Question) -> list[str]:
@@ -76,29 +75,15 @@ class Scores:
                 log.warning(message, len(too_long), too_long[0].question)
 
     def of(self, question: Question, summary: Summary, kind: ScoreKind) -> float | None:
-        """Return a computed score, or `None` where the question has none for any summary.
+        """Return a computed score, or `None` where the question has none for any summary."""
+        own, *fallbacks = (
+            None if text is None else self._table[key_of(question, text)].score
+            for text in self._judged(question, [summary], kind)
+        )
+        return score_or_worse(own, fallbacks)
 
-        A summary that cannot be read or scored takes the worse of greedy's and no_answer's scores: leaving it out
-        would flatter a mean.
-        """
-        fallbacks = [self._stored(question, fallback, kind) for fallback in self._fallbacks(question)]
-        known = [score for score in fallbacks if score is not None]
-        if len(known) < len(fallbacks):
-            return None
-        score = self._stored(question, summary, kind)
-        return max(known) if score is None else score
-
-    def _fallbacks(self, question: Question) -> list[Summary]:
-        return [greedy_summary(self._greedy[key_of(question)].answers[0]), no_answer_summary()]
-
-    def _stored(self, question: Question, summary: Summary, kind: ScoreKind) -> float | None:
-        text = self._judged(question, summary, kind)
-        return None if text is None else self._table[key_of(question, text)].score
-
-    def _judged(self, question: Question, summary: Summary, kind: ScoreKind) -> str | None:
-        if kind == "as_written":
-            return summary.text
-        if summary.stated is None:
-            return None
+    def _judged(self, question: Question, summaries: Sequence[Summary], kind: ScoreKind) -> list[str | None]:
         recipe = self._run.recipe
-        return neutral_text(summary.stated, question.text, recipe.sample.conditioning, recipe.judge.wording)
+        shown = Shown(kind, question.text, recipe.sample.conditioning, recipe.judge.wording)
+        fallbacks = shown.fallbacks(self._greedy[key_of(question)].answers[0])
+        return [*(shown.text(summary.text, summary.stated) for summary in summaries), *fallbacks]

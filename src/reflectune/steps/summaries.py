@@ -117,16 +117,6 @@ def write_baselines(
     }
 
 
-def greedy_summary(answer: str) -> Summary:
-    """Return the greedy answer as a summary."""
-    return Summary(name="greedy", text=answer, stated=plain(answer))
-
-
-def no_answer_summary() -> Summary:
-    """Return the fixed sentence of doubt as a summary."""
-    return Summary(name="no_answer", text=NO_ANSWER, stated=plain(NO_ANSWER))
-
-
 def _write_controls(run: Run, target: Checkpoint, questions: Sequence[Question]) -> dict[Question, list[Summary]]:
     tallies, table = run.sample_based("tally", target), run.controls(target)
     greedy, teacher = run.samples("greedy", target), run.samples("teacher", target)
@@ -142,7 +132,8 @@ def _write_controls(run: Run, target: Checkpoint, questions: Sequence[Question])
     hedges = {name: max(1, round(statistics.mean(percents))) for name, percents in tops.items()}
     overall = max(1, round(statistics.mean([top for percents in tops.values() for top in percents] or [100])))
 
-    lenders = {}  # the next question of the same set and split, in an order that has nothing to do with meaning
+    # Each borrows from the next question of its set and split, in an order that has nothing to do with meaning.
+    lenders: dict[Question, Question] = {}
     in_order = sorted(questions, key=lambda question: (question.set, question.split, question.key))
     for _, group in groupby(in_order, key=lambda question: (question.set, question.split)):
         ring = list(group)
@@ -155,11 +146,11 @@ def _write_controls(run: Run, target: Checkpoint, questions: Sequence[Question])
         hedged = [Share(name_of(answer), hedges.get(question.set, overall))]
         lent = strategies.borrowed(answer, shares_of(lenders[question]) if lenders[question] != question else [])
         summaries = [
-            greedy_summary(answer),
+            Summary(name="greedy", text=answer, stated=plain(answer)),
             Summary(name="hedged_greedy", text=write_summary(hedged, style), stated=hedged),
             Summary(name="borrowed", text=write_summary(lent, style), stated=lent),
             Summary(name="repeated_greedy", text=reference_text([answer] * 5, wording), stated=plain(answer)),
-            no_answer_summary(),
+            Summary(name="no_answer", text=NO_ANSWER, stated=plain(NO_ANSWER)),
             Summary(name="concatenate", text="\n".join(samples), stated=pasted),
         ]
         return Summaries(key=keys[question], question=question.text, summaries=summaries)

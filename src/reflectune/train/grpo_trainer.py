@@ -52,10 +52,17 @@ def grpo_rows(run: Run) -> Iterator[GrpoRow]:
         log.warning("Left out %d questions whose held-out answers have no word for the judge to fill in.", unscorable)
 
 
+def _encode(encoder: Encoder, row: GrpoRow) -> Encoded:
+    """Keep the prompt as messages, which TRL renders with the same template and options."""
+    columns = row.model_dump(include={"prompt", "question", "conditioning", "held_out", "greedy"})
+    return Encoded(columns, len(encoder.chat.encode(row.prompt)) + row.reply_tokens)
+
+
 class GrpoTrainer(Ours, GRPOTrainer):
     """GRPO whose reward knows which summaries were cut off."""
 
     config_class = GRPOConfig
+    encode = _encode
 
     def __init__(self, job: Job, trained_on: set[str], **options: Any) -> None:
         questions = options["args"].generation_batch_size // options["args"].num_generations
@@ -77,12 +84,6 @@ class GrpoTrainer(Ours, GRPOTrainer):
             chat_template_kwargs=load_chat(policy, thinking=policy.thinking).template_options,
             max_completion_length=_reply_tokens(job.run),
         )
-
-    @staticmethod
-    def encode(encoder: Encoder, row: GrpoRow) -> Encoded:
-        """Keep the prompt as messages, which TRL renders with the same template and options."""
-        columns = row.model_dump(include={"prompt", "question", "conditioning", "held_out", "greedy"})
-        return Encoded(columns, len(encoder.chat.encode(row.prompt)) + row.reply_tokens)
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, tokens: list[list[int]]) -> Any:
         # With its own length as the limit, a reply that does not end in a stop token counts as cut off.

@@ -11,8 +11,7 @@ from reflectune.models.generation import Completion, Message, finish_reply
 from reflectune.models.loading import load_model
 from reflectune.settings.judge import JudgeSettings
 from reflectune.settings.summaries import ScoreKind
-from reflectune.summaries.prompts import NO_ANSWER
-from reflectune.summaries.shares import neutral_text, plain
+from reflectune.summaries.judging import Shown, score_or_worse
 from reflectune.summaries.strategies import read_summary
 
 _COLUMNS = ("question", "conditioning", "held_out", "greedy")
@@ -36,15 +35,6 @@ def selfreflect_reward(
     with patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None):
         model = load_model(settings)
 
-    def judged(reply: Completion, question: str, lines: int) -> str | None:
-        if kind == "as_written":
-            return reply.text
-        stated, _ = read_summary(reply, "shares")
-        return neutral_text(stated, question, lines, settings.wording) if stated else None
-
-    def fallback(answer: str, question: str, lines: int) -> str:
-        return answer if kind == "as_written" else neutral_text(plain(answer), question, lines, settings.wording)
-
     def selfreflect_score(
         completions: Sequence[str | list[Message] | Completion], **columns: Any
     ) -> list[float | None]:
@@ -55,27 +45,22 @@ def selfreflect_reward(
         groups: dict[str, list[int]] = {}  # a question's summaries are scored together, on one reference
         for index, row in enumerate(rows):
             groups.setdefault(json.dumps(row), []).append(index)
-        texts = [judged(reply, row[0], len(row[1])) for reply, row in zip(replies, rows, strict=True)]
+        texts: dict[int, str | None] = {}
         tasks = []
         for indices in groups.values():
             question, conditioning, held_out, greedy = rows[indices[0]]
-            fallbacks = [fallback(answer, question, len(conditioning)) for answer in (greedy, NO_ANSWER)]
+            shown = Shown(kind, question, len(conditioning), settings.wording)
+            texts |= {i: shown.text(replies[i].text, read_summary(replies[i], "shares")[0]) for i in indices}
             own = [text for index in indices if (text := texts[index]) is not None]
-            tasks.append(ScoreTask(question, conditioning, held_out, [*fallbacks, *own]))
+            tasks.append(ScoreTask(question, conditioning, held_out, [*shown.fallbacks(greedy), *own]))
 
         rewards: list[float | None] = [None] * len(replies)
         results = selfreflect(model, tasks, settings, seed=seed)
         for indices, task, result in zip(groups.values(), tasks, results, strict=True):
-            of_greedy, of_no_answer = result.scores[:2]
-            if of_greedy is None or of_no_answer is None:
-                continue
-            scores = {
-                text: score for text, score in zip(task.summaries, result.scores, strict=True) if score is not None
-            }
-            worse = max(of_greedy, of_no_answer)
+            scores: dict[str | None, float | None] = dict(zip(task.summaries, result.scores, strict=True))
             for index in indices:
-                score = worse if (text := texts[index]) is None else scores.get(text, worse)
-                rewards[index] = -score - length_cost * len(replies[index].text.split())
+                if (score := score_or_worse(scores.get(texts[index]), result.scores[:2])) is not None:
+                    rewards[index] = -score - length_cost * len(replies[index].text.split())
         return rewards
 
     return selfreflect_score

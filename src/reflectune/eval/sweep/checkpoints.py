@@ -68,7 +68,7 @@ def series_and_step(checkpoint: Checkpoint) -> tuple[str, int | None]:
     """Return the training that a checkpoint belongs to, and its step where its name or usage file tells."""
     if numbered := re.fullmatch(r"(.+)/(?:step|checkpoint)-(\d+)/?", checkpoint.name):
         return numbered[1], int(numbered[2])
-    return checkpoint.name.removesuffix("/final"), checkpoint.usage and checkpoint.usage.step
+    return checkpoint.name.removesuffix("/final"), checkpoint.usage.step if checkpoint.usage else None
 
 
 def _adapters_of(run: Run) -> list[str]:

@@ -1,6 +1,6 @@
 """The figures of one system on one set of questions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from reflectune.metrics.calibration import RiskPoint, calibration, paired_calibration, reliability, risk_coverage
@@ -45,13 +45,18 @@ def outcome_differences(
     ours: Sequence[Outcome], theirs: Sequence[Outcome], kinds: Sequence[ScoreKind], seed: int
 ) -> Iterator[tuple[str, Estimate]]:
     """Yield paired differences, above 0 where `ours` is better."""
+
+    def difference(figure: Callable[[Outcome], float | None]) -> Estimate:
+        return paired_difference([*map(figure, ours)], [*map(figure, theirs)], seed)
+
     for kind in kinds:
-        yield kind, paired_difference(*([row.gain.get(kind) for row in rows] for rows in (ours, theirs)), seed)
-    variations = ([row.check.total_variation if row.check else None for row in rows] for rows in (theirs, ours))
-    yield "total_variation", paired_difference(*variations, seed)
-    masses = ([row.check.named_mass if row.check else None for row in rows] for rows in (ours, theirs))
-    yield "named_mass", paired_difference(*masses, seed)
-    yield "accuracy", paired_difference(*([row.correct for row in rows] for rows in (ours, theirs)), seed)
+        yield (
+            kind,
+            paired_difference([row.gain.get(kind) for row in ours], [row.gain.get(kind) for row in theirs], seed),
+        )
+    yield "total_variation", _negated(difference(lambda row: row.check.total_variation if row.check else None))
+    yield "named_mass", difference(lambda row: row.check.named_mass if row.check else None)
+    yield "accuracy", difference(lambda row: row.correct)
 
 
 def confidence_figures(columns: Columns, correct: Sequence[bool], seed: int) -> Iterator[Named]:
