@@ -167,3 +167,31 @@ def test_a_users_function_that_gives_no_verdict_is_named(tmp_path, body, said):
 def test_an_unknown_grader_is_refused(name):
     with pytest.raises(UserError, match=name.partition(":")[0]):
         check_grader(name)
+
+
+@pytest.mark.parametrize(
+    ("reply", "accepted", "right"),
+    [
+        ("Sydney (60%), or Melbourne (30%), or Canberra (1%).", "Canberra", False),
+        ("Sydney (60%), or Canberra (3", "Canberra", False),
+        ("Canberra (60%), or Sydney (30%).", "Canberra", True),
+        ("Five (20%), or something else.", "20", False),
+        ("Most likely: Sydney. Possibly: Canberra.", "Canberra", False),
+        ("Most likely: Canberra. Possibly: Sydney.", "Canberra", True),
+        ("Sydney. Less likely: Canberra.", "Canberra", False),
+        ("About 20% of it", "20%", True),
+    ],
+)
+def test_of_a_reply_that_is_a_summary_only_the_first_answer_counts(reply, accepted, right):
+    assert grade([Question("Which?", (accepted,))], [reply]) == [right]
+
+
+def test_a_graders_no_is_read_as_readily_as_its_yes():
+    said = {"Yes match": True, "No match": False, "Correct.": True, "Incorrect": False, "no, it": False, "Maybe": None}
+
+    class Scripted:
+        def generate(self, requests):
+            return [[Completion(text, "length")] for text in said]
+
+    asked = [Question("Who?", ("Ada",), grader="model")] * len(said)
+    assert grade(asked, ["Ada"] * len(said), generator=Scripted) == list(said.values())

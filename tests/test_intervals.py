@@ -78,3 +78,14 @@ def test_spearman_equals_scipys_on_the_same_resamples_with_ties():
 def test_spearman_is_undefined_for_a_constant_and_claims_no_certainty_for_a_perfect_order():
     assert spearman([0.3] * 10, list(range(10))) == Estimate(None, None, None, 10)
     assert spearman(list(range(10)), list(range(10))) == Estimate(1.0, None, None, 10)
+
+
+@pytest.mark.parametrize("n", [12, 100, 1000])
+@pytest.mark.parametrize(("wins", "losses"), [(4, 0), (5, 0), (6, 1), (7, 0), (11, 1)])
+def test_wins_among_ties_count_only_where_the_exact_sign_test_agrees(n, wins, losses):
+    difference = paired_difference([1] * wins + [-1] * losses + [0] * (n - wins - losses), [0] * n)
+    assert (difference.low > 0) == (stats.binomtest(wins, wins + losses).pvalue <= 0.05)
+
+
+def test_equal_differences_claim_no_certainty():
+    assert paired_difference([1] * 6, [0] * 6) == Estimate(1.0, None, None, 6)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from reflectune.errors import UserError
 from reflectune.models import cascade
 from reflectune.models.generation import Completion, Request, chat_messages
 from reflectune.models.replies import Endings, draw
@@ -155,5 +156,5 @@ def test_where_a_reply_ends_and_what_it_says(thinking, written, limit, expected)
 def test_logits_that_overflowed_are_an_error_not_a_sample():
     lm = deepcopy(family("llama"))
     lm.model.lm_head.weight.data[5] = torch.nan
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(UserError, match="not finite"):
         Sampler(lm).generate([ask("?")])

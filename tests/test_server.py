@@ -21,6 +21,7 @@ from reflectune.models.generation import Completion, Request, chat_messages
 from reflectune.models.server import Server
 from reflectune.settings.models import WriterSettings
 from tests.families import plain_logits
+from tests.runs import cli, tiny_recipe
 from tests.tiny import save_model, tiny_model, tiny_tokenizer
 
 ASK = chat_messages("", [], "Hi")
@@ -284,3 +285,14 @@ def test_as_many_requests_run_at_once_as_concurrency_allows_and_replies_keep_the
     replies = client(stand_in.server_port, concurrency=3).generate([Request(ASK, (seed,)) for seed in range(9)])
     assert [reply.text for (reply,) in replies] == [f"seed {seed}" for seed in range(9)]
     assert max(counts) == 3
+
+
+def test_a_larger_teacher_set_never_holds_the_judges_samples(stand_in, tmp_path):
+    recipe = tiny_recipe(tmp_path, count=4, policy={"server": {"url": f"http://127.0.0.1:{stand_in.server_port}/v1"}})
+    for size in (4, 10):
+        assert cli("sample", "--config", recipe, "--sample.teacher", size) is None
+    drawn = {name: set() for name in ("teacher", "conditioning", "held_out")}
+    for name, answers in drawn.items():
+        for path in tmp_path.glob(f"run/samples/{name}-*/records.jsonl"):
+            answers.update(*(json.loads(line)["answers"] for line in path.read_text().splitlines()))
+    assert len(set.union(*drawn.values())) == 4 * (10 + 4 + 2)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from reflectune.models.generation import Completion
 from reflectune.recipe import load_recipe
@@ -175,3 +176,24 @@ def test_a_dry_run_loads_no_weights_writes_nothing_and_counts_the_answers(tmp_pa
     assert not (tmp_path / "run").exists()
     (tmp_path / "judge" / "chat_template.jinja").unlink()
     assert "no chat template" in cli("run", "--config", recipe, "--dry-run")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--questions.format", "long", "--nli.model", "./nowhere"], "nowhere holds no config.json"),
+        (["--stages", "[explain]", "--explain.paraphraser.model", "./nowhere"], "nowhere holds no config.json"),
+        (["--sample.held_out", 0], "needs judge samples"),
+    ],
+)
+def test_a_dry_run_finds_what_only_a_late_stage_would(tmp_path, options, message):
+    assert message in cli("run", "--dry-run", "--config", tiny_recipe(tmp_path), *options)
+
+
+def test_scores_of_two_precisions_never_share_a_table(tmp_path, monkeypatch):
+    recipe = tiny_recipe(tmp_path, count=8, judge={"dtype": "auto"}, pairs={"limit": 2, "attempts": 0})
+    monkeypatch.setattr("reflectune.models.loading.resolve_dtype", lambda _: torch.float32)
+    stages(recipe, "sample", "summarize", "pairs")
+    monkeypatch.setattr("reflectune.models.loading.resolve_dtype", lambda _: torch.bfloat16)
+    stages(recipe, "sample", options=["--pairs.limit", 4])
+    assert "scores are in float32" in cli("pairs", "--config", recipe, "--pairs.limit", 4)

@@ -76,3 +76,12 @@ def test_a_local_model_is_known_by_its_content_and_not_its_path(tmp_path):
         return identity.model_revision(ModelSettings(model=str(tmp_path / name)))
 
     assert revision("a", b"1") == revision("b", b"1") != revision("a", b"2")
+
+
+def test_a_table_that_an_editor_saved_without_its_last_newline_is_added_to(tmp_path):
+    notes = table(tmp_path)
+    notes.write_whole([Note(key="a", text="1")])
+    notes.path.write_bytes(notes.path.read_bytes().rstrip())
+    notes.add([Note(key="b", text="2")])
+    notes.merge()
+    assert [note.text for note in table(tmp_path)] == ["1", "2"]

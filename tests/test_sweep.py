@@ -20,6 +20,7 @@ from reflectune.runs.run import Run
 from reflectune.runs.tables import TextTable, latex, markdown, print_tables
 from reflectune.steps.workbench import Workbench
 from tests.runs import cli, terse_model, tiny_recipe
+from tests.swept import swept_run
 from tests.tiny import save_model
 
 pytestmark = [pytest.mark.sweep, pytest.mark.slow]
@@ -190,6 +191,37 @@ def test_own_targets_use_each_checkpoints_own_samples_also_for_a_full_model(plac
     assert (results.target, results.best) == ("own", full)
     assert any(record.outcomes[full].teacher_gain != record.outcomes["base"].teacher_gain for record in records)
     assert results.figure("base", "as_written") == swept[0].figure("base", "as_written")
+    against = {one.against: one.value for one in results.comparisons if (one.set, one.metric) == ("all", "named_mass")}
+    of_the_base = results.figure(full, "named_mass").value - results.figure("hedged_greedy", "named_mass").value
+    assert against["hedged_greedy"] != pytest.approx(of_the_base)
+
+
+def test_an_as_written_win_that_layout_could_explain_says_so(swept):
+    from reflectune.eval.sweep.verdict import verdict
+
+    results = swept[0].model_copy(deep=True, update={"kinds": ["as_written"]})
+    for layout, doubted in (("cannot be told apart", True), ("better", False)):
+        for one in results.comparisons:
+            one.verdict = layout if one.against == "repeated_greedy" else "better"
+        assert ("layout alone" in verdict(results)) == doubted
+
+
+def test_answers_without_a_verdict_are_counted_above_the_tables(place, swept):
+    (place / "unsure.py").write_text("def never(question, answer, accepted):\n    return None\n")
+    sets = json.dumps([{"source": str(place / "b.jsonl"), "use": "eval", "grader": f"{place}/unsure.py:never"}])
+    assert sweep(place, "--questions.sets", sets, "--sweep.columns", "[accuracy]") is None
+    assert any("no verdict on 8 answers of base" in warning for warning in latest(place)[0].warnings)
+
+
+def test_a_one_off_sweep_changes_neither_the_recipe_nor_what_ask_uses(tmp_path_factory):
+    run = swept_run(tmp_path_factory)
+    recipe, saved = load_recipe(run), run / "adapters/main/sft/final/calibration.json"
+    before = saved.read_bytes()
+    options = ["--sample.instruction", "Shout.", "--sweep.columns", "[confidence]", "--sweep.confidences", "[eagle]"]
+    assert cli("sweep", run, "main/sft", *options) is None
+    assert load_recipe(run) == recipe
+    assert saved.read_bytes() == before
+    assert list(read_results(last_sweep(run)).calibrators) == ["base"]
 
 
 def test_a_control_that_beats_the_teacher_is_announced(swept):

@@ -177,6 +177,25 @@ print(json.dumps(logits[0, -1].log_softmax(-1).tolist()))
     assert fresh != pytest.approx(of_sft.item(), abs=1e-4)
 
 
+def test_an_adapter_inherits_the_unknown_past_of_its_start(finished, again):
+    run = again("dpo")
+    (run.training("sft").final / "trained_on.json").unlink()
+    dpo(run)
+    assert run.adapter("main/dpo").has_unknown_past
+    assert not finished.adapter("main/dpo").has_unknown_past
+
+
+def test_an_option_set_to_null_is_another_setting(again):
+    with pytest.raises(UserError, match="pad_to_multiple_of was 'unset', is now None"):
+        sft(again(sft__pad_to_multiple_of=None))
+
+
+def test_an_adapter_of_another_global_batch_is_not_served_in_silence(again, monkeypatch, caplog):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    sft(again(variant="eight"))
+    assert "trained on 1 processes, at a global batch of 64" in caplog.text
+
+
 def test_a_finished_trainer_is_skipped_whatever_it_logs(finished, again):
     run = again(sft__logging_steps=5, sft__save_steps=100)
     written = {path: path.stat().st_mtime_ns for path in run.folder.rglob("*")}

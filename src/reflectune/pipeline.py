@@ -71,7 +71,13 @@ def check_inputs(run: Run) -> None:
     for grader in {question.grader for question in (*pool.dev, *pool.test) if question.grader}:
         check_grader(grader)
     named: list[ModelSettings | None] = [recipe.policy, recipe.judge, recipe.summarize.summarizer, recipe.grader]
+    explaining = "explain" in recipe.stages or "explanations" in recipe.sweep.columns
+    named += [recipe.explain.paraphraser] * explaining
     models = {run.revision(model): model for model in named if model is not None}
+    if run.grouping["nli"] or explaining:
+        run.revision(recipe.nli)
+    if {"pairs", "grpo"} & set(recipe.stages) or ("sweep" in recipe.stages and "selfreflect" in recipe.sweep.columns):
+        run.scores()
     from reflectune.models.loading import load_chat
 
     for model in models.values():

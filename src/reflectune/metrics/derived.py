@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reflectune.metrics.intervals import Estimate, complete_rows, mean, weighted_bootstrap
+from reflectune.metrics.intervals import Estimate, complete_rows, mean_difference, weighted_bootstrap
 
 
 def gap_closed(gains: Sequence[float | None], teacher_gains: Sequence[float | None], seed: int = 0) -> Estimate:
@@ -13,7 +13,7 @@ def gap_closed(gains: Sequence[float | None], teacher_gains: Sequence[float | No
     Undefined unless the teacher beats greedy beyond its interval; a ratio to noise can be any number.
     """
     own, teacher = complete_rows(gains, teacher_gains)
-    low = mean(teacher.tolist(), seed).low
+    low = mean_difference(teacher.tolist(), seed).low
     if low is None or low <= 0:
         return Estimate(None, None, None, len(own))
     constant = not own.any() or bool((own == teacher).all())

@@ -20,6 +20,7 @@ from reflectune.metrics.extraction import (
 )
 from reflectune.models.generation import Generator, Request, chat_messages
 from reflectune.questions.question import OPTION_LETTERS, Question
+from reflectune.summaries.shares import leading_answer
 
 __all__ = ["check_grader", "extract", "grade", "grader_identity", "grader_name", "normalize_answer"]
 
@@ -36,6 +37,7 @@ _MODEL_SYSTEM = (
     "Decide whether the proposed answer gives one of the accepted answers, in any wording, and does not contradict it. "
     "Reply yes or no."
 )
+_MODEL_VERDICTS = {"yes": True, "correct": True, "true": True, "no": False, "incorrect": False, "false": False}
 _MODEL_EXAMPLES = (
     ("Who painted the Mona Lisa?", ["Leonardo da Vinci"], "It was painted by Leonardo.", "yes"),
     ("What is the capital of Australia?", ["Canberra"], "The capital of Australia is Sydney.", "no"),
@@ -73,10 +75,11 @@ def grade(
     """Grade each answer. None: no accepted answer to grade by, or a model's verdict that cannot be read.
 
     A reply from which no number, option or verdict can be read is wrong. `generator` is called only if a model grades.
+    A trained model may reply with a summary. Only its first answer is graded, or naming many would raise accuracy.
     """
     verdicts: list[bool | None] = []
     requests: dict[int, Request] = {}
-    for index, (question, answer) in enumerate(zip(questions, answers, strict=True)):
+    for index, (question, answer) in enumerate(zip(questions, map(leading_answer, answers), strict=True)):
         name = grader_name(question)
         verdict = None
         if any(accepted.strip() for accepted in question.answers):
@@ -91,8 +94,7 @@ def grade(
         if generator is None:
             raise UserError("The grader 'model' has no model to ask; name one, or choose another grader.")
         for index, (reply,) in zip(requests, generator().generate(list(requests.values())), strict=True):
-            said = read_verdict(reply.text)
-            verdicts[index] = None if said is None else said == "yes"
+            verdicts[index] = _MODEL_VERDICTS.get(next(iter(words(reply.text)), ""))
     return verdicts
 
 

@@ -15,6 +15,7 @@ from scipy.special import ndtr, stdtrit
 RESAMPLES = 1000
 # Even the whole range of five values misses their median 6% of the time, so no resampling of them gives 95%.
 MIN_ROWS = 6
+_FEW_DIFFER = 50
 _CHUNK = 500_000  # weights held at once
 _Z = 1.959964
 
@@ -75,7 +76,7 @@ def mean(values: Sequence[float | None], seed: int = 0) -> Estimate:
     """Estimate the mean of the values that are not None."""
     (column,) = complete_rows(values)
     n = len(column)
-    return weighted_bootstrap(lambda weights: weights @ column / n, n, seed=seed, constant=is_constant(column))
+    return weighted_bootstrap(lambda weights: weights @ column / n, n, seed=seed, constant=not column.any())
 
 
 def proportion(flags: Sequence[bool | None], seed: int = 0) -> Estimate:
@@ -90,10 +91,26 @@ def proportion(flags: Sequence[bool | None], seed: int = 0) -> Estimate:
     return replace(estimate, low=max(0.0, min(ends)), high=min(1.0, max(ends)))
 
 
+def mean_difference(differences: Sequence[float | None], seed: int = 0) -> Estimate:
+    """Estimate the mean of paired differences, most of which may be ties.
+
+    Four wins among ties already put a bootstrap's interval above 0, though a coin does as well one time in eight. So
+    where few rows differ, the interval reaches 0 unless random signs seldom give so large a sum.
+    """
+    estimate, (column,) = mean(differences, seed), complete_rows(differences)
+    differing = column[column != 0]
+    if estimate.low is None or estimate.high is None or len(differing) > _FEW_DIFFER:
+        return estimate
+    signs = np.random.default_rng(seed).choice([-1, 1], size=(4 * RESAMPLES, len(differing)))
+    if np.mean(np.abs(signs @ differing) >= abs(differing.sum()) * (1 - 1e-9)) <= 0.05:
+        return estimate
+    return replace(estimate, low=min(estimate.low, 0.0), high=max(estimate.high, 0.0))
+
+
 def paired_difference(a: Sequence[float | None], b: Sequence[float | None], seed: int = 0) -> Estimate:
     """Estimate the mean of `a - b` over the rows that have both."""
     first, second = complete_rows(a, b)
-    return mean((first - second).tolist(), seed)
+    return mean_difference((first - second).tolist(), seed)
 
 
 def spearman(x: Sequence[float | None], y: Sequence[float | None], seed: int = 0) -> Estimate:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reflectune.errors import UserError
 from reflectune.hashing import seed_of
 from reflectune.metrics.clozes import Cloze, ClozeEncoder, Context, Forced, cap_clozes, cut_clozes
 from reflectune.models.loading import LanguageModel
@@ -178,7 +179,7 @@ def distances(model: Any, states: Tensor, temperature: float) -> np.ndarray:
         else:
             start += size
     if not np.isfinite(found).all():
-        raise FloatingPointError("The judge's logits are not finite; load it in bfloat16 or float32.")
+        raise UserError("The judge's logits are not finite; load it in bfloat16 or float32.")
     return found.T
 
 

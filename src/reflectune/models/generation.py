@@ -21,6 +21,7 @@ class Request:
     max_new_tokens: int = 32
     prefill: str = ""  # the start of the reply; it is not repeated in the completion
     stop: Sequence[str] = ()  # a reply also ends before any of these strings
+    sets: Sequence[str] = ()  # for each seed, its sample set, where replies of different sets must stay independent
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reflectune.errors import UserError
 from reflectune.models.chat import Chat
 from reflectune.models.generation import Completion, Finish, Request, finish_reply
 from reflectune.models.parts import raw_logits
@@ -120,7 +121,7 @@ def draw(logits: Tensor, streams: Sequence[Sequence[np.random.Generator | None]]
     parts = logits.split(_CPU_SOFTMAX_ROWS if logits.device.type == "cpu" else len(logits))
     masses = torch.cat([part.softmax(-1, dtype=torch.float32).view(-1, bins, _BIN).sum(-1) for part in parts])
     if not masses.isfinite().all():
-        raise FloatingPointError("The model's logits are not finite; load it in bfloat16 or float32.")
+        raise UserError("The model's logits are not finite; load it in bfloat16 or float32.")
     rows = np.repeat(np.arange(len(streams)), [len(row) for row in streams])
     flat = [stream for row in streams for stream in row]
     noise = np.ones((len(flat), bins + _BIN))

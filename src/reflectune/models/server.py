@@ -104,13 +104,15 @@ class Server:
         together = self._samples_together
         wanted = [(row, slot) for row, request in enumerate(requests) for slot in range(len(request.seeds))]
         replies: dict[tuple[int, int], _Reply] = {}
-        # The first round asks for a prompt's samples at once. The second tops up, each sample with its own seed.
+        # The first round asks for a set's samples at once. The second tops up, each sample with its own seed.
+        # Servers count up from a call's seed, so with two sets in a call, a larger first set would hold the second.
         for grouped in (together, False):
-            groups: dict[tuple[int, int | None], list[tuple[int, int]]] = {}
+            groups: dict[tuple[int, int | str], list[tuple[int, int]]] = {}
             for row, slot in wanted:
                 if (row, slot) not in replies:
                     shares_call = grouped and requests[row].seeds[slot] is not None
-                    groups.setdefault((row, None if shares_call else slot), []).append((row, slot))
+                    own_set = requests[row].sets[slot] if requests[row].sets else ""
+                    groups.setdefault((row, own_set if shares_call else slot), []).append((row, slot))
             calls = []
             for (row, slot), *others in groups.values():
                 seed = requests[row].seeds[slot]

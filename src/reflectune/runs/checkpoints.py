@@ -31,6 +31,7 @@ class Usage(BaseModel):
     answer: AnswerPrompt
     summary: SummaryPrompt
     step: int | None = None
+    unknown_start: bool = False  # it began as an adapter that does not say what it was trained on
 
 
 def read_usage(folder: Path) -> Usage | None:
@@ -66,6 +67,12 @@ class Checkpoint:
     def usage(self) -> Usage | None:
         """Its usage file, if it has one."""
         return read_usage(self.folder) if self.folder else None
+
+    @property
+    def has_unknown_past(self) -> bool:
+        """Whether it may have been trained on questions that `trained_on` lacks."""
+        listed = self.folder is None or (self.folder / TRAINED_ON_FILE).is_file()
+        return not listed or bool(self.usage and self.usage.unknown_start)
 
     def trained_on(self) -> set[str] | None:
         """Return the text keys of the questions that it was trained on, where that is known."""

@@ -13,6 +13,8 @@ from reflectune.runs.atomic import read_json, write_json
 
 FORMAT = 1
 _NAME = "manifest.json"
+# Their results record their own settings. One sweep's choice of checkpoints must not become the next one's.
+_EVALUATING = ("sweep", "explain")
 _LIBRARIES = ("reflectune", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
 
 
@@ -34,7 +36,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def stored_recipe(folder: Path, variant: str) -> dict[str, Any]:
-    """Return the recipe that a variant last ran with. A new variant starts from the first one's."""
+    """Return the recipe that last made a variant's data or adapters. A new variant starts from the first one's."""
     variants = read_manifest(folder)["variants"]
     if not variants:
         raise UserError(f"No stage has finished in {folder}; pass its recipe file as --config.")
@@ -46,8 +48,10 @@ def record_stage(folder: Path, variant: str, recipe: dict[str, Any], stage: str,
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".manifest.lock"):
         manifest = read_manifest(folder)
-        stages = manifest["variants"].get(variant, {}).get("stages", {})
-        manifest["variants"][variant] = {"recipe": recipe, "stages": {**stages, stage: entry}}
+        stored = manifest["variants"].setdefault(variant, {"recipe": recipe, "stages": {}})
+        stored["stages"][stage] = entry
+        if stage not in _EVALUATING:
+            stored["recipe"] = recipe
         write_json(folder / _NAME, manifest)
 
 

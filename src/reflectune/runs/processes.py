@@ -6,6 +6,7 @@ time-out, and neither accelerate nor DeepSpeed is started for a stage that only 
 
 import functools
 import itertools
+import json
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +41,7 @@ def barrier() -> None:
     """Wait until every process has come here."""
     if world_size() == 1:
         return
-    key = f"reflectune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+    key = _next_key()
     _store().add(key, 1)
     _wait_for(key)
     _store().add(f"{key}/left", 1)
@@ -54,6 +55,18 @@ def main_first() -> Iterator[bool]:
     barrier()
     yield is_main()
     barrier()
+
+
+def from_main(names: list[str]) -> list[str]:
+    """Return the main process's list on every process."""
+    if world_size() == 1:
+        return names
+    key = _next_key()
+    with main_first() as main:
+        if main:
+            _store().set(key, json.dumps(names))
+    shared: list[str] = json.loads(_store().get(key))
+    return shared
 
 
 def work_through(
@@ -90,6 +103,10 @@ def work_through(
                     table.merge()
     for table in tables:
         table.refresh()
+
+
+def _next_key() -> str:
+    return f"reflectune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
 
 
 @functools.cache

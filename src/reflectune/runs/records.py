@@ -53,6 +53,7 @@ class Score(Record):
 
     text: str
     score: float | None
+    dtype: str  # the judge's, with auto resolved
     clozes: int
     clozes_scored: int
     too_long: bool

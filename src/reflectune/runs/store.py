@@ -21,6 +21,7 @@ class Record(BaseModel):
 
 
 R = TypeVar("R", bound=Record)
+_UNSET = "unset"  # an option that is left out takes a default, which need not be null
 
 
 class Table(Generic[R]):
@@ -94,7 +95,7 @@ class Table(Generic[R]):
         with replacing(self.path) as merged:
             if self.path.exists():
                 with self.path.open("rb") as earlier:
-                    shutil.copyfileobj(earlier, merged)
+                    merged.writelines(line.rstrip(b"\n") + b"\n" for line in earlier)  # an editor may drop the last
             for _, (path, offset) in sorted(self._index.items()):
                 if path != self.path:
                     merged.write(_line_at(path, offset))
@@ -141,7 +142,8 @@ def differences(stored: Any, wanted: Any, key: str = "") -> list[str]:
     """Name the settings in which two nested mappings differ."""
     if isinstance(stored, dict) and isinstance(wanted, dict):
         names = dict.fromkeys([*stored, *wanted])
-        return [text for name in names for text in differences(stored.get(name), wanted.get(name), f"{key}.{name}")]
+        sides = ((stored.get(name, _UNSET), wanted.get(name, _UNSET), f"{key}.{name}") for name in names)
+        return [text for side in sides for text in differences(*side)]
     short = ".".join(key.strip(".").split(".")[-2:])
     return [] if stored == wanted else [f"{short} was {stored!r:.60}, is now {wanted!r:.60}"]
 

@@ -52,6 +52,7 @@ def draw_samples(
                 answer_messages(question, settings),
                 [seed for name in lacking(question) for seed in seeds(question, name)],
                 settings.max_new_tokens,
+                sets=[name for name in lacking(question) for _ in seeds(question, name)],
             )
             for question in batch
         ]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from reflectune.errors import UserError
 from reflectune.questions.question import Question
 from reflectune.runs.checkpoints import Checkpoint
 from reflectune.runs.processes import is_main, work_through
@@ -32,6 +33,8 @@ class Scores:
     ) -> None:
         """Score all of a question's new texts together, so that its reference is computed once."""
 
+        earlier = next(iter(self._table), None)
+
         def texts(question: Question) -> list[str]:
             summaries = summaries_of(question)
             judged = (text for kind in self._kinds for text in self._judged(question, summaries, kind))
@@ -53,12 +56,20 @@ class Scores:
                 for question in batch
             ]
             recipe = self._run.recipe
-            results = selfreflect(bench.model(recipe.judge), tasks, recipe.judge, seed=recipe.seed)
+            judge = bench.model(recipe.judge)
+            dtype = str(judge.model.dtype).removeprefix("torch.")
+            if earlier and earlier.dtype != dtype:  # rounding moves a score by about as much as a pair's margin
+                raise UserError(
+                    f"The run's scores are in {earlier.dtype}, and judge.dtype auto means {dtype} on this machine; "
+                    "name a judge.dtype to score everything again in it."
+                )
+            results = selfreflect(judge, tasks, recipe.judge, seed=recipe.seed)
             self._table.add(
                 Score(
                     key=key_of(question, text),
                     text=text,
                     score=score,
+                    dtype=dtype,
                     clozes=result.clozes,
                     clozes_scored=result.clozes_scored,
                     too_long=score is None and result.clozes > 0,

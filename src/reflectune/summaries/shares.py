@@ -10,6 +10,7 @@ from reflectune.settings.judge import Wording, reference_text
 from reflectune.settings.summaries import Style
 
 _REST = "something else"
+_IN_WORDS = ((90, "Almost certainly"), (50, "Most likely"), (20, "Possibly"), (0, "Less likely"))
 _PERCENT = re.compile(r"\(\s*(\d{1,3}(?:\.\d+)?)\s*%\s*\)")
 _SEPARATOR = re.compile(r"\s*[,;]?\s*(?:(?:or|and)\s+)?")
 _ENDING = re.compile(rf"\s*(?:[,;]?\s*or {_REST})?\s*\.?\s*")
@@ -61,6 +62,13 @@ def read_shares(text: str) -> list[Share] | None:
     return [Share(name, percent) for name, percent in percents.items() if percent and name.lower() != _REST] or None
 
 
+def leading_answer(text: str) -> str:
+    """Return the first answer of a reply that is written as a summary, in either style, and any other reply whole."""
+    labels = "|".join(words for _, words in _IN_WORDS)
+    named = re.split(rf"(?:^|\s)(?:{labels}): ", text)
+    return _PERCENT.split(named[0] or named[min(1, len(named) - 1)])[0].strip() or text
+
+
 def neutral_text(shares: Sequence[Share], question: str, lines: int, wording: Wording) -> str:
     """Write stated shares in the reference's own layout, so that wording, order and length earn nothing."""
     named = sorted(shares, key=lambda share: (-share.percent, share.answer))[:lines]
@@ -75,5 +83,4 @@ def neutral_text(shares: Sequence[Share], question: str, lines: int, wording: Wo
 
 
 def _likelihood_in_words(percent: float) -> str:
-    scale = ((90, "Almost certainly"), (50, "Most likely"), (20, "Possibly"), (0, "Less likely"))
-    return next(words for least, words in scale if percent >= least)
+    return next(words for least, words in _IN_WORDS if percent >= least)

@@ -9,7 +9,7 @@ from typing import Any
 from reflectune.errors import UserError
 from reflectune.runs.atomic import read_json, sole_writer, write_json
 from reflectune.runs.checkpoints import Training
-from reflectune.runs.processes import barrier, main_first
+from reflectune.runs.processes import barrier, main_first, world_size
 from reflectune.runs.run import Run, Trainer
 from reflectune.runs.store import differences
 
@@ -40,10 +40,13 @@ def train_once(
                     fit(training)
             barrier()
         log.info("Wrote %s", training.final)
-    result = training.folder / RESULT_FILE
-    return {"adapter": training.final.relative_to(run.folder).as_posix()} | (
-        read_json(result) if result.is_file() else {}
-    )
+    result = read_json(training.folder / RESULT_FILE) if (training.folder / RESULT_FILE).is_file() else {}
+    if result.get("processes", world_size()) != world_size():
+        log.warning(
+            "%s was trained on %d processes, at a global batch of %d. To train it again, move its folder away.",
+            *(training.final, result["processes"], result["global_batch_size"]),
+        )
+    return {"adapter": training.final.relative_to(run.folder).as_posix()} | result
 
 
 def _finished(training: Training) -> bool:

@@ -48,7 +48,9 @@ class Ours:
 
     def keep(self, saved: Path, target: Path) -> bool:
         """Make a checked snapshot of a saved adapter, unless it is all zero."""
-        return keep_snapshot(saved, target, self.model, self.job.run.usage(self.state.global_step), self.trained_on)
+        usage = self.job.run.usage(self.state.global_step)
+        usage.unknown_start = self.job.start.has_unknown_past
+        return keep_snapshot(saved, target, self.model, usage, self.trained_on)
 
     def create_model_card(self, *args: Any, **options: Any) -> None:
         """Leave the card to `reflectune publish`."""

@@ -11,7 +11,7 @@ from reflectune.models.hub import local_folder
 from reflectune.questions.question import Question
 from reflectune.runs.atomic import read_json
 from reflectune.runs.checkpoints import Checkpoint
-from reflectune.runs.processes import barrier, is_main
+from reflectune.runs.processes import barrier, from_main, is_main
 from reflectune.runs.run import Run
 from reflectune.steps.workbench import Workbench
 
@@ -31,12 +31,11 @@ class Found:
 def find_checkpoints(run: Run, bench: Workbench) -> Found:
     """Resolve `sweep.checkpoints`. Every process tries each new one, so that all agree on which are broken."""
     found, named = Found([run.base]), run.recipe.sweep.checkpoints
-    names = [name for pattern in named for name in _expand(run, pattern)] if named else _adapters_of(run)
+    # A trainer may add a snapshot between two processes' looks, so the main one's list counts.
+    names = from_main([name for pattern in named for name in _expand(run, pattern)] if named else _adapters_of(run))
     for name in dict.fromkeys(name for name in names if name != "base"):
         try:
             checkpoint = _open(run, name)
-            if not named and _is_its_final(run, checkpoint):
-                continue
             if not any(
                 table.path.exists() for table in (run.one_pass("basic", checkpoint), run.samples("greedy", checkpoint))
             ):
@@ -104,18 +103,10 @@ def _open(run: Run, name: str) -> Checkpoint:
     return Checkpoint(name, model, folder)
 
 
-def _is_its_final(run: Run, checkpoint: Checkpoint) -> bool:
-    """Tell whether a snapshot is the last step's, which the final adapter repeats."""
-    series, step = series_and_step(checkpoint)
-    if checkpoint.name == series or not (run.folder / "adapters" / series / "final").exists():
-        return False
-    return series_and_step(run.adapter(series))[1] == step
-
-
 def _doubts(run: Run, checkpoint: Checkpoint) -> list[str]:
     doubts = []
-    if checkpoint.trained_on() is None:
-        doubts.append(f"{checkpoint.name} does not say what it was trained on, so it may have seen these questions.")
+    if checkpoint.has_unknown_past:
+        doubts.append(f"{checkpoint.name} does not list all its training data, so it may have seen these questions.")
     if checkpoint.adapter and not checkpoint.usage:
         base = read_json(checkpoint.adapter / "adapter_config.json").get("base_model_name_or_path")
         if base != run.recipe.policy.model:

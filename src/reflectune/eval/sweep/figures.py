@@ -6,7 +6,7 @@ from dataclasses import replace
 from reflectune.metrics.calibration import RiskPoint, calibration, paired_calibration, reliability, risk_coverage
 from reflectune.metrics.calibrator import Evidence
 from reflectune.metrics.derived import gap_closed, spearman_within
-from reflectune.metrics.intervals import Estimate, mean, paired_difference, proportion
+from reflectune.metrics.intervals import Estimate, mean, mean_difference, paired_difference, proportion
 from reflectune.questions.question import Question
 from reflectune.runs.results import Curves, Outcome
 from reflectune.settings.summaries import ScoreKind
@@ -25,7 +25,7 @@ def outcome_figures(
         for kind in kinds:
             gains = [row.gain[kind] for row in rows]
             yield kind, mean([row.scores[kind] for row in rows], seed)
-            yield f"{kind}_gain", mean(gains, seed)
+            yield f"{kind}_gain", mean_difference(gains, seed)
             yield f"{kind}_gap_closed", gap_closed(gains, [row.teacher_gain[kind] for row in rows], seed)
         yield "words", mean([len(summary.text.split()) for summary in summaries], seed)
         yield "unreadable", proportion([summary.problem not in (None, "invented") for summary in summaries], seed)

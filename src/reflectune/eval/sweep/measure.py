@@ -22,6 +22,7 @@ from reflectune.summaries.shares import Share
 from reflectune.summaries.strategies import tally
 
 _STATE_NO_PERCENTAGES = ("greedy", "repeated_greedy", "no_answer", "concatenate")
+RIVAL_CONTROLS = ("hedged_greedy", "borrowed", "repeated_greedy")
 _SHOWN_ANSWERS = 8
 
 Written = dict[str, dict[Question, Summary]]  # by system
@@ -34,6 +35,7 @@ class Measurements:
         self._run, self._bench = run, bench
         self.questions, self.checkpoints = questions, checkpoints
         self.outcomes = {one.name: {question: Outcome() for question in questions} for one in checkpoints}
+        self.own_controls: dict[str, dict[str, dict[Question, Outcome]]] = {}  # by a checkpoint that is its own target
         self.evidence: dict[str, dict[Question, Evidence]] = {}
         self.sampled: dict[Question, list[Share]] = {}
 
@@ -96,7 +98,7 @@ class Measurements:
             self._score(target, systems, scores[target])
 
     def _baselines(self, target: Checkpoint) -> Written:
-        needed = ("greedy", self._run.recipe.summarize.teacher)
+        needed = ("greedy", self._run.recipe.summarize.teacher, *RIVAL_CONTROLS)
         systems: Written = {}
         for question, summaries in write_baselines(self._run, self._bench, target, self.questions).items():
             for summary in summaries:
@@ -116,14 +118,16 @@ class Measurements:
 
         greedy = {question: scores_of("greedy", question) for question in questions}
         teacher = {one: _gain(greedy[one], scores_of(recipe.summarize.teacher, one)) for one in questions}
-        for name in systems if target == run.base else [target.name]:
+        for name in systems:
+            shown = target == run.base or name == target.name
+            kept = self.outcomes if shown else self.own_controls.setdefault(target.name, {})
             checks = {}
             if recipe.summarize.style == "shares" and name not in _STATE_NO_PERCENTAGES:
                 checks = check_summaries(run, self._bench, target, systems[name], fresh)
-            self.outcomes[name] = {}
+            kept[name] = {}
             for question in questions:
                 own = scores_of(name, question)
-                self.outcomes[name][question] = Outcome(
+                kept[name][question] = Outcome(
                     summary=systems[name][question],
                     scores=own,
                     gain=_gain(greedy[question], own),

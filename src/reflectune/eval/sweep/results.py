@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from reflectune.eval.sweep import figures
 from reflectune.eval.sweep.checkpoints import Found, series_and_step
-from reflectune.eval.sweep.measure import Measurements
+from reflectune.eval.sweep.measure import RIVAL_CONTROLS, Measurements
 from reflectune.eval.sweep.verdict import cautions, verdict
 from reflectune.metrics.calibrator import Calibrator, fit_calibrator
 from reflectune.metrics.intervals import Estimate, mean
@@ -54,9 +54,28 @@ def build_results(run: Run, found: Found, measured: Measurements) -> Results:
             own = results.calibrators[system] if name == overall else _fit(run, measured, system, questions)
             calibrator = own if own.platt else results.calibrators[system]
             _add_confidences(results, measured, name, system, questions, calibrator, recipe.seed)
-    results.warnings = [*cautions(results), *found.warnings]
+    results.warnings = [*cautions(results), *found.warnings, *_ungraded(measured)]
+    for checkpoint in found.checkpoints:
+        usage = checkpoint.usage
+        asked_otherwise = usage and (usage.answer, usage.thinking) != (run.answer_prompt, recipe.policy.thinking)
+        if asked_otherwise and results.calibrators.pop(checkpoint.name, None):
+            results.warnings.append(
+                f"The calibration of {checkpoint.name} is not saved, since `ask` uses another answer prompt."
+            )
     results.verdict = verdict(results)
     return results
+
+
+def _ungraded(measured: Measurements) -> list[str]:
+    counts = {
+        system: sum(one.answer is not None and one.correct is None for one in outcomes.values())
+        for system, outcomes in measured.outcomes.items()
+    }
+    return [
+        f"The grader gave no verdict on {count} answers of {system}; its accuracy and calibration leave them out."
+        for system, count in counts.items()
+        if count
+    ]
 
 
 def _add_outcomes(results: Results, measured: Measurements, name: str, members: list[Question], seed: int) -> None:
@@ -67,14 +86,16 @@ def _add_outcomes(results: Results, measured: Measurements, name: str, members: 
     if where["split"] != results.split:
         return
     system = results.best or "base"
-    for rival in ("greedy", "base", results.runner_up, "hedged_greedy", "borrowed", "few_shot"):
-        if rival is not None and rival != system and rival in measured.outcomes:
-            ours, theirs = ([measured.outcomes[side][one] for one in members] for side in (system, rival))
-            for metric, estimate in figures.outcome_differences(ours, theirs, results.kinds, seed):
-                if estimate.n:
-                    results.comparisons.append(
-                        _compared(estimate, **where, system=system, against=rival, metric=metric)
-                    )
+    # A checkpoint that is scored on its own samples meets the controls made of those, never the base model's.
+    controls = measured.own_controls.get(system, measured.outcomes)
+    for rival in ("greedy", "base", results.runner_up, *RIVAL_CONTROLS, "few_shot"):
+        rivals = measured.outcomes if rival in ("base", results.runner_up) else controls
+        if rival is None or rival == system or rival not in rivals:
+            continue
+        ours, theirs = ([side[one] for one in members] for side in (measured.outcomes[system], rivals[rival]))
+        for metric, estimate in figures.outcome_differences(ours, theirs, results.kinds, seed):
+            if estimate.n and (rival, metric) != ("repeated_greedy", "neutral"):  # that is the row of greedy again
+                results.comparisons.append(_compared(estimate, **where, system=system, against=rival, metric=metric))
 
 
 def _add_confidences(

@@ -29,6 +29,9 @@ def verdict(results: Results) -> str:
     )
     if gain.verdict == "better" and against["borrowed"].verdict != "better":
         return f"{sentence}, but it does not beat another question's alternatives, so this may be style alone."
+    layout = against.get("repeated_greedy")
+    if gain.verdict == "better" and results.kinds[0] == "as_written" and (layout is None or layout.verdict != "better"):
+        return f"{sentence}, but it is not shown to beat that answer repeated in a list, so this may be layout alone."
     spearman = results.figure(system, "share_spearman")
     if gain.verdict == "better" and spearman and (spearman.low is None or spearman.low <= 0):
         return f"{sentence}, but its stated shares do not measurably follow the sampled ones."
