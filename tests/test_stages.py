@@ -191,7 +191,7 @@ def test_a_dry_run_finds_what_only_a_late_stage_would(tmp_path, options, message
 
 
 def test_scores_of_two_precisions_never_share_a_table(tmp_path, monkeypatch):
-    recipe = tiny_recipe(tmp_path, count=8, judge={"dtype": "auto"}, pairs={"limit": 2, "attempts": 0})
+    recipe = tiny_recipe(tmp_path, count=16, judge={"dtype": "auto"}, pairs={"limit": 2, "attempts": 0})
     monkeypatch.setattr("reflectune.models.loading.resolve_dtype", lambda _: torch.float32)
     stages(recipe, "sample", "summarize", "pairs")
     monkeypatch.setattr("reflectune.models.loading.resolve_dtype", lambda _: torch.bfloat16)

@@ -191,8 +191,9 @@ def test_own_targets_use_each_checkpoints_own_samples_also_for_a_full_model(plac
     assert (results.target, results.best) == ("own", full)
     assert any(record.outcomes[full].teacher_gain != record.outcomes["base"].teacher_gain for record in records)
     assert results.figure("base", "as_written") == swept[0].figure("base", "as_written")
-    against = {one.against: one.value for one in results.comparisons if (one.set, one.metric) == ("all", "named_mass")}
-    of_the_base = results.figure(full, "named_mass").value - results.figure("hedged_greedy", "named_mass").value
+    metric = "total_variation"
+    against = {one.against: one.value for one in results.comparisons if (one.set, one.metric) == ("all", metric)}
+    of_the_base = results.figure("hedged_greedy", metric).value - results.figure(full, metric).value
     assert against["hedged_greedy"] != pytest.approx(of_the_base)
 
 
