@@ -38,7 +38,7 @@ _CHATML = (
 )
 
 
-def parser(description: str | None, questions: int) -> argparse.ArgumentParser:
+def parser(description: str | None, questions: int | None) -> argparse.ArgumentParser:
     """Return a parser with the options that every benchmark takes."""
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--json", action="store_true", help="print one JSON object")

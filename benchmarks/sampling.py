@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import ATTENTIONS, Cost, load, note, parser, report
+from harness import ATTENTIONS, Cost, load, note, report
 from transformers import GenerationConfig
-from workloads import QUESTIONS, SHORT, TEXTS, Style, add_workload_options, chosen_styles, headline, request
+from workloads import QUESTIONS, SHORT, TEXTS, Style, chosen_styles, headline, request, workload_options
 
 from reflectune.models.generation import Request
 from reflectune.models.loading import LanguageModel
@@ -125,9 +125,7 @@ def run(lm: LanguageModel, options: argparse.Namespace, style: Style) -> dict[st
 
 
 def main() -> None:
-    arguments = parser(__doc__, questions=4)
-    add_workload_options(arguments)
-    options = arguments.parse_args()
+    options = workload_options(__doc__, questions=4)
     lm = load(options, TEXTS)
     warm_up = [request(options, SHORT, QUESTIONS[-1], "warm-up", 4)]
     Sampler(lm).generate(warm_up)

@@ -8,9 +8,9 @@ from itertools import product
 from typing import Any
 
 import torch
-from harness import ATTENTIONS, Cost, judge_settings, load, note, parser, report
+from harness import ATTENTIONS, Cost, judge_settings, load, note, report
 from plain_scoring import CachedContext, Tuning, encoded_contexts, plain_scores
-from workloads import TEXTS, Style, add_workload_options, chosen_styles, headline, score_tasks
+from workloads import TEXTS, Style, chosen_styles, headline, score_tasks, workload_options
 
 from reflectune.metrics.clozes import Forced
 from reflectune.metrics.selfreflect import selfreflect
@@ -101,9 +101,7 @@ def _add(counts: list[int], count: int) -> None:
 
 
 def main() -> None:
-    arguments = parser(__doc__, questions=3)
-    add_workload_options(arguments)
-    options = arguments.parse_args()
+    options = workload_options(__doc__, questions=3)
     lm = load(options, TEXTS)
     limit_seconds(lm, 0, 0, options.device)  # warms up the kernels
     results = {style.name: run(lm, options, style) for style in chosen_styles(options)}

@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from statistics import geometric_mean
 from typing import Any
 
-from harness import SHAPES, model_name
+import torch
+from harness import SHAPES, model_name, parser
 
 from reflectune.hashing import digest, seed_of
 from reflectune.metrics.selfreflect import ScoreTask
 from reflectune.models.generation import Request, chat_messages
-from reflectune.models.loading import LanguageModel
+from reflectune.models.loading import LanguageModel, resolve_dtype
 from reflectune.models.sampler import Sampler
 
 QUESTIONS = """\
@@ -84,11 +85,18 @@ TEXTS = [*QUESTIONS, *_EXAMPLE_QUESTIONS, _DOUBT]
 TEXTS += [text for style in (SHORT, SENTENCES, PARAGRAPHS) for text in (style.system, *style.examples)]
 
 
-def add_workload_options(arguments: argparse.ArgumentParser) -> None:
+def workload_options(description: str | None, questions: int) -> argparse.Namespace:
+    """Read the command line of a benchmark that runs each style."""
     names = [style.name for style in (SHORT, SENTENCES, PARAGRAPHS)]
-    arguments.add_argument("--workloads", nargs="+", choices=names, default=names)
-    arguments.add_argument("--quick", dest="workloads", action="store_const", const=names[:2], help="no paragraphs")
+    arguments = parser(description, questions=None)
+    arguments.add_argument("--workloads", nargs="+", choices=names)
+    arguments.add_argument("--quick", action="store_true", help="no paragraphs; in float32 on a CPU, one question")
     arguments.add_argument("--samples", type=int, help="in a set; by default 50, and 12 for paragraphs")
+    options = arguments.parse_args()
+    slow = options.device == "cpu" and resolve_dtype(options.dtype) == torch.float32
+    options.questions = options.questions or (1 if options.quick and slow else questions)
+    options.workloads = options.workloads or (names[:2] if options.quick else names)
+    return options
 
 
 def chosen_styles(options: argparse.Namespace) -> list[Style]:
