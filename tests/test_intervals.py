@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from reflectune.metrics.intervals import Estimate, bootstrap, mean, paired_difference, proportion, spearman
+from reflectune.metrics.intervals import (
+    Estimate,
+    bootstrap,
+    mean,
+    paired_difference,
+    proportion,
+    proportion_difference,
+    spearman,
+)
 
 
 def ends(estimate):
@@ -89,3 +97,15 @@ def test_wins_among_ties_count_only_where_the_exact_sign_test_agrees(n, wins, lo
 
 def test_equal_differences_claim_no_certainty():
     assert paired_difference([1] * 6, [0] * 6) == Estimate(1.0, None, None, 6)
+
+
+def test_equal_accuracy_on_few_questions_does_not_rule_out_a_loss():
+    same = [True, False] * 14
+    half = 1.959964 * math.sqrt(2) / 30
+    assert ends(proportion_difference(same, same)) == pytest.approx((0, -half, half))
+
+
+def test_the_interval_of_a_small_loss_of_accuracy_holds_the_truth():
+    lost = np.random.default_rng(0).random((200, 30)) < 0.03
+    estimates = [proportion_difference((~row).tolist(), [True] * 30) for row in lost]
+    assert np.mean([estimate.low <= -0.03 <= estimate.high for estimate in estimates]) >= 0.95

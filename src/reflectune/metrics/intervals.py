@@ -113,6 +113,22 @@ def paired_difference(a: Sequence[float | None], b: Sequence[float | None], seed
     return mean_difference((first - second).tolist(), seed)
 
 
+def proportion_difference(a: Sequence[bool | None], b: Sequence[bool | None], seed: int = 0) -> Estimate:
+    """Estimate the paired difference of two shares of true flags.
+
+    A bootstrap cannot imagine a loss that it has not seen, so with no row lost it would rule out any. It is widened to
+    Bonett and Price's interval, which adds one won and one lost row.
+    """
+    estimate, (first, second) = paired_difference(a, b, seed), complete_rows(a, b)
+    if estimate.low is None or estimate.high is None:
+        return estimate
+    size = estimate.n + 2
+    won, lost = ((int(rows.sum()) + 1) / size for rows in (first > second, first < second))
+    half = _Z * math.sqrt((won + lost - (won - lost) ** 2) / size)
+    low, high = min(estimate.low, won - lost - half), max(estimate.high, won - lost + half)
+    return replace(estimate, low=max(-1.0, low), high=min(1.0, high))
+
+
 def spearman(x: Sequence[float | None], y: Sequence[float | None], seed: int = 0) -> Estimate:
     """Estimate the rank correlation over the rows that have both. Undefined where a column is constant."""
     first, second = complete_rows(x, y)

@@ -6,7 +6,14 @@ from dataclasses import replace
 from reflectune.metrics.calibration import RiskPoint, calibration, paired_calibration, reliability, risk_coverage
 from reflectune.metrics.calibrator import Evidence
 from reflectune.metrics.derived import gap_closed, spearman_within
-from reflectune.metrics.intervals import Estimate, mean, mean_difference, paired_difference, proportion
+from reflectune.metrics.intervals import (
+    Estimate,
+    mean,
+    mean_difference,
+    paired_difference,
+    proportion,
+    proportion_difference,
+)
 from reflectune.questions.question import Question
 from reflectune.runs.results import Curves, Outcome
 from reflectune.settings.summaries import ScoreKind
@@ -56,7 +63,7 @@ def outcome_differences(
         )
     yield "total_variation", _negated(difference(lambda row: row.check.total_variation if row.check else None))
     yield "named_mass", difference(lambda row: row.check.named_mass if row.check else None)
-    yield "accuracy", difference(lambda row: row.correct)
+    yield "accuracy", proportion_difference([row.correct for row in ours], [row.correct for row in theirs], seed)
 
 
 def confidence_figures(columns: Columns, correct: Sequence[bool], seed: int) -> Iterator[Named]:
