@@ -14,9 +14,9 @@ questions:
 
 policy:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
-  dtype: bfloat16  # on a CPU without bfloat16 instructions, float32 is faster
 
 explain:
+  paraphrase_rounds: 1
   words_tokens: 48
   chain_tokens: 224
   answer_tokens: 20

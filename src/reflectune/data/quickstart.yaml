@@ -1,41 +1,45 @@
 # Every stage in a few minutes on a laptop. A run this small shows the mechanics and proves nothing.
+# It is sized for two slow cores: the shipped set has 120 questions.
 run_dir: runs/quickstart
 
 questions:
-  dev_share: 0.15
-  test_share: 0.15
+  limit: 72
+  dev_share: 0.22
+  test_share: 0.13
 
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 judge:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  max_clozes: 8
+  max_clozes: 4
 
 sample:
-  teacher: 10
-  conditioning: 8
-  held_out: 4
-  max_new_tokens: 20
+  teacher: 8
+  conditioning: 6
+  held_out: 3
+  max_new_tokens: 12
 
 summarize:
-  max_answers: 3
-  max_new_tokens: 48
-  baselines: [few_shot, repeated_greedy]
+  max_answers: 2
+  round_to: 5
+  max_new_tokens: 36
+  baselines: [repeated_greedy]
 
 sft:
   learning_rate: 1e-3
-  num_train_epochs: 3
-  per_device_train_batch_size: 8
+  num_train_epochs: 2
+  per_device_train_batch_size: 4
 
 pairs:
-  limit: 40
+  limit: 20
+  attempts: 1
   per_question: 1
 
 dpo:
   learning_rate: 5e-5
   num_train_epochs: 1
-  per_device_train_batch_size: 8
+  per_device_train_batch_size: 4
 
 sweep:
   snapshots: false
