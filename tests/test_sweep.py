@@ -214,6 +214,14 @@ def test_answers_without_a_verdict_are_counted_above_the_tables(place, swept):
     assert any("no verdict on 8 answers of base" in warning for warning in latest(place)[0].warnings)
 
 
+def test_a_model_that_grades_is_named_above_the_tables(place, swept, monkeypatch):
+    monkeypatch.setattr("reflectune.metrics.grading.words", lambda _: ["yes"])  # a random model writes no verdict
+    sets = json.dumps([{"source": str(place / "b.jsonl"), "use": "eval", "grader": "model"}])
+    assert sweep(place, "--questions.sets", sets, "--sweep.columns", "[accuracy]") is None
+    assert any("graded 8 questions" in warning for warning in latest(place)[0].warnings)
+    assert not any("small grader" in warning for warning in swept[0].warnings)
+
+
 def test_a_one_off_sweep_changes_neither_the_recipe_nor_what_ask_uses(tmp_path_factory):
     run = swept_run(tmp_path_factory)
     recipe, saved = load_recipe(run), run / "adapters/main/sft/final/calibration.json"

@@ -8,6 +8,7 @@ from reflectune.eval.sweep.checkpoints import Found, series_and_step
 from reflectune.eval.sweep.measure import RIVAL_CONTROLS, Measurements
 from reflectune.eval.sweep.verdict import cautions, verdict
 from reflectune.metrics.calibrator import Calibrator, fit_calibrator
+from reflectune.metrics.grading import grader_name
 from reflectune.metrics.intervals import Estimate, mean
 from reflectune.questions.question import Question
 from reflectune.runs.checkpoints import Checkpoint
@@ -54,7 +55,7 @@ def build_results(run: Run, found: Found, measured: Measurements) -> Results:
             own = results.calibrators[system] if name == overall else _fit(run, measured, system, questions)
             calibrator = own if own.platt else results.calibrators[system]
             _add_confidences(results, measured, name, system, questions, calibrator, recipe.seed)
-    results.warnings = [*cautions(results), *found.warnings, *_ungraded(measured)]
+    results.warnings = [*cautions(results), *found.warnings, *_ungraded(measured), *_graded_by_model(run, measured)]
     for checkpoint in found.checkpoints:
         usage = checkpoint.usage
         asked_otherwise = usage and (usage.answer, usage.thinking) != (run.answer_prompt, recipe.policy.thinking)
@@ -76,6 +77,18 @@ def _ungraded(measured: Measurements) -> list[str]:
         for system, count in counts.items()
         if count
     ]
+
+
+def _graded_by_model(run: Run, measured: Measurements) -> list[str]:
+    count = sum(
+        grader_name(question) == "model" and outcome.correct is not None
+        for question, outcome in measured.outcomes["base"].items()
+    )
+    caution = (
+        f"{(run.recipe.grader or run.recipe.judge).model} graded {count} questions, and a small grader accepts wrong "
+        "answers: read some verdicts in questions.jsonl before you trust accuracy and calibration."
+    )
+    return [caution] if count else []
 
 
 def _add_outcomes(results: Results, measured: Measurements, name: str, members: list[Question], seed: int) -> None:
