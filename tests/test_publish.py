@@ -94,7 +94,7 @@ def test_no_local_path_or_token_is_exported(run, hub, tmp_path_factory, options)
     assert cli("sweep", run, "main/dpo", outside, "--sweep.columns", "[selfreflect]") is None
     for checkpoint in ("main/dpo", outside):
         folder = exported(run, "--checkpoint", checkpoint, *options)
-        assert "theirs does not say what it was trained on" in card_of(folder)
+        assert "theirs does not list all its training data" in card_of(folder)
         assert ("trained with reflectune" in card_of(folder)) == (checkpoint == "main/dpo")
         for name, content in files_of(folder).items():
             for private in (str(tmp_path_factory.getbasetemp()), "swept/", "my-secret-project", TOKEN):

@@ -86,3 +86,19 @@ def test_help_and_recipe_errors_import_no_heavy_library(words):
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"torch", "transformers", "trl", "datasets", "scipy", "sklearn", "pandas"}
+
+
+def test_a_recipe_extends_another_key_by_key_and_has_its_own_run_folder_unless_one_is_named(tmp_path):
+    (tmp_path / "arms").mkdir()
+    (tmp_path / "first.yaml").write_text("seed: 3\nstages: [sample, sweep]\njudge: {max_clozes: 4, temperature: 2}\n")
+    (tmp_path / "arms" / "arm.yaml").write_text("extends: ../first.yaml\nstages: [sft]\njudge: {max_clozes: 9}\n")
+    recipe = load_recipe(tmp_path / "arms" / "arm.yaml")
+    assert (recipe.seed, recipe.stages, recipe.judge.max_clozes, recipe.judge.temperature) == (3, ("sft",), 9, 2)
+    assert recipe.run_dir == "runs/arm"
+
+
+@pytest.mark.parametrize(("parent", "said"), [("arm.yaml", "itself"), ("gone.yaml", "gone.yaml"), ("[a, b]", "one")])
+def test_a_recipe_that_extends_no_other_is_refused(tmp_path, parent, said):
+    (tmp_path / "arm.yaml").write_text(f"extends: {parent}\n")
+    with pytest.raises(UserError, match=said):
+        load_recipe(tmp_path / "arm.yaml")

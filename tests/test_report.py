@@ -180,7 +180,7 @@ def test_undefined_figures_are_called_so(results, tmp_path):
     blank = {"value": None, "low": None, "high": None}
     figures = [one if one.metric == "coverage" else one.model_copy(update=blank) for one in results.figures]
     page = page_of(tmp_path, results, [], figures=figures).read_text(encoding="utf-8")
-    assert set(re.findall(r'class="value">(.*?)<', page)) == {"undefined"}
+    assert set(re.findall(r'class="value[^"]*">(.*?)<', page)) == {"undefined"}
 
 
 @pytest.mark.parametrize(

@@ -69,10 +69,26 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
     """Read a recipe file, a run folder's own recipe or the quickstart, and apply `section.key` overrides."""
     overrides = overrides or {}
     path = Path(config).expanduser() if config else QUICKSTART
-    values = stored_recipe(path, str(overrides.get("variant", "main"))) if is_run(path) else read_yaml(path)
-    values = {key: value for key, value in values.items() if value is not None}  # a heading with nothing under it
+    values = stored_recipe(path, str(overrides.get("variant", "main"))) if is_run(path) else _read_file(path)
     values.setdefault("run_dir", f"runs/{path.stem}")
     return validated(Recipe, with_overrides(values, overrides))
+
+
+def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Read a recipe file over the one that it `extends`."""
+    if path.resolve() in extended_by:
+        raise UserError(f"{path} extends itself, directly or through other recipes; remove one extends.")
+    values = {key: value for key, value in read_yaml(path).items() if value is not None}  # an empty heading is None
+    if (parent := values.pop("extends", None)) is None:
+        return values
+    if not isinstance(parent, str):
+        raise UserError(f"In {path}, extends must name one recipe file.")
+    return _merged(_read_file(path.parent / Path(parent).expanduser(), (*extended_by, path.resolve())), values)
+
+
+def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    sections = (key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict))
+    return {**under, **over} | {key: _merged(under[key], over[key]) for key in sections}
 
 
 def with_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,15 +2,20 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reflectune.errors import UserError
+from reflectune.questions.question import Question
 from reflectune.runs.processes import main_first
-from reflectune.runs.records import SftRow, key_of
+from reflectune.runs.records import SftRow, Summaries, key_of
 from reflectune.runs.run import Run
+from reflectune.runs.store import Table
 from reflectune.steps.rows import RowWriter
 from reflectune.steps.summaries import write_baselines, write_one_pass, write_sample_summaries, write_tallies
 from reflectune.steps.workbench import Workbench
+from reflectune.summaries import strategies
+from reflectune.summaries.shares import Share, write_summary
 
 log = logging.getLogger(__name__)
 _STRONGER = "name a stronger summarize.summarizer.model, or set summarize.teacher to tally"
@@ -51,13 +56,34 @@ def _write_targets(run: Run, bench: Workbench) -> dict[str, Any]:
     data = run.sft_data()
     with main_first() as main:
         if main and not data.path.exists():
-            rows = RowWriter(run)
+            rows, sound = RowWriter(run), [question for question in train if not problems[question.key]]
             data.write_whole(
-                SftRow(
-                    **rows.prompt_fields(question), completion=rows.reply(targets[key_of(question)].summaries[0].text)
-                )
-                for question in train
-                if not problems[question.key]
+                SftRow(**rows.prompt_fields(question), completion=rows.reply(text))
+                for question, text in zip(sound, _target_texts(run, bench, targets, sound), strict=True)
             )
     log.info("%d %s targets in %s; left out: %s.", len(train) - left_out.total(), teacher, data.path, reasons)
     return {"targets": len(train) - left_out.total(), "left_out": dict(left_out)}
+
+
+def _target_texts(
+    run: Run, bench: Workbench, targets: Table[Summaries], questions: Sequence[Question]
+) -> Iterator[str]:
+    """Yield the teacher's summaries in the form that the recipe trains on. The teacher of a sweep stays as it is."""
+    options, greedy, teacher = run.recipe.summarize, run.samples("greedy"), run.samples("teacher")
+
+    def shares_of(question: Question) -> list[Share]:
+        key = key_of(question)
+        if not options.greedy_first:
+            return targets[key].summaries[0].stated or []
+        samples, first = teacher[key].completions, greedy[key].answers[0]
+        return strategies.tally(question, samples, bench.grouper, options.max_answers, options.round_to, first)
+
+    lenders = strategies.lenders(questions) if options.shuffle_shares else {}
+    for question in questions:
+        if options.shuffle_shares:
+            lent = strategies.with_shares_of(shares_of(question), shares_of(lenders[question]))
+            yield write_summary(lent, options.style)
+        elif options.greedy_first:
+            yield write_summary(shares_of(question), options.style)
+        else:
+            yield targets[key_of(question)].summaries[0].text

@@ -32,6 +32,7 @@ class Usage(BaseModel):
     summary: SummaryPrompt
     step: int | None = None
     unknown_start: bool = False  # it began as an adapter that does not say what it was trained on
+    shuffled: bool = False  # it was trained on other questions' shares, as a control
 
 
 def read_usage(folder: Path) -> Usage | None:
@@ -67,6 +68,11 @@ class Checkpoint:
     def usage(self) -> Usage | None:
         """Its usage file, if it has one."""
         return read_usage(self.folder) if self.folder else None
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it is a shuffled control, which is a rival of the best checkpoint and never a candidate."""
+        return bool(self.usage and self.usage.shuffled)
 
     @property
     def has_unknown_past(self) -> bool:

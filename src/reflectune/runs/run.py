@@ -137,6 +137,7 @@ class Run:
             SftRow,
             "summarize",
             teacher=teacher,
+            form=self.recipe.summarize.model_dump(include={"greedy_first", "shuffle_shares"}),
             targets=self.sample_based(teacher).settings,
             summarize={**self.summary_prompt.model_dump(), "wording": prompts.SUMMARY_WORDING},
             questions=_digest_of(self.questions.train),

@@ -1,8 +1,8 @@
 """Settings for drawing answers, summarizing them and pairing summaries."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from reflectune.settings.base import Settings
 from reflectune.settings.models import WriterSettings
@@ -46,8 +46,16 @@ class SummarizeSettings(SummaryPrompt):
     grouping: Literal["auto", "rule", "entailment"] = "auto"
     max_answers: int = Field(5, ge=1)
     round_to: Literal[1, 2, 5, 10] = 1
+    greedy_first: bool = False  # an SFT target opens with the greedy answer, where a teacher sample holds it
+    shuffle_shares: bool = False  # the shuffled control: SFT targets get another question's shares
     baselines: tuple[Baseline, ...] = ("cot", "few_shot", "sample_and_summarize", "concatenate", "repeated_greedy")
     batch_size: int = Field(32, ge=1)
+
+    @model_validator(mode="after")
+    def _forms_need_a_tally(self) -> Self:
+        if (self.greedy_first or self.shuffle_shares) and self.teacher != "tally":
+            raise ValueError("greedy_first and shuffle_shares rewrite a tally; set teacher: tally")
+        return self
 
 
 class PairsSettings(Settings):

@@ -3,7 +3,6 @@
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 
 from reflectune.hashing import seed_of
 from reflectune.models.generation import Completion, Request
@@ -132,12 +131,7 @@ def _write_controls(run: Run, target: Checkpoint, questions: Sequence[Question])
     hedges = {name: max(1, round(statistics.mean(percents))) for name, percents in tops.items()}
     overall = max(1, round(statistics.mean([top for percents in tops.values() for top in percents] or [100])))
 
-    # Each borrows from the next question of its set and split, in an order that has nothing to do with meaning.
-    lenders: dict[Question, Question] = {}
-    in_order = sorted(questions, key=lambda question: (question.set, question.split, question.key))
-    for _, group in groupby(in_order, key=lambda question: (question.set, question.split)):
-        ring = list(group)
-        lenders |= dict(zip(ring, ring[1:] + ring[:1], strict=True))
+    lenders = strategies.lenders(questions)
     keys = {one: key_of(one, hedges.get(one.set, overall), lenders[one].key) for one in questions}
 
     def controls(question: Question) -> Summaries:

@@ -4,7 +4,8 @@ A sample-based summary is given the teacher samples and nothing else, so it cann
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Literal
 
 from reflectune.models.generation import Completion
@@ -17,14 +18,24 @@ Problem = Literal["too_long", "cut_off", "empty", "unreadable", "invented"]
 
 
 def tally(
-    question: Question, teacher: Sequence[Completion], grouper: Grouper, most: int, round_to: int = 1
+    question: Question,
+    teacher: Sequence[Completion],
+    grouper: Grouper,
+    most: int,
+    round_to: int = 1,
+    first: str | None = None,
 ) -> list[Share]:
-    """Name the commonest groups by their commonest wording. Cut-off and empty samples count, but are never named."""
+    """Name the commonest groups by their commonest wording, after that of `first` if the samples hold it.
+
+    Cut-off and empty samples count, but are never named.
+    """
     whole = [name_of(sample.text) for sample in teacher if sample.finish == "stop" and sample.text]
+    labels = grouper.labels(question, [*whole, name_of(first)] if first else whole)
+    leading = labels.pop() if first else None
     groups: dict[str, Counter[str]] = {}
-    for label, wording in zip(grouper.labels(question, whole), whole, strict=True):
+    for label, wording in zip(labels, whole, strict=True):
         groups.setdefault(label, Counter())[wording] += 1
-    largest = sorted(groups.values(), key=lambda group: -group.total())[:most]
+    largest = [groups[label] for label in sorted(groups, key=lambda one: (one != leading, -groups[one].total()))[:most]]
     exact = [100 * group.total() / len(teacher) for group in largest]
     rounded = [round_to * int(percent / round_to + 0.5) for percent in exact]
     while sum(rounded) > 100:
@@ -57,6 +68,21 @@ def borrowed(greedy: str, other: Sequence[Share]) -> list[Share]:
     name = name_of(greedy)
     top = sum(share.percent for index, share in enumerate(other) if index == 0 or share.answer == name)
     return [Share(name, top or 100), *(share for share in other[1:] if share.answer != name)]
+
+
+def with_shares_of(own: Sequence[Share], other: Sequence[Share]) -> list[Share]:
+    """Give a question's answers another question's shares, for as many answers as both name."""
+    return [Share(mine.answer, theirs.percent) for mine, theirs in zip(own, other, strict=False)]
+
+
+def lenders(questions: Iterable[Question]) -> dict[Question, Question]:
+    """Map each question to the next of its set and split, in an order that has nothing to do with meaning."""
+    following: dict[Question, Question] = {}
+    in_order = sorted(questions, key=lambda question: (question.set, question.split, question.key))
+    for _, group in groupby(in_order, key=lambda question: (question.set, question.split)):
+        ring = list(group)
+        following |= dict(zip(ring, ring[1:] + ring[:1], strict=True))
+    return following
 
 
 def dropped(shares: Sequence[Share]) -> list[Share] | None:

@@ -45,7 +45,7 @@ class Measurements:
         if "selfreflect" in settings.columns:
             self._selfreflect()
         beaten = self.ranking()[settings.finalists :] if settings.finalists else []
-        finalists = [checkpoint for checkpoint in self.checkpoints if checkpoint.name not in beaten]
+        finalists = [one for one in self.checkpoints if one.name not in beaten and not one.is_control]
         if {"accuracy", "confidence"} & set(settings.columns):
             self._answers(finalists)
         if "explanations" in settings.columns:
@@ -64,13 +64,18 @@ class Measurements:
         """The test split, unless the sweep has none."""
         return "test" if any(question.split == "test" for question in self.questions) else "dev"
 
+    @property
+    def candidates(self) -> list[Checkpoint]:
+        """The checkpoints that can be called best: all but the base and shuffled controls."""
+        return [checkpoint for checkpoint in self.checkpoints[1:] if not checkpoint.is_control]
+
     def ranking(self) -> list[str]:
         """Order the trained checkpoints by their gain over greedy on the development split alone, the best first.
 
         The gain and not the score decides: against its own samples, a model that has collapsed scores perfectly.
         """
         kind, gains = self._run.recipe.score_kinds[0], {}
-        for checkpoint in self.checkpoints[1:]:
+        for checkpoint in self.candidates:
             on_dev = (
                 one.gain.get(kind)
                 for question, one in self.outcomes[checkpoint.name].items()

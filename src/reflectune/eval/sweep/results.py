@@ -22,7 +22,7 @@ _CONTROLS = ("hedged_greedy", "borrowed", "repeated_greedy", "no_answer", "conca
 def build_results(run: Run, found: Found, measured: Measurements) -> Results:
     """Compute every figure. This also writes each question's calibrated confidences into its outcomes."""
     recipe, ranking = run.recipe, measured.ranking()
-    trained = [checkpoint.name for checkpoint in found.checkpoints[1:]]
+    trained = [checkpoint.name for checkpoint in measured.candidates]
     best, runner_up, *_ = [*(ranking or (trained if len(trained) == 1 else [])), None, None]
     sets: dict[str, list[Question]] = {}
     for question in measured.questions:
@@ -101,8 +101,9 @@ def _add_outcomes(results: Results, measured: Measurements, name: str, members: 
     system = results.best or "base"
     # A checkpoint that is scored on its own samples meets the controls made of those, never the base model's.
     controls = measured.own_controls.get(system, measured.outcomes)
-    for rival in ("greedy", "base", results.runner_up, *RIVAL_CONTROLS, "few_shot"):
-        rivals = measured.outcomes if rival in ("base", results.runner_up) else controls
+    models = ("base", results.runner_up, *(one.name for one in measured.checkpoints if one.is_control))
+    for rival in ("greedy", *models, *RIVAL_CONTROLS, "few_shot"):
+        rivals = measured.outcomes if rival in models else controls
         if rival is None or rival == system or rival not in rivals:
             continue
         ours, theirs = ([side[one] for one in members] for side in (measured.outcomes[system], rivals[rival]))
@@ -169,6 +170,8 @@ def _systems(run: Run, measured: Measurements) -> list[System]:
         series, step = series_and_step(checkpoint)
         shown = str(folder.relative_to(root) if folder.is_relative_to(root) else folder)
         identity = run.identity(checkpoint)
+        if checkpoint.is_control:
+            return System(name=checkpoint.name, kind="control", folder=shown, identity=identity)
         return System(
             name=checkpoint.name, kind="checkpoint", series=series, step=step, folder=shown, identity=identity
         )

@@ -29,6 +29,9 @@ def verdict(results: Results) -> str:
     )
     if gain.verdict == "better" and against["borrowed"].verdict != "better":
         return f"{sentence}, but it does not beat another question's alternatives, so this may be style alone."
+    shuffled = (against.get(one.name) for one in results.systems if one.kind == "control" and one.folder)
+    if gain.verdict == "better" and any(one is None or one.verdict != "better" for one in shuffled):
+        return f"{sentence}, but it is not shown to beat the shuffled control, so its shares may be style alone."
     layout = against.get("repeated_greedy")
     if gain.verdict == "better" and results.kinds[0] == "as_written" and (layout is None or layout.verdict != "better"):
         return f"{sentence}, but it is not shown to beat that answer repeated in a list, so this may be layout alone."
