@@ -26,10 +26,13 @@ sample:
 
 summarize:
   max_answers: 4
-  round_to: 10
+  greedy_first: true
   max_new_tokens: 64
   baselines: []
   batch_size: 128
+
+lora:
+  target_modules: '.*layers\.(1[6-9]|[23]\d)\..*_proj'  # the upper half, where the backward pass can stop
 
 sft:
   learning_rate: 1e-3
@@ -39,7 +42,7 @@ sft:
   warmup_steps: 5
 
 pairs:
-  limit: 200
+  limit: 120
   attempts: 1
   per_question: 1
 

@@ -27,8 +27,15 @@ def test_a_tally_opens_with_the_greedy_answer_only_where_a_sample_holds_it():
     def tally(first):
         return strategies.tally(Question("Where?"), samples, Grouper(), 2, first=first)
 
-    assert tally("rome.") == [Share("Rome", 10), Share("Oslo", 60)]
-    assert tally("Riga") == tally("") == tally(None) == [Share("Oslo", 60), Share("Bern", 30)]
+    assert tally(None) == [Share("Oslo", 60), Share("Bern", 30)]
+    assert tally("rome.") == [Share("Rome", 10), Share("Oslo", 59)]  # one sample in ten stands alone: 6 - 0.1
+    assert tally("Riga") == tally("") == [Share("Oslo", 59), Share("Bern", 29)]
+
+
+def test_answers_that_were_all_drawn_once_get_the_least_share_beside_the_greedy_one():
+    samples = [Completion(f"Town {letter}", "stop") for letter in "bcdefghijk"]
+    shares = strategies.tally(Question("Where?"), samples, Grouper(), 3, first="Town k")
+    assert shares == [Share("Town k", 10), Share("Town b", 1), Share("Town c", 1)]
 
 
 def test_only_percentages_are_weighted():
