@@ -2,11 +2,12 @@ run_dir: runs/study-cpu
 
 questions:
   sets:
-    - {source: "${REFLECTUNE_DATA}/webquestions/trainmodel.json", name: webquestions, limit: 450}
-    - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.dev.subset.txt", name: triviaqa, limit: 450}
-    - {source: "${REFLECTUNE_DATA}/mmlu/test", name: mmlu, limit: 450}
+    - {source: "${REFLECTUNE_DATA}/webquestions/trainmodel.json", name: webquestions}
+    - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.dev.subset.txt", name: triviaqa}
+    - {source: "${REFLECTUNE_DATA}/mmlu/test", name: mmlu}
     - {source: "${REFLECTUNE_DATA}/nq_open/NQ-open.dev.jsonl", name: nq, use: test, limit: 60}
     - {source: "${REFLECTUNE_DATA}/arc_easy/validation.arrow", name: arc, use: test, limit: 60}
+  limit: 450
   dev_share: 0.07
   test_share: 0.15
 

@@ -14,7 +14,7 @@ from tests.runs import cli
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("path", [QUICKSTART, *sorted(ROOT.glob("configs/*.yaml"))], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [QUICKSTART, *sorted(ROOT.glob("configs/**/*.yaml"))], ids=lambda path: path.stem)
 def test_every_shipped_recipe_parses_and_survives_being_stored(path):
     recipe = load_recipe(path)
     assert Recipe.model_validate(recipe.model_dump(mode="json")) == recipe

@@ -1,0 +1,19 @@
+# The SelfReflect paper's method, on fewer questions: the policy summarizes its samples in prose, and pairs are ranked
+# as written.
+extends: ../study-cpu.yaml
+variant: paper
+stages: [sample, summarize, sft, pairs, dpo]
+
+questions:
+  limit: 70
+
+summarize:
+  style: prose
+  teacher: sample_and_summarize
+  greedy_first: false
+
+sft:
+  share_weight: 1
+
+pairs:
+  limit: 80
