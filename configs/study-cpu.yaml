@@ -1,3 +1,8 @@
+# The study of docs/study.md. Its other arms are in study/.
+#
+#   REFLECTUNE_DATA=FOLDER reflectune run --config configs/study-cpu.yaml
+#
+# FOLDER holds the files below. The last two sets are never trained on.
 run_dir: runs/study-cpu
 
 questions:
@@ -27,13 +32,10 @@ sample:
 
 summarize:
   max_answers: 4
-  greedy_first: true
+  round_to: 10  # with finer shares, the adapter writes lists that add up to more than 100
   max_new_tokens: 64
   baselines: []
   batch_size: 128
-
-lora:
-  target_modules: '.*layers\.(1[6-9]|[23]\d)\..*_proj'  # the upper half, where the backward pass can stop
 
 sft:
   learning_rate: 1e-3
@@ -49,9 +51,11 @@ pairs:
 
 dpo:
   learning_rate: 5e-5
-  per_device_train_batch_size: 8
+  per_device_train_batch_size: 4
 
 sweep:
   snapshots: false
   columns: [selfreflect, accuracy]
+  finalists: 1
   batch_size: 64
+  copies: {headline.json: docs/results/study.json}

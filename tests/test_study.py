@@ -1,65 +1,16 @@
-"""What the study adds: the targets' forms, the weight of shares in the loss, and the shuffled control."""
+"""What the study adds: rounded targets, and the shuffled control."""
 
-import re
 import shutil
 
 import pytest
-import torch
 
-from reflectune.models.generation import Completion
-from reflectune.questions.question import Question
 from reflectune.recipe import load_recipe
-from reflectune.runs.records import key_of
 from reflectune.runs.results import last_sweep, read_results
 from reflectune.runs.run import Run
-from reflectune.summaries import strategies
-from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.shares import Share, read_shares
-from reflectune.train.share_weights import ShareWeights
-from tests.launching import history
-from tests.runs import brief_recipe, cli, terse_model, tiny_recipe
-from tests.test_training import log_probabilities
-
-
-def test_a_tally_opens_with_the_greedy_answer_only_where_a_sample_holds_it():
-    samples = [Completion(text, "stop") for text in ["Oslo"] * 6 + ["Bern"] * 3 + ["Rome"]]
-
-    def tally(first):
-        return strategies.tally(Question("Where?"), samples, Grouper(), 2, first=first)
-
-    assert tally(None) == [Share("Oslo", 60), Share("Bern", 30)]
-    assert tally("rome.") == [Share("Rome", 10), Share("Oslo", 59)]  # one sample in ten stands alone: 6 - 0.1
-    assert tally("Riga") == tally("") == [Share("Oslo", 59), Share("Bern", 29)]
-
-
-def test_answers_that_were_all_drawn_once_get_the_least_share_beside_the_greedy_one():
-    samples = [Completion(f"Town {letter}", "stop") for letter in "bcdefghijk"]
-    shares = strategies.tally(Question("Where?"), samples, Grouper(), 3, first="Town k")
-    assert shares == [Share("Town k", 10), Share("Town b", 1), Share("Town c", 1)]
-
-
-def test_only_percentages_are_weighted():
-    chat = terse_model().chat
-    tokens = chat.tokenize("1989 (100%), or 5 % (5%).")
-    weights = ShareWeights(chat.tokenizer, 4)(torch.tensor([tokens]))[0].tolist()
-    assert set(weights) == {1, 4}
-    assert (
-        chat.tokenizer.decode([token for token, weight in zip(tokens, weights, strict=True) if weight == 4]) == "100%5%"
-    )
-
-
-def test_the_weighted_loss_is_the_hand_computed_one_across_accumulation(tmp_path):
-    sft = {"share_weight": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
-    recipe = tiny_recipe(tmp_path, count=12, sft=sft)
-    assert cli("run", "--config", recipe, "--stages", "[sample,summarize,sft]") is None
-    run = Run(load_recipe(recipe))
-    rows, tokenize = list(run.sft_data()), terse_model().chat.tokenize
-    weighted = count = 0
-    for row, logs in zip(rows, log_probabilities(rows, "completion"), strict=True):
-        parts = re.split(r"(\d+%)", row.completion[0]["content"] + "<|im_end|>")
-        weights = [3 if index % 2 else 1 for index, part in enumerate(parts) for _ in tokenize(part)]
-        weighted, count = weighted - (logs * torch.tensor(weights)).sum().item(), count + len(weights)
-    assert history(run.folder, "sft")[0] == pytest.approx(weighted / count, abs=1e-4)
+from reflectune.steps.summaries import write_baselines
+from reflectune.steps.workbench import Workbench
+from reflectune.summaries.shares import read_shares
+from tests.runs import brief_recipe, cli
 
 
 @pytest.fixture(scope="module")
@@ -88,16 +39,16 @@ def test_the_shuffled_control_keeps_each_questions_answers_and_takes_anothers_sh
 
 
 @pytest.mark.slow
-def test_greedy_first_changes_the_targets_and_not_the_teacher(recipe):
-    assert cli("summarize", "--config", recipe, "--variant", "first", "--summarize.greedy_first", "true") is None
-    run, changed = Run(load_recipe(recipe)), Run(load_recipe(recipe, {"summarize.greedy_first": True}))
-    assert changed.sample_based("tally").path == run.sample_based("tally").path
-    written = targets(recipe, greedy_first=True)
-    assert written != targets(recipe)
-    for key in map(key_of, run.questions.train):
-        greedy, teacher = run.samples("greedy")[key].answers[0], run.samples("teacher")[key].answers
-        if greedy and greedy in teacher:
-            assert written[key][0].answer == greedy
+def test_rounding_changes_the_targets_and_never_the_teacher_or_the_controls(recipe):
+    written = {}
+    for step in (1, 10):
+        assert cli("summarize", "--config", recipe, "--variant", f"by-{step}", "--summarize.round_to", step) is None
+        run = Run(load_recipe(recipe, {"summarize.round_to": step}))
+        percents = {share.percent for shares in targets(recipe, round_to=step).values() for share in shares}
+        assert all(percent % 10 == 0 for percent in percents) == (step == 10)
+        written[step] = write_baselines(run, Workbench(run.recipe.nli), run.base, run.evaluation_questions)
+    assert written[1] == written[10]
+    assert any(share.percent % 10 for tally, *_ in written[10].values() for share in tally.stated or [])
 
 
 @pytest.mark.slow

@@ -10,10 +10,6 @@ questions:
 summarize:
   style: prose
   teacher: sample_and_summarize
-  greedy_first: false
-
-sft:
-  share_weight: 1
 
 pairs:
   limit: 80

@@ -31,7 +31,7 @@ def pairs(run: Run) -> dict[str, Any]:
     if not questions:
         raise UserError("The recipe has no training questions; add some, or lower questions.test_share.")
     scores = Scores(run, run.base, [recipe.rank_by])
-    inputs: list[Table[Any]] = [*map(run.samples, ALL_SETS), run.sample_based(recipe.summarize.teacher)]
+    inputs: list[Table[Any]] = [*map(run.samples, ALL_SETS), run.sample_based(recipe.summarize.teacher, rounded=True)]
     for table in inputs:
         table.require(map(key_of, questions))
     bench = Workbench(recipe.nli, recipe.summarize.grouping)
@@ -82,7 +82,7 @@ def choose_pairs(candidates: Sequence[Candidate], settings: PairsSettings) -> li
 
 def _write_candidates(run: Run, bench: Workbench, questions: Sequence[Question]) -> Table[Summaries]:
     recipe, count = run.recipe, run.recipe.pairs.attempts
-    teachers, tallies = run.sample_based(recipe.summarize.teacher), run.sample_based("tally")
+    teachers, tallies = (run.sample_based(name, rounded=True) for name in (recipe.summarize.teacher, "tally"))
     greedy, samples = run.samples("greedy"), run.samples("teacher")
     attempts = write_one_pass(run, bench, run.start_of("dpo"), questions, attempts=count) if count else None
     position = {question.key: index for index, question in enumerate(questions)}

@@ -15,7 +15,7 @@ from reflectune.steps.rows import RowWriter
 from reflectune.steps.summaries import write_baselines, write_one_pass, write_sample_summaries, write_tallies
 from reflectune.steps.workbench import Workbench
 from reflectune.summaries import strategies
-from reflectune.summaries.shares import Share, write_summary
+from reflectune.summaries.shares import write_summary
 
 log = logging.getLogger(__name__)
 _STRONGER = "name a stronger summarize.summarizer.model, or set summarize.teacher to tally"
@@ -43,7 +43,8 @@ def summarize(run: Run) -> dict[str, Any]:
 
 def _write_targets(run: Run, bench: Workbench) -> dict[str, Any]:
     teacher, train = run.recipe.summarize.teacher, run.questions.train
-    targets = write_tallies(run, bench, run.base, train)  # `pairs` and the controls need these under either teacher
+    write_tallies(run, bench, run.base, train)  # for `hedged_greedy`
+    targets = write_tallies(run, bench, run.base, train, rounded=True)  # `pairs` needs these under either teacher
     if teacher == "sample_and_summarize":
         targets = write_sample_summaries(run, bench, run.base, train)
     problems = {question.key: targets[key_of(question)].summaries[0].problem for question in train}
@@ -59,31 +60,20 @@ def _write_targets(run: Run, bench: Workbench) -> dict[str, Any]:
             rows, sound = RowWriter(run), [question for question in train if not problems[question.key]]
             data.write_whole(
                 SftRow(**rows.prompt_fields(question), completion=rows.reply(text))
-                for question, text in zip(sound, _target_texts(run, bench, targets, sound), strict=True)
+                for question, text in zip(sound, _target_texts(run, targets, sound), strict=True)
             )
     log.info("%d %s targets in %s; left out: %s.", len(train) - left_out.total(), teacher, data.path, reasons)
     return {"targets": len(train) - left_out.total(), "left_out": dict(left_out)}
 
 
-def _target_texts(
-    run: Run, bench: Workbench, targets: Table[Summaries], questions: Sequence[Question]
-) -> Iterator[str]:
-    """Yield the teacher's summaries in the form that the recipe trains on. The teacher of a sweep stays as it is."""
-    options, greedy, teacher = run.recipe.summarize, run.samples("greedy"), run.samples("teacher")
-
-    def shares_of(question: Question) -> list[Share]:
-        key = key_of(question)
-        if not options.greedy_first:
-            return targets[key].summaries[0].stated or []
-        samples, first = teacher[key].completions, greedy[key].answers[0]
-        return strategies.tally(question, samples, bench.grouper, options.max_answers, options.round_to, first)
-
+def _target_texts(run: Run, targets: Table[Summaries], questions: Sequence[Question]) -> Iterator[str]:
+    """Yield the teacher's summaries or, for the shuffled control, each with another question's shares."""
+    options = run.recipe.summarize
     lenders = strategies.lenders(questions) if options.shuffle_shares else {}
     for question in questions:
+        own = targets[key_of(question)].summaries[0]
         if options.shuffle_shares:
-            lent = strategies.with_shares_of(shares_of(question), shares_of(lenders[question]))
-            yield write_summary(lent, options.style)
-        elif options.greedy_first:
-            yield write_summary(shares_of(question), options.style)
+            other = targets[key_of(lenders[question])].summaries[0]
+            yield write_summary(strategies.with_shares_of(own.stated or [], other.stated or []), options.style)
         else:
-            yield targets[key_of(question)].summaries[0].text
+            yield own.text

@@ -85,12 +85,15 @@ class Run:
         uses_nli = mode == "entailment" or (mode == "auto" and long_answers)
         return {"mode": mode, "nli": self.describe(self.recipe.nli) if uses_nli else None}
 
-    def sample_based(self, name: str, checkpoint: Checkpoint | None = None) -> Table[Summaries]:
-        """The `tally` or `sample_and_summarize` summaries of a checkpoint's teacher samples."""
+    def sample_based(self, name: str, checkpoint: Checkpoint | None = None, rounded: bool = False) -> Table[Summaries]:
+        """The `tally` or `sample_and_summarize` summaries of a checkpoint's teacher samples.
+
+        Only training reads a `rounded` tally: as a sweep's teacher it would be weaker, and flatter the gap closed.
+        """
         options = self.recipe.summarize
         summarize = options.model_dump(include={"style", "max_answers"}) | {"grouping": self.grouping}
         if name == "tally":
-            summarize["round_to"] = options.round_to
+            summarize["round_to"] = options.round_to if rounded else 1
         else:
             summarize["summarizer"] = self.describe(options.summarizer or self.recipe.policy)
             summarize |= {"max_new_tokens": options.max_new_tokens, "wording": prompts.SUMMARY_WORDING}
@@ -137,8 +140,8 @@ class Run:
             SftRow,
             "summarize",
             teacher=teacher,
-            form=self.recipe.summarize.model_dump(include={"greedy_first", "shuffle_shares"}),
-            targets=self.sample_based(teacher).settings,
+            shuffle_shares=self.recipe.summarize.shuffle_shares,
+            targets=self.sample_based(teacher, rounded=True).settings,
             summarize={**self.summary_prompt.model_dump(), "wording": prompts.SUMMARY_WORDING},
             questions=_digest_of(self.questions.train),
         )

@@ -45,16 +45,15 @@ class SummarizeSettings(SummaryPrompt):
     summarizer: WriterSettings | None = None  # None: the policy
     grouping: Literal["auto", "rule", "entailment"] = "auto"
     max_answers: int = Field(5, ge=1)
-    round_to: Literal[1, 2, 5, 10] = 1
-    greedy_first: bool = False  # an SFT target opens with the greedy answer, where a teacher sample holds it
+    round_to: Literal[1, 2, 5, 10] = 1  # in training alone
     shuffle_shares: bool = False  # the shuffled control: SFT targets get another question's shares
     baselines: tuple[Baseline, ...] = ("cot", "few_shot", "sample_and_summarize", "concatenate", "repeated_greedy")
     batch_size: int = Field(32, ge=1)
 
     @model_validator(mode="after")
-    def _forms_need_a_tally(self) -> Self:
-        if (self.greedy_first or self.shuffle_shares) and self.teacher != "tally":
-            raise ValueError("greedy_first and shuffle_shares rewrite a tally; set teacher: tally")
+    def _shuffling_needs_a_tally(self) -> Self:
+        if self.shuffle_shares and self.teacher != "tally":
+            raise ValueError("shuffle_shares rewrites a tally; set teacher: tally")
         return self
 
 

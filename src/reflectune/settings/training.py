@@ -96,7 +96,6 @@ class SftSettings(TrainerSettings):
     learning_rate: float = Field(2e-4, gt=0)
     num_train_epochs: float = Field(2, gt=0)
     max_length: int | None = Field(None, ge=2)  # None: the model's window
-    share_weight: float = Field(1, gt=0)  # of a percentage's tokens in the loss
 
 
 class DpoSettings(TrainerSettings):

@@ -22,20 +22,23 @@ from reflectune.summaries.shares import Share, name_of, plain, write_summary
 _REASONING_TOKENS = 64  # what `cot` may spend before its summary
 
 
-def write_tallies(run: Run, bench: Workbench, target: Checkpoint, questions: Sequence[Question]) -> Table[Summaries]:
+def write_tallies(
+    run: Run, bench: Workbench, target: Checkpoint, questions: Sequence[Question], rounded: bool = False
+) -> Table[Summaries]:
     """Group the teacher samples and write out their shares."""
     options, teacher = run.recipe.summarize, run.samples("teacher", target)
+    step = options.round_to if rounded else 1
 
     def summarize(question: Question) -> Summaries:
         samples = teacher[key_of(question)].completions
-        shares = strategies.tally(question, samples, bench.grouper, options.max_answers, options.round_to)
+        shares = strategies.tally(question, samples, bench.grouper, options.max_answers, step)
         text = write_summary(shares, options.style)
         return _record(
             question, [Summary(name="tally", text=text, stated=shares or None, problem=None if shares else "empty")]
         )
 
     batch_size = options.batch_size if run.grouping["nli"] else 1024  # by rule, a question takes a millisecond
-    table = run.sample_based("tally", target)
+    table = run.sample_based("tally", target, rounded)
     return fill_table("tally", table, questions, lambda batch: map(summarize, batch), batch_size)
 
 

@@ -18,31 +18,15 @@ Problem = Literal["too_long", "cut_off", "empty", "unreadable", "invented"]
 
 
 def tally(
-    question: Question,
-    teacher: Sequence[Completion],
-    grouper: Grouper,
-    most: int,
-    round_to: int = 1,
-    first: str | None = None,
+    question: Question, teacher: Sequence[Completion], grouper: Grouper, most: int, round_to: int = 1
 ) -> list[Share]:
-    """Name the commonest groups by their commonest wording. Cut-off and empty samples count, but are never named.
-
-    With `first`, that answer leads if the samples hold it. The others are named because they happened to be drawn,
-    so their counts overstate them, and each loses the share of the samples that stand alone.
-    """
+    """Name the commonest groups by their commonest wording. Cut-off and empty samples count, but are never named."""
     whole = [name_of(sample.text) for sample in teacher if sample.finish == "stop" and sample.text]
-    labels = grouper.labels(question, [*whole, name_of(first)] if first else whole)
-    leading = labels.pop() if first else None
     groups: dict[str, Counter[str]] = {}
-    for label, wording in zip(labels, whole, strict=True):
+    for label, wording in zip(grouper.labels(question, whole), whole, strict=True):
         groups.setdefault(label, Counter())[wording] += 1
-    named = sorted(groups, key=lambda label: (label != leading, -groups[label].total()))[:most]
-    alone = sum(group.total() == 1 for group in groups.values())
-    discount = 0 if first is None else alone / len(teacher)
-    largest = [groups[label] for label in named]
-    exact = [100 * (groups[label].total() - discount * (label != leading)) / len(teacher) for label in named]
-    if first is not None:
-        exact = [max(round_to, percent) for percent in exact]
+    largest = sorted(groups.values(), key=lambda group: -group.total())[:most]
+    exact = [100 * group.total() / len(teacher) for group in largest]
     rounded = [round_to * int(percent / round_to + 0.5) for percent in exact]
     while sum(rounded) > 100:
         rounded[max(range(len(exact)), key=lambda index: (rounded[index] - exact[index], index))] -= round_to

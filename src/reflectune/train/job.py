@@ -54,7 +54,7 @@ class Job:
         dtype = resolve_dtype(recipe.policy.dtype)
         if dtype == torch.float16 and not on_gpu:
             raise UserError("Training in float16 needs a GPU; set policy.dtype to auto.")
-        given = self.settings.model_dump(exclude={"start", "length_cost", "share_weight"})
+        given = self.settings.model_dump(exclude={"start", "length_cost"})
         checkpointing = given.pop("gradient_checkpointing")
         defaults = {
             "activation_checkpointing": on_gpu if checkpointing is None else checkpointing,

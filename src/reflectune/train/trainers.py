@@ -14,7 +14,6 @@ from reflectune.errors import UserError
 from reflectune.runs.processes import main_first
 from reflectune.train.job import Job
 from reflectune.train.resume import mark_whole, writing
-from reflectune.train.share_weights import ShareWeights
 from reflectune.train.snapshots import keep_snapshot, save_adapter
 from reflectune.train.tokens import Encoded, Encoder
 
@@ -79,23 +78,6 @@ class SftTrainer(Ours, SFTTrainer):
 
     config_class = SFTConfig
     encode = Encoder.sft
-
-    def __init__(self, job: Job, trained_on: set[str], **options: Any) -> None:
-        super().__init__(job, trained_on, **options)
-        weight = job.run.recipe.sft.share_weight
-        self._weights = None if weight == 1 else ShareWeights(options["processing_class"], weight)
-
-    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **options: Any) -> Any:
-        """Scale each token's log-probability by its weight, and leave the sums across steps and processes to TRL."""
-        if (weights := self._weights) is None:
-            return super().compute_loss(model, inputs, *args, **options)
-
-        def weighted(**batch: Any) -> Any:
-            outputs = model(**batch)
-            outputs.log_probs = outputs.log_probs * weights(batch["input_ids"])[:, 1:]
-            return outputs
-
-        return super().compute_loss(weighted, inputs, *args, **options)
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
         return super()._prepare_dataset(dataset, *args, **options) if args[1].packing else dataset
