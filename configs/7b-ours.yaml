@@ -26,6 +26,7 @@ sample:
 summarize:
   style: shares
   teacher: tally
+  round_to: 10  # as in the study, whose adapters wrote finer shares that added up to more than 100
   batch_size: 256
 
 sft:

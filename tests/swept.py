@@ -28,7 +28,7 @@ def base_of(run):
 
 def in_float32(monkeypatch):
     """Make `dtype: auto` mean on every CPU what the run's recipe says."""
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
 
 
 @functools.cache

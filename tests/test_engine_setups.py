@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from reflectune.models.loading import LanguageModel, load_model
+from reflectune.models.loading import LanguageModel, load_model, resolve_dtype
 from reflectune.models.sampler import Sampler
 from reflectune.models.tree import head_logits, read_rows
 from reflectune.settings.models import ModelSettings
@@ -86,3 +86,19 @@ def test_a_text_decoder_inside_a_multimodal_model():
     config = Gemma3Config(text_config=text.model.config.to_dict(), vision_config=vision)
     lm = LanguageModel(Gemma3ForConditionalGeneration(config).eval(), text.chat)
     assert_exact(lm, Sampler(lm))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "dtype"),
+    [
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": True}, torch.bfloat16),
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": False}, torch.float32),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, torch.bfloat16),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": False}, torch.float32),
+        ({"architecture": "arm64"}, torch.float32),
+    ],
+)
+def test_auto_takes_bfloat16_only_on_cpus_that_are_faster_in_it(monkeypatch, cpu, dtype):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    assert resolve_dtype("auto") == dtype

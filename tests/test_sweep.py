@@ -131,6 +131,15 @@ def test_calibration_agrees_with_scikit_learn_and_is_fitted_on_development_quest
     assert exported["a"]["csl"]["auroc"] == results.figure(results.best, "auroc", "csl", "a").value
 
 
+def test_a_set_that_is_too_small_for_its_own_fit_is_named(swept):
+    results, records, _ = swept
+    named = {warning.split()[0] for warning in results.warnings if "base_rate come from all sets" in warning}
+    assert named == {"b"}
+    tested = next(record.outcomes["base"] for record in records if (record.set, record.split) == ("b", "test"))
+    dev = [record.outcomes["base"].correct for record in records if record.split == "dev"]
+    assert tested.confidence["base_rate"] == pytest.approx(fmean(dev))
+
+
 def test_the_csv_holds_every_figure(swept):
     results, _, folder = swept
     with (folder / "figures.csv").open(encoding="utf-8-sig", newline="") as file:

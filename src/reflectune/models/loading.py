@@ -39,15 +39,16 @@ def local_device() -> torch.device:
 
 
 def resolve_dtype(name: DType) -> torch.dtype:
-    """Turn `auto` into bfloat16 where the hardware has it; emulated, it is slower than float32."""
+    """Turn `auto` into bfloat16 where the hardware multiplies it faster than float32."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if torch.cuda.is_available():
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+        faster = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # Intel's AVX-512 has bfloat16 too, but at little over half the speed of its float32
+        cpu = torch.cpu.get_capabilities()
+        faster = cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "AMD" in cpu["cpu_name"])
+    return torch.bfloat16 if faster else torch.float32
 
 
 def from_pretrained(loader: Any, settings: ModelSettings, **options: Any) -> Any:

@@ -26,7 +26,7 @@ class ModelSettings(Settings):
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     revision: str | None = None
-    dtype: DType = "auto"  # bfloat16 where the device has it, else float32
+    dtype: DType = "auto"  # bfloat16 where the device is faster in it, else float32
     device_map: str | None = None
     load_in_4bit: bool = False
     trust_remote_code: bool = False

@@ -54,8 +54,13 @@ def build_results(run: Run, found: Found, measured: Measurements) -> Results:
             # Across sets one map serves all, or knowing the set would pass for knowing the answer.
             own = results.calibrators[system] if name == overall else _fit(run, measured, system, questions)
             calibrator = own if own.platt else results.calibrators[system]
+            if calibrator.platt and not own.platt:
+                results.warnings.append(
+                    f"{name} has too few development questions that {system} gets right and wrong for a fit of its "
+                    "own. Its calibrated rows and its base_rate come from all sets, so beating base_rate shows little."
+                )
             _add_confidences(results, measured, name, system, questions, calibrator, recipe.seed)
-    results.warnings = [*cautions(results), *found.warnings, *_ungraded(measured), *_graded_by_model(run, measured)]
+    results.warnings[:0] = [*cautions(results), *found.warnings, *_ungraded(measured), *_graded_by_model(run, measured)]
     for checkpoint in found.checkpoints:
         usage = checkpoint.usage
         asked_otherwise = usage and (usage.answer, usage.thinking) != (run.answer_prompt, recipe.policy.thinking)
