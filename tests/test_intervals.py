@@ -109,3 +109,11 @@ def test_the_interval_of_a_small_loss_of_accuracy_holds_the_truth():
     lost = np.random.default_rng(0).random((200, 30)) < 0.03
     estimates = [proportion_difference((~row).tolist(), [True] * 30) for row in lost]
     assert np.mean([estimate.low <= -0.03 <= estimate.high for estimate in estimates]) >= 0.95
+
+
+def test_a_correlation_that_rests_on_two_rows_has_no_interval():
+    """The resamples that hold one of the two all agree in sign, and the others are undefined."""
+    rising = list(range(40))
+    assert spearman([0] * 38 + [1] * 2, rising).value > 0
+    assert spearman([0] * 38 + [1] * 2, rising).low is None
+    assert spearman([0] * 32 + [1] * 8, rising).low > 0

@@ -36,7 +36,8 @@ def weighted_bootstrap(
     """Estimate a statistic that maps weights [resamples, n] to values [resamples], nan where undefined.
 
     Resamples that all agree, as under a perfect ranking, say nothing of the spread and give no interval, unless the
-    caller knows the figure to be `constant`.
+    caller knows the figure to be `constant`. Nor is there one where the undefined resamples could fill a tail: the
+    figure then rests on about three rows or fewer, and the resamples that happen to hold them agree too well.
     """
     with np.errstate(divide="ignore", invalid="ignore"):
         value = float(statistic(np.ones((1, n)))[0]) if n else math.nan
@@ -50,7 +51,7 @@ def weighted_bootstrap(
         chunks = (_weights(n, seed, start, min(step, RESAMPLES - start)) for start in range(0, RESAMPLES, step))
         draws = np.concatenate([statistic(chunk.astype(float)) for chunk in chunks])
     draws = draws[np.isfinite(draws)]
-    if len(draws) < RESAMPLES / 2 or np.ptp(draws) <= 1e-12 * abs(value):
+    if len(draws) < 0.975 * RESAMPLES or np.ptp(draws) <= 1e-12 * abs(value):
         return Estimate(value, None, None, n)
     # Plain percentiles cover about 90% at 10 rows. Hesterberg's expansion widens them as Student's t widens the normal.
     tail = ndtr(math.sqrt(n / (n - 1)) * stdtrit(n - 1, 0.025))
