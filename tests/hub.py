@@ -123,7 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def stand_in_hub(monkeypatch, home):
     """Point this process and its children at a new stand-in, with an empty cache. Any other connection fails."""
-    hub, connect = Hub(), socket.create_connection
+    hub, connect, usual = Hub(), socket.create_connection, constants.ENDPOINT
 
     def only_the_stand_in(address, *arguments, **options):
         assert tuple(address) == hub.server_address, f"a connection to {address}"
@@ -137,8 +137,9 @@ def stand_in_hub(monkeypatch, home):
     patched |= {"HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}"}
     for name, value in (patched | {"HF_HUB_OFFLINE": False}).items():
         monkeypatch.setattr(constants, name, value)
-    # Libraries keep clients that read the endpoint when they were imported.
-    monkeypatch.setattr(hf_api.HfApi, "endpoint", property(lambda _: hub.url, lambda *_: None), raising=False)
+    # Libraries keep their clients: older ones must reach the stand-in, and new ones must work once it is gone.
+    endpoint = property(lambda _: hub.url, lambda client, _: vars(client).update(endpoint=usual))
+    monkeypatch.setattr(hf_api.HfApi, "endpoint", endpoint, raising=False)
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield hub

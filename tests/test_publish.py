@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import ModelCard
+from huggingface_hub import HfApi, ModelCard
 from markdown_it import MarkdownIt
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
@@ -37,6 +37,14 @@ def run(tmp_path_factory, monkeypatch):
 def hub(monkeypatch, tmp_path):
     with stand_in_hub(monkeypatch, tmp_path / "hf") as started:
         yield started
+
+
+def test_a_client_that_was_made_beside_the_stand_in_outlives_it(tmp_path):
+    usual = HfApi().endpoint
+    with pytest.MonkeyPatch.context() as patch, stand_in_hub(patch, tmp_path) as hub:
+        client = HfApi()
+        assert client.endpoint == hub.url
+    assert client.endpoint == usual
 
 
 def files_of(folder):
