@@ -12,8 +12,8 @@ questions:
     - {source: "${REFLECTUNE_DATA}/mmlu/test", name: mmlu}
     - {source: "${REFLECTUNE_DATA}/nq_open/NQ-open.dev.jsonl", name: nq, use: test, limit: 60}
     - {source: "${REFLECTUNE_DATA}/arc_easy/validation.arrow", name: arc, use: test, limit: 60}
-  limit: 450
-  dev_share: 0.07
+  limit: 420
+  dev_share: 0.04
   test_share: 0.15
 
 policy:
@@ -45,7 +45,7 @@ sft:
   warmup_steps: 5
 
 pairs:
-  limit: 120
+  limit: 80
   attempts: 1
   per_question: 1
 

@@ -5,11 +5,14 @@ variant: paper
 stages: [sample, summarize, sft, pairs, dpo]
 
 questions:
-  limit: 70
+  limit: 50
 
 summarize:
   style: prose
   teacher: sample_and_summarize
 
 pairs:
-  limit: 80
+  limit: 60
+
+sweep:
+  splits: [dev]  # the study's own sweep scores this arm, so spare the summarizer the test questions
