@@ -45,7 +45,7 @@ sft:
   warmup_steps: 5
 
 pairs:
-  limit: 80
+  limit: 64
   attempts: 1
   per_question: 1
 

@@ -5,14 +5,14 @@ variant: paper
 stages: [sample, summarize, sft, pairs, dpo]
 
 questions:
-  limit: 50
+  limit: 40
 
 summarize:
   style: prose
   teacher: sample_and_summarize
 
 pairs:
-  limit: 60
+  limit: 40
 
 sweep:
   splits: [dev]  # the study's own sweep scores this arm, so spare the summarizer the test questions
