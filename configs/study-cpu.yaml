@@ -4,6 +4,7 @@
 #
 # FOLDER holds the files below. The last two sets are never trained on.
 run_dir: runs/study-cpu
+stages: [sample, summarize, sft, sweep, report]
 
 questions:
   sets:
@@ -44,6 +45,7 @@ sft:
   train_sampling_strategy: group_by_length
   warmup_steps: 5
 
+# `pairs` and `dpo` serve the arms in study/.
 pairs:
   limit: 64
   attempts: 1
@@ -54,8 +56,8 @@ dpo:
   per_device_train_batch_size: 4
 
 sweep:
-  snapshots: false
+  checkpoints: [main/sft]
+  splits: [test]  # while you tune, pass --sweep.splits '[dev]'
   columns: [selfreflect, accuracy]
-  finalists: 1
   batch_size: 64
   copies: {headline.json: docs/results/study.json}

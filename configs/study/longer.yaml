@@ -2,6 +2,7 @@
 # It is meant for one GPU, and has not been run.
 extends: ../study-cpu.yaml
 run_dir: runs/study-longer
+stages: [sample, summarize, sft, pairs, dpo, sweep, report]
 
 questions:
   limit: 1800
@@ -21,4 +22,6 @@ pairs:
   attempts: 4
 
 sweep:
+  checkpoints: [main/sft, main/dpo]
+  splits: [dev, test]
   copies: {headline.json: runs/study-longer/headline.json}

@@ -15,4 +15,4 @@ pairs:
   limit: 40
 
 sweep:
-  splits: [dev]  # the study's own sweep scores this arm, so spare the summarizer the test questions
+  splits: [dev]  # docs/study.md scores this arm with the others, so spare the summarizer the test questions
