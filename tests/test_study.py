@@ -1,5 +1,6 @@
 """What the study adds: rounded targets, and the shuffled control."""
 
+import json
 import shutil
 
 import pytest
@@ -64,3 +65,16 @@ def test_a_shuffled_control_is_a_rival_and_never_the_best_even_under_another_nam
     shutil.copytree(folder / "adapters" / "shuffled" / "sft" / "final", tmp_path / "renamed")
     assert cli("sweep", tmp_path / "renamed", "--config", recipe) is None
     assert read_results(last_sweep(folder)).best is None
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_a_prose_adapter_among_shares_is_not_left_to_look_beaten(recipe, tmp_path):
+    folder, prose = Run(load_recipe(recipe)).folder, tmp_path / "prose"
+    shutil.copytree(folder / "adapters" / "main" / "sft" / "final", prose)
+    usage = json.loads((prose / "reflectune.json").read_text())
+    usage["summary"]["style"] = "prose"
+    (prose / "reflectune.json").write_text(json.dumps(usage))
+    assert cli("sweep", "main/sft", prose, "--config", recipe) is None
+    warned = [one.partition(" writes prose")[0] for one in read_results(last_sweep(folder)).warnings if "prose" in one]
+    assert warned == [str(prose)]

@@ -107,6 +107,11 @@ def _doubts(run: Run, checkpoint: Checkpoint) -> list[str]:
     doubts = []
     if checkpoint.has_unknown_past:
         doubts.append(f"{checkpoint.name} does not list all its training data, so it may have seen these questions.")
+    if run.recipe.summarize.style == "shares" and run.prompt_of(checkpoint).style == "prose":
+        doubts.append(
+            f"{checkpoint.name} writes prose, so its layout-neutral score and share checks are those of an unreadable "
+            "summary. Compare it by the as-written score alone."
+        )
     if checkpoint.adapter and not checkpoint.usage:
         base = read_json(checkpoint.adapter / "adapter_config.json").get("base_model_name_or_path")
         if base != run.recipe.policy.model:
