@@ -3,12 +3,11 @@
 from dataclasses import asdict
 from typing import Any, Literal
 
-from reflectune.eval.sweep import figures
+from reflectune.eval.sweep import figures, outcome_cautions
 from reflectune.eval.sweep.checkpoints import Found, series_and_step
 from reflectune.eval.sweep.measure import RIVAL_CONTROLS, Measurements
 from reflectune.eval.sweep.verdict import cautions, verdict
 from reflectune.metrics.calibrator import Calibrator, fit_calibrator
-from reflectune.metrics.grading import grader_name
 from reflectune.metrics.intervals import Estimate, mean
 from reflectune.questions.question import Question
 from reflectune.runs.checkpoints import Checkpoint
@@ -60,7 +59,7 @@ def build_results(run: Run, found: Found, measured: Measurements) -> Results:
                     "own. Its calibrated rows and its base_rate come from all sets, so beating base_rate shows little."
                 )
             _add_confidences(results, measured, name, system, questions, calibrator, recipe.seed)
-    results.warnings[:0] = [*cautions(results), *found.warnings, *_ungraded(measured), *_graded_by_model(run, measured)]
+    results.warnings[:0] = [*cautions(results), *found.warnings, *_outcome_cautions(run, measured)]
     for checkpoint in found.checkpoints:
         usage = checkpoint.usage
         asked_otherwise = usage and (usage.answer, usage.thinking) != (run.answer_prompt, recipe.policy.thinking)
@@ -72,28 +71,16 @@ def build_results(run: Run, found: Found, measured: Measurements) -> Results:
     return results
 
 
-def _ungraded(measured: Measurements) -> list[str]:
-    counts = {
-        system: sum(one.answer is not None and one.correct is None for one in outcomes.values())
-        for system, outcomes in measured.outcomes.items()
-    }
-    return [
-        f"The grader gave no verdict on {count} answers of {system}; its accuracy and calibration leave them out."
-        for system, count in counts.items()
-        if count
-    ]
-
-
-def _graded_by_model(run: Run, measured: Measurements) -> list[str]:
-    count = sum(
-        grader_name(question) == "model" and outcome.correct is not None
-        for question, outcome in measured.outcomes["base"].items()
-    )
-    caution = (
-        f"{(run.recipe.grader or run.recipe.judge).model} graded {count} questions, and a small grader accepts wrong "
-        "answers: read some verdicts in questions.jsonl before you trust accuracy and calibration."
-    )
-    return [caution] if count else []
+def _outcome_cautions(run: Run, measured: Measurements) -> list[str]:
+    base = measured.outcomes["base"]
+    said = outcome_cautions.graded_by_model((run.recipe.grader or run.recipe.judge).model, base)
+    for system, outcomes in measured.outcomes.items():
+        said += outcome_cautions.ungraded(system, outcomes)
+    for checkpoint in measured.candidates:
+        outcomes = measured.outcomes[checkpoint.name]
+        said += outcome_cautions.one_summary_for_most(checkpoint.name, outcomes, measured.reported_split)
+        said += outcome_cautions.longer_answers(checkpoint.name, outcomes, base)
+    return said
 
 
 def _add_outcomes(results: Results, measured: Measurements, name: str, members: list[Question], seed: int) -> None:

@@ -68,6 +68,7 @@ def cautions(results: Results) -> list[str]:
                 f"By the {KIND_NAMES[kind]} score, a control beats the teacher ({', '.join(ahead)}): "
                 "distrust that score under this judge, and run `reflectune check-judge`."
             )
+    said += _weak_teacher(results)
     for figure in results.figures:
         low_mass = figure.metric == "digit_mass" and figure.value is not None and figure.value < LOW_DIGIT_MASS
         if low_mass and figure.set == results.overall:
@@ -80,3 +81,19 @@ def cautions(results: Results) -> list[str]:
             "that takes 10 graded development answers, some right and some wrong."
         )
     return said
+
+
+def _weak_teacher(results: Results) -> list[str]:
+    """Sets without a gap shrink the overall one, so that closing it looks like more than it is."""
+    if not results.kinds:
+        return []
+    metric = f"{results.kinds[0]}_gap_closed"
+    gaps = {
+        one.set: one.value
+        for one in results.figures
+        if (one.system, one.metric, one.split) == (results.teacher, metric, results.split)
+    }
+    without = [name for name, value in gaps.items() if value is None]
+    if not without or results.overall in without:
+        return []
+    return [f"The teacher does not beat greedy on {', '.join(without)}, so the gap closed over all sets can flatter."]

@@ -1,0 +1,56 @@
+"""Warnings that come from reading a sweep's answers and summaries, where the figures alone would mislead."""
+
+from collections import Counter
+from collections.abc import Mapping
+from statistics import median
+
+from reflectune.metrics.grading import grader_name
+from reflectune.questions.question import Question
+from reflectune.runs.results import Outcome
+
+Outcomes = Mapping[Question, Outcome]  # of one system
+
+_ENOUGH_TO_TELL = 10  # questions
+
+
+def ungraded(system: str, outcomes: Outcomes) -> list[str]:
+    """Count the answers on which the grader gave no verdict."""
+    count = sum(one.answer is not None and one.correct is None for one in outcomes.values())
+    caution = f"The grader gave no verdict on {count} answers of {system}; its accuracy and calibration leave them out."
+    return [caution] if count else []
+
+
+def graded_by_model(grader: str, outcomes: Outcomes) -> list[str]:
+    """Name a model that graded."""
+    count = sum(grader_name(question) == "model" and one.correct is not None for question, one in outcomes.items())
+    caution = (
+        f"{grader} graded {count} questions, and a small grader accepts wrong answers: "
+        "read some verdicts in questions.jsonl before you trust accuracy and calibration."
+    )
+    return [caution] if count else []
+
+
+def longer_answers(system: str, outcomes: Outcomes, base: Outcomes) -> list[str]:
+    """Warn when plain answers have grown: one that lists several guesses is graded right if any of them is."""
+    ours, theirs = ([len(one.answer.split()) for one in side.values() if one.answer] for side in (outcomes, base))
+    if min(len(ours), len(theirs)) < _ENOUGH_TO_TELL or median(ours) < 2 * median(theirs):
+        return []
+    return [
+        f"The plain answers of {system} have grown from a median of {median(theirs):g} to {median(ours):g} words. "
+        "One that lists several guesses can be graded right, so read some before you trust its accuracy."
+    ]
+
+
+def one_summary_for_most(system: str, outcomes: Outcomes, split: str) -> list[str]:
+    """Name the question sets in which most questions get the very same summary."""
+    texts: dict[str, Counter[str]] = {}
+    for question, one in outcomes.items():
+        if question.split == split and one.summary:
+            texts.setdefault(question.set, Counter())[one.summary.text] += 1
+    alike = [
+        f"{max(counts.values())} of {counts.total()} in {name}"
+        for name, counts in texts.items()
+        if counts.total() >= _ENOUGH_TO_TELL and 2 * max(counts.values()) > counts.total()
+    ]
+    caution = f"{system} gives most questions one and the same summary ({', '.join(alike)}), so a gain there is style."
+    return [caution] if alike else []
