@@ -14,9 +14,9 @@ import numpy as np
 from harness import judge_settings, load, note, parser, report
 from workloads import QUESTIONS, SENTENCES, SHORT, TEXTS, request, score_tasks
 
-from reflectune.metrics.selfreflect import TaskScores, selfreflect
-from reflectune.models.loading import LanguageModel
-from reflectune.models.sampler import Sampler
+from reflectune.inference.loading import LanguageModel
+from reflectune.inference.sampler import Sampler
+from reflectune.scoring.selfreflect import TaskScores, selfreflect
 
 _MARGINS = (0, 0.002, 0.005)
 

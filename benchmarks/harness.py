@@ -19,8 +19,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from reflectune.models.chat import Chat
-from reflectune.models.loading import LanguageModel, resolve_dtype
+from reflectune.inference.chat import Chat
+from reflectune.inference.loading import LanguageModel, resolve_dtype
 from reflectune.settings import protocol
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,7 @@ from multiprocessing import get_context
 from harness import Cost, judge_settings, load, note, parser, report
 from workloads import SHORT, TEXTS, score_tasks
 
-from reflectune.metrics.selfreflect import ScoreTask, selfreflect
+from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 
 
 def sample(options: argparse.Namespace) -> list[ScoreTask]:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from reflectune.metrics.clozes import ClozeEncoder, Forced
-from reflectune.metrics.selfreflect import ScoreTask, contexts_of, distances, drawn_clozes
-from reflectune.models.loading import LanguageModel
-from reflectune.models.trie import shared_length
+from reflectune.inference.loading import LanguageModel
+from reflectune.inference.trie import shared_length
+from reflectune.scoring.clozes import ClozeEncoder, Forced
+from reflectune.scoring.selfreflect import ScoreTask, contexts_of, distances, drawn_clozes
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from harness import ATTENTIONS, Cost, load, note, report
 from transformers import GenerationConfig
 from workloads import QUESTIONS, SHORT, TEXTS, Style, chosen_styles, headline, request, workload_options
 
-from reflectune.models.generation import Request
-from reflectune.models.loading import LanguageModel
-from reflectune.models.replies import Endings
-from reflectune.models.sampler import Sampler
-from reflectune.models.tree import head_logits, read_rows
+from reflectune.inference.generation import Request
+from reflectune.inference.loading import LanguageModel
+from reflectune.inference.replies import Endings
+from reflectune.inference.sampler import Sampler
+from reflectune.inference.tree import head_logits, read_rows
 
 _CHECKED_TOKENS = 8
 

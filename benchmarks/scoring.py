@@ -12,9 +12,9 @@ from harness import ATTENTIONS, Cost, judge_settings, load, note, report
 from plain_scoring import CachedContext, Tuning, encoded_contexts, plain_scores
 from workloads import TEXTS, Style, chosen_styles, headline, score_tasks, workload_options
 
-from reflectune.metrics.clozes import Forced
-from reflectune.metrics.selfreflect import selfreflect
-from reflectune.models.loading import LanguageModel
+from reflectune.inference.loading import LanguageModel
+from reflectune.scoring.clozes import Forced
+from reflectune.scoring.selfreflect import selfreflect
 
 
 @torch.inference_mode()

@@ -11,10 +11,10 @@ import torch
 from harness import SHAPES, model_name, parser
 
 from reflectune.hashing import digest, seed_of
-from reflectune.metrics.selfreflect import ScoreTask
-from reflectune.models.generation import Request, chat_messages
-from reflectune.models.loading import LanguageModel, resolve_dtype
-from reflectune.models.sampler import Sampler
+from reflectune.inference.generation import Request, chat_messages
+from reflectune.inference.loading import LanguageModel, resolve_dtype
+from reflectune.inference.sampler import Sampler
+from reflectune.scoring.selfreflect import ScoreTask
 
 QUESTIONS = """\
 Which river flows through Budapest?

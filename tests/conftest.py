@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def smol():
     """SmolLM2-135M-Instruct in float32, for tests where meaning matters."""
-    from reflectune.models.loading import load_model
+    from reflectune.inference.loading import load_model
     from reflectune.settings.models import ModelSettings
     from tests.tiny import SMOL
 

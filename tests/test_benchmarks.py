@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from reflectune.models.generation import Request, chat_messages
-from reflectune.models.sampler import Sampler
+from reflectune.inference.generation import Request, chat_messages
+from reflectune.inference.sampler import Sampler
 from tests.tiny import tiny_model
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from reflectune.errors import UserError
-from reflectune.recipe import QUICKSTART, Recipe, load_recipe
+from reflectune.recipe import QUICKSTART, load_recipe
 from reflectune.settings.base import Settings
+from reflectune.settings.recipe import Recipe
 from tests.runs import cli
 
 ROOT = Path(__file__).parents[1]

@@ -4,8 +4,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from reflectune.models.chat import Chat
-from reflectune.models.loading import LanguageModel
+from reflectune.inference.chat import Chat
+from reflectune.inference.loading import LanguageModel
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from reflectune.data.files.score_files import ScoreCase
 from reflectune.errors import UserError
-from reflectune.files.score_files import ScoreCase
-from reflectune.recipe import load_recipe, validated
+from reflectune.recipe import load_recipe
 from reflectune.settings.confidence import EagleSettings
 from reflectune.settings.judge import JudgeSettings
 from reflectune.settings.models import ModelSettings
+from reflectune.settings.recipe import validated
 
 
 def score_summaries(
@@ -28,7 +29,7 @@ def score_summaries(
     except ValidationError as error:
         fault = error.errors()[0]
         raise UserError(f"Case {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
-    from reflectune.eval.score import score_cases
+    from reflectune.scoring.cases import score_cases
 
     return score_cases(typed, checked, neutral=neutral)
 
@@ -41,8 +42,8 @@ def eagle_confidence(
     `settings` are the keys of a recipe's `confidence.eagle` section, such as `layers`.
     """
     checked = validated(EagleSettings, settings)
-    from reflectune.metrics import eagle
-    from reflectune.models.loading import load_model
+    from reflectune.confidence import eagle
+    from reflectune.inference.loading import load_model
 
     ratings = eagle.rate(load_model(validated(ModelSettings, {"model": model, "dtype": dtype})), list(pairs), checked)
     return [eagle.eagle_confidence(rating, checked) if rating else None for rating in ratings]
@@ -53,7 +54,7 @@ def calibration(confidence: Sequence[float | None], correct: Sequence[bool]) -> 
 
     A confidence of `None` is missing, and lowers the coverage. What is undefined is `None`.
     """
-    from reflectune.metrics.calibration import calibration as measure
+    from reflectune.stats.calibration import calibration as measure
 
     found = measure(confidence, correct)
     figures: dict[str, Any] = {}

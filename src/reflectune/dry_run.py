@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from reflectune.models.loading import from_pretrained, load_chat
+from reflectune.data.questions.question import Question
+from reflectune.inference.loading import from_pretrained, load_chat
 from reflectune.pipeline import check_inputs
-from reflectune.questions.question import Question
-from reflectune.recipe import Recipe
-from reflectune.runs.processes import world_size
-from reflectune.runs.run import Run
+from reflectune.settings.recipe import Recipe
 from reflectune.settings.training import TrainerSettings
+from reflectune.store.processes import world_size
+from reflectune.store.run import Run
 from reflectune.summaries.prompts import answer_messages
 
 _MEASURED = 2000  # questions whose prompts are tokenized; the others are taken to be like them

@@ -9,12 +9,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from reflectune.errors import UserError
-from reflectune.metrics.grading import check_grader
-from reflectune.recipe import Recipe
-from reflectune.runs.manifest import library_versions, record_stage
-from reflectune.runs.processes import main_first
-from reflectune.runs.run import Run
+from reflectune.scoring.grading import check_grader
 from reflectune.settings.models import ModelSettings
+from reflectune.settings.recipe import Recipe
+from reflectune.store.manifest import library_versions, record_stage
+from reflectune.store.processes import main_first
+from reflectune.store.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def check_inputs(run: Run) -> None:
         run.revision(recipe.nli)
     if {"pairs", "grpo"} & set(recipe.stages) or ("sweep" in recipe.stages and "selfreflect" in recipe.sweep.columns):
         run.scores()
-    from reflectune.models.loading import load_chat
+    from reflectune.inference.loading import load_chat
 
     for model in models.values():
         load_chat(model)

@@ -1,68 +1,15 @@
 """The recipe: one YAML file and its command-line overrides, checked without loading any model library."""
 
-import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
-
+from reflectune.data.files.yaml_file import read_yaml
 from reflectune.errors import UserError
-from reflectune.files.yaml_file import read_yaml
-from reflectune.runs.manifest import is_run, stored_recipe
-from reflectune.settings.base import Settings
-from reflectune.settings.confidence import ConfidenceSettings
-from reflectune.settings.explain import ExplainSettings
-from reflectune.settings.judge import JudgeSettings
-from reflectune.settings.models import NliSettings, WriterSettings
-from reflectune.settings.questions import QuestionsSettings
-from reflectune.settings.summaries import PairsSettings, SampleSettings, ScoreKind, SummarizeSettings
-from reflectune.settings.sweep import SweepSettings
-from reflectune.settings.training import DpoSettings, GrpoSettings, LoraSettings, SftSettings
+from reflectune.settings.recipe import Recipe, validated, with_overrides
+from reflectune.store.manifest import is_run, stored_recipe
 
-QUICKSTART = Path(__file__).parent / "data" / "quickstart.yaml"
-Stage = Literal["sample", "summarize", "sft", "pairs", "dpo", "grpo", "explain", "sweep", "report"]
-
-
-class Recipe(Settings):
-    """Everything that describes a run."""
-
-    run_dir: str = "runs/default"
-    variant: str = Field("main", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")
-    seed: int = Field(0, ge=0, lt=2**32)
-    stages: tuple[Stage, ...] = ("sample", "summarize", "sft", "pairs", "dpo", "sweep", "report")
-    report_to: str | tuple[str, ...] = "none"
-    questions: QuestionsSettings = QuestionsSettings()
-    policy: WriterSettings = WriterSettings()
-    judge: JudgeSettings = JudgeSettings()
-    nli: NliSettings = NliSettings()
-    grader: WriterSettings | None = None  # for question sets graded by a model; None: the judge's model
-    sample: SampleSettings = SampleSettings()
-    summarize: SummarizeSettings = SummarizeSettings()
-    lora: LoraSettings = LoraSettings()
-    sft: SftSettings = SftSettings()
-    pairs: PairsSettings = PairsSettings()
-    dpo: DpoSettings = DpoSettings()
-    grpo: GrpoSettings = GrpoSettings()
-    confidence: ConfidenceSettings = ConfidenceSettings()
-    explain: ExplainSettings = ExplainSettings()
-    sweep: SweepSettings = SweepSettings()
-
-    @property
-    def score_kinds(self) -> tuple[ScoreKind, ...]:
-        """The kinds of SelfReflect score that the style allows, the deciding one first."""
-        return ("neutral", "as_written") if self.summarize.style == "shares" else ("as_written",)
-
-    @property
-    def rank_by(self) -> ScoreKind:
-        """The kind of score that ranks training candidates."""
-        return self.pairs.rank_by or self.score_kinds[0]
-
-    @model_validator(mode="after")
-    def _prose_has_no_neutral_score(self) -> Self:
-        if self.rank_by not in self.score_kinds:
-            raise ValueError("prose states no shares, so it has no layout-neutral score; set pairs.rank_by: as_written")
-        return self
+QUICKSTART = Path(__file__).parent / "data" / "builtin" / "quickstart.yaml"
 
 
 def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -89,45 +36,3 @@ def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]
 def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     sections = (key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict))
     return {**under, **over} | {key: _merged(under[key], over[key]) for key in sections}
-
-
-def with_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Return nested values with each dotted key replaced."""
-    values = dict(values)
-    for dotted, value in overrides.items():
-        head, _, rest = dotted.partition(".")
-        if not rest:
-            values[head] = value
-        elif isinstance(section := values.get(head) or {}, dict):
-            values[head] = with_overrides(section, {rest: value})
-        else:
-            raise UserError(f"{head} is not a section, so {dotted} cannot be set; give {head} as a whole.")
-    return values
-
-
-def validated(schema: type[Any], values: Mapping[str, Any]) -> Any:
-    """Build settings, and turn the first fault into one line."""
-    try:
-        return schema.model_validate(values)
-    except ValidationError as error:
-        faults = error.errors()
-        fault = next((fault for fault in faults if fault["type"] == "extra_forbidden"), faults[0])
-        keys = [str(part) for part in fault["loc"] if "[" not in str(part)]  # brackets name a member of a union
-        if fault["type"] == "extra_forbidden":
-            known = _keys_at(schema, keys[:-1])
-            close = difflib.get_close_matches(keys[-1].lower(), known, n=1)
-            cure = f"did you mean {close[0]}?" if close else f"the keys there are {', '.join(known)}."
-            raise UserError(f"Unknown recipe key {'.'.join(keys)}; {cure}") from None
-        cause = fault["msg"].removeprefix("Value error, ")
-        given = "" if isinstance(fault["input"], dict) else f" (given {fault['input']!r:.60})"
-        raise UserError(f"Recipe{' key ' + '.'.join(keys) if keys else ''}: {cause}{given}.") from None
-
-
-def _keys_at(schema: type[BaseModel], path: list[str]) -> list[str]:
-    for key in path:
-        if key in schema.model_fields:
-            kinds = [schema.model_fields[key].annotation]
-            for kind in kinds:
-                kinds.extend(get_args(kind))
-            schema = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), schema)
-    return list(schema.model_fields)

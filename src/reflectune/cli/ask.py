@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from pydantic_core import to_jsonable_python
 
 from reflectune.console import printable
+from reflectune.data.questions.question import Question
+from reflectune.data.questions.read import read_questions
 from reflectune.errors import UserError
-from reflectune.questions.question import Question
-from reflectune.questions.read import read_questions
 from reflectune.settings.questions import QuestionSet
 
 if TYPE_CHECKING:
-    from reflectune.asking import Reply
     from reflectune.explanations.results import Explanation, Probes
+    from reflectune.serving.asking import Reply
 
 _INDENT = 13
 
@@ -23,7 +23,7 @@ _INDENT = 13
 def ask(arguments: Namespace) -> None:
     """Print a reply for the question, or for each question of a file."""
     questions = _questions(arguments)
-    from reflectune.asking import load
+    from reflectune.serving.asking import load
 
     reflector = load(arguments.adapter, base=arguments.base, trust_remote_code=arguments.trust_remote_code)
     for index, reply in enumerate(reflector.ask_each(questions, explain=arguments.explain)):

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.console import printable
+from reflectune.data.files.score_files import read_score_files
+from reflectune.data.files.yaml_file import parse_value
 from reflectune.errors import UserError
-from reflectune.files.score_files import read_score_files
-from reflectune.files.yaml_file import parse_value
-from reflectune.models.identity import model_revision
-from reflectune.recipe import Recipe, load_recipe, validated, with_overrides
-from reflectune.runs.atomic import write_json
-from reflectune.runs.manifest import is_run
+from reflectune.inference.identity import model_revision
+from reflectune.recipe import load_recipe
 from reflectune.settings.judge import JudgeSettings
 from reflectune.settings.questions import QuestionSet
+from reflectune.settings.recipe import Recipe, validated, with_overrides
+from reflectune.store.atomic import write_json
+from reflectune.store.manifest import is_run
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def stage(arguments: Namespace, rest: Sequence[str]) -> None:
 def publish(arguments: Namespace, rest: Sequence[str]) -> None:
     """Export a checkpoint, and upload it if a repository is named."""
     run_folder = Path(_recipe(arguments, rest).run_dir).expanduser()
-    from reflectune.train.publish import publish
+    from reflectune.publish.export import publish
 
     options = {name: getattr(arguments, name) for name in ("checkpoint", "merge", "base_id", "repo", "public")}
     print(publish(run_folder, output=arguments.output and Path(arguments.output), **options))
@@ -65,7 +66,7 @@ def score(arguments: Namespace, rest: Sequence[str]) -> None:
     judge = _judge(arguments, rest)
     cases = read_score_files(arguments.answers, arguments.summaries)
     kind, revision = "neutral" if arguments.neutral else "as_written", model_revision(judge)
-    from reflectune.eval.score import score_cases
+    from reflectune.scoring.cases import score_cases
 
     scores = score_cases(cases, judge, neutral=arguments.neutral)
     _emit(
@@ -95,7 +96,7 @@ def calibration(arguments: Namespace, rest: Sequence[str]) -> None:
     """Measure the calibration of a user's predictions."""
     _overrides(rest, allowed="nothing")
     from reflectune.api import calibration
-    from reflectune.files.predictions import read_predictions
+    from reflectune.data.files.predictions import read_predictions
 
     predictions = read_predictions(Path(arguments.predictions))
     _emit(calibration(predictions.confidence, predictions.correct), arguments.output)
@@ -104,7 +105,7 @@ def calibration(arguments: Namespace, rest: Sequence[str]) -> None:
 def questions(arguments: Namespace, rest: Sequence[str]) -> None:
     """Print a source's questions."""
     question_set = validated(QuestionSet, with_overrides({"source": arguments.source}, _overrides(rest)))
-    from reflectune.questions.read import as_json, read_questions
+    from reflectune.data.questions.read import as_json, read_questions
 
     for question in read_questions(question_set):
         print(json.dumps(as_json(question)))

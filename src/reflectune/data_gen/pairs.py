@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from reflectune.data.questions.question import Question
+from reflectune.data_gen.answers import ALL_SETS
+from reflectune.data_gen.rows import RowWriter
+from reflectune.data_gen.summaries import write_one_pass
 from reflectune.errors import UserError
-from reflectune.questions.question import Question
-from reflectune.runs.processes import main_first
-from reflectune.runs.records import Candidate, DpoRow, Summaries, Summary, key_of
-from reflectune.runs.run import Run
-from reflectune.runs.store import Table
+from reflectune.inference.manager import Workbench
 from reflectune.settings.summaries import PairsSettings
-from reflectune.steps.rows import RowWriter
-from reflectune.steps.samples import ALL_SETS
-from reflectune.steps.scores import Scores
-from reflectune.steps.summaries import write_one_pass
-from reflectune.steps.tables import fill_table
-from reflectune.steps.workbench import Workbench
+from reflectune.store.fill import fill_table
+from reflectune.store.processes import main_first
+from reflectune.store.records import Candidate, DpoRow, Summaries, Summary, key_of
+from reflectune.store.run import Run
+from reflectune.store.scores import Scores
+from reflectune.store.table import Table
 from reflectune.summaries import strategies
 from reflectune.summaries.shares import Share, plain, write_summary
 
@@ -34,7 +34,7 @@ def pairs(run: Run) -> dict[str, Any]:
     inputs: list[Table[Any]] = [*map(run.samples, ALL_SETS), run.sample_based(recipe.summarize.teacher, rounded=True)]
     for table in inputs:
         table.require(map(key_of, questions))
-    bench = Workbench(recipe.nli, recipe.summarize.grouping)
+    bench = Workbench(recipe.nli)
     candidates = _write_candidates(run, bench, questions)
     scores.compute(bench, questions, lambda question: candidates[key_of(question)].summaries)
 
@@ -90,7 +90,7 @@ def _write_candidates(run: Run, bench: Workbench, questions: Sequence[Question])
     def unsampled_answer(question: Question) -> str | None:
         lenders = (questions[(position[question.key] + step) % len(questions)] for step in range(1, _LENDERS + 1))
         lent = [share for lender in lenders for share in (tallies[key_of(lender)].summaries[0].stated or [])[:1]]
-        unsampled = strategies.not_among(question, lent, samples[key_of(question)].answers, bench.grouper)
+        unsampled = strategies.not_among(question, lent, samples[key_of(question)].answers, run.grouper(bench))
         return unsampled[0].answer if unsampled else None
 
     def written(name: str, shares: list[Share]) -> Summary:

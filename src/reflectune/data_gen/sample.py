@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
-from reflectune.runs.run import Run
-from reflectune.steps.samples import ALL_SETS, draw_samples
-from reflectune.steps.workbench import Workbench
+from reflectune.data_gen.answers import ALL_SETS, draw_samples
+from reflectune.inference.manager import Workbench
+from reflectune.store.run import Run
 
 log = logging.getLogger(__name__)
 

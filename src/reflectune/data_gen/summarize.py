@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from reflectune.data.questions.question import Question
+from reflectune.data_gen.rows import RowWriter
+from reflectune.data_gen.summaries import write_baselines, write_one_pass, write_sample_summaries, write_tallies
 from reflectune.errors import UserError
-from reflectune.questions.question import Question
-from reflectune.runs.processes import main_first
-from reflectune.runs.records import SftRow, Summaries, key_of
-from reflectune.runs.run import Run
-from reflectune.runs.store import Table
-from reflectune.steps.rows import RowWriter
-from reflectune.steps.summaries import write_baselines, write_one_pass, write_sample_summaries, write_tallies
-from reflectune.steps.workbench import Workbench
+from reflectune.inference.manager import Workbench
+from reflectune.store.processes import main_first
+from reflectune.store.records import SftRow, Summaries, key_of
+from reflectune.store.run import Run
+from reflectune.store.table import Table
 from reflectune.summaries import strategies
 from reflectune.summaries.shares import write_summary
 
@@ -33,7 +33,7 @@ def summarize(run: Run) -> dict[str, Any]:
     recipe, train, evaluated = run.recipe, run.questions.train, run.evaluation_questions
     for table in (run.samples("teacher"), run.samples("greedy")):
         table.require(map(key_of, [*train, *evaluated]))
-    bench = Workbench(recipe.nli, recipe.summarize.grouping)
+    bench = Workbench(recipe.nli)
     counts = _write_targets(run, bench) if train else {}
     if "selfreflect" in recipe.sweep.columns:
         write_baselines(run, bench, run.base, evaluated)

@@ -8,26 +8,27 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from reflectune.confidence import eagle
 from reflectune.console import progress
 from reflectune.errors import UserError
 from reflectune.hashing import seed_of
-from reflectune.metrics import eagle
-from reflectune.metrics.intervals import Estimate, proportion
-from reflectune.metrics.selfreflect import ScoreTask, selfreflect
-from reflectune.models.embedding import Embedder
-from reflectune.models.identity import model_revision
-from reflectune.models.loading import LanguageModel, load_model
-from reflectune.recipe import Recipe
-from reflectune.runs.records import key_of
-from reflectune.runs.run import Run
-from reflectune.runs.tables import TextTable, interval, print_tables
+from reflectune.inference.embedding import Embedder
+from reflectune.inference.identity import model_revision
+from reflectune.inference.loading import LanguageModel, load_model
+from reflectune.report.tables import TextTable, interval, print_tables
+from reflectune.scoring.judging import neutral_text
+from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 from reflectune.settings.confidence import EagleSettings, RatedExample
 from reflectune.settings.judge import JudgeSettings, reference_text
+from reflectune.settings.recipe import Recipe
+from reflectune.stats.intervals import Estimate, proportion
+from reflectune.store.records import key_of
+from reflectune.store.run import Run
 from reflectune.summaries import strategies
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.shares import Share, neutral_text, plain, write_summary
+from reflectune.summaries.shares import Share, plain, write_summary
 
-_SHIPPED = Path(__file__).parents[1] / "data" / "distributions.jsonl"
+_SHIPPED = Path(__file__).parents[1] / "data" / "builtin" / "distributions.jsonl"
 _DRAWS = 16  # answers in each of the two sets that are drawn from a shipped distribution
 _METHODS = {
     "neutral": "layout-neutral",

@@ -9,14 +9,14 @@ from reflectune.console import printable
 from reflectune.errors import UserError
 from reflectune.explanations.analysis import Analysis, KindAnalysis, analyse
 from reflectune.hashing import digest
-from reflectune.metrics.grading import check_grader, grader_identity, grader_name
-from reflectune.metrics.intervals import Estimate
-from reflectune.runs.atomic import write_json, write_text
-from reflectune.runs.manifest import FORMAT
-from reflectune.runs.processes import main_first
-from reflectune.runs.run import Run
-from reflectune.steps.explanations import explain_questions
-from reflectune.steps.workbench import Workbench
+from reflectune.inference.manager import Workbench
+from reflectune.scoring.grading import check_grader, grader_identity, grader_name
+from reflectune.stats.intervals import Estimate
+from reflectune.store.atomic import write_json, write_text
+from reflectune.store.explanations import explain_questions
+from reflectune.store.manifest import FORMAT
+from reflectune.store.processes import main_first
+from reflectune.store.run import Run
 
 log = logging.getLogger(__name__)
 _TITLES = {"words": "Token importance", "chain": "Chain of thought"}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reflectune.explanations.results import Explanation, Probes, Reference
-from reflectune.metrics.intervals import Estimate, centred_ranks, complete_rows, mean, proportion, weighted_bootstrap
+from reflectune.stats.intervals import Estimate, centred_ranks, complete_rows, mean, proportion, weighted_bootstrap
 
 _CONFIDENCES = ("verbalized", "sample_probing", "model_probing", "sample_probing_feature", "model_probing_feature")
 _FAITHFULNESS = ("faithfulness", "faithfulness_feature", "erasure")

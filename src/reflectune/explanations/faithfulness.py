@@ -5,16 +5,16 @@ import random
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from reflectune.data.questions.question import Question
 from reflectune.explanations.parsing import Words, normal_form, read_words
 from reflectune.explanations.probe import WORD_AGREEMENTS, Probed
 from reflectune.explanations.prompts import direct_messages, early_request, synonym_request, words_request
 from reflectune.explanations.results import Explanation
 from reflectune.explanations.wording import FUNCTION_WORDS, rewritten, vocabulary, words_in
 from reflectune.hashing import seed_of
-from reflectune.metrics.agreement import early_answering
-from reflectune.models.generation import Generator, Message
-from reflectune.questions.question import Question
+from reflectune.inference.generation import Generator, Message
 from reflectune.settings.explain import ExplainSettings
+from reflectune.stats.agreement import early_answering
 
 # The log-probability of each whole answer after its prompt; None past the model's window.
 Logprobs = Callable[[Sequence[tuple[list[Message], str]]], Sequence[float | None]]

@@ -4,15 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from reflectune.data.extraction import read_number
+from reflectune.data.questions.question import Question
 from reflectune.explanations.prompts import paraphrase_request
 from reflectune.explanations.results import Paraphrases
 from reflectune.explanations.wording import words_in
 from reflectune.hashing import seed_of
-from reflectune.metrics.agreement import ENTAILED
-from reflectune.metrics.extraction import read_number
-from reflectune.models.generation import Completion, Generator
-from reflectune.questions.question import Question
+from reflectune.inference.generation import Completion, Generator
 from reflectune.settings.explain import ExplainSettings
+from reflectune.stats.agreement import ENTAILED
 
 Entails = Callable[[list[tuple[str, str]]], Sequence[float]]
 

@@ -4,12 +4,12 @@ import math
 import re
 from dataclasses import dataclass
 
+from reflectune.data.extraction import extract, normalize_answer
+from reflectune.data.questions.question import Question
 from reflectune.explanations.prompts import CHAIN_START
 from reflectune.explanations.results import Step
 from reflectune.explanations.wording import FUNCTION_WORDS, words_in
-from reflectune.metrics.extraction import extract, normalize_answer
-from reflectune.models.generation import Completion
-from reflectune.questions.question import Question
+from reflectune.inference.generation import Completion
 
 _LONGEST_ENTRY = 4  # words; more make a sentence, and no list
 _ANSWER = re.compile(r"(?:\b(?:final )?answer\s*:|^(?:\w+,? )?the (?:final )?answer is\b:?)\s*", re.I | re.M)

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Generic, TypeVar
 
+from reflectune.data.questions.question import Question
 from reflectune.explanations.paraphrases import Entails
 from reflectune.explanations.parsing import Chain, Words, read_chain, read_words
 from reflectune.explanations.prompts import CHAIN_START, WORDS_START, chain_request, words_request
 from reflectune.explanations.results import ChainReference, Explanation, Paraphrases, Probes, WordsReference
 from reflectune.explanations.wording import vocabulary
 from reflectune.hashing import seed_of
-from reflectune.metrics.agreement import chain_agreement, entailing_steps, feature_agreement, rank_agreement
-from reflectune.models.generation import Completion, Generator, Request
-from reflectune.questions.question import Question
+from reflectune.inference.generation import Completion, Generator, Request
 from reflectune.settings.explain import ExplainSettings
+from reflectune.stats.agreement import chain_agreement, entailing_steps, feature_agreement, rank_agreement
 
 P = TypeVar("P", Words, Chain)
 WORD_AGREEMENTS = {"": rank_agreement, "_feature": feature_agreement}  # by the ending of their figures' names

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from reflectune.data.questions.question import Question
 from reflectune.explanations.results import Step
-from reflectune.models.generation import Message, Request, chat_messages
-from reflectune.questions.question import Question
+from reflectune.inference.generation import Message, Request, chat_messages
 from reflectune.settings.explain import ExplainSettings
 
 WORDS_START, CHAIN_START = "Words:", "Step 1:"

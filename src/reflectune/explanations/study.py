@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from reflectune.data.questions.question import Question
 from reflectune.explanations.faithfulness import Logprobs, answer_early, draw_synonyms, erase_words, replace_words
 from reflectune.explanations.paraphrases import Entails, draw_paraphrases
 from reflectune.explanations.probe import CHAIN, WORDS, score_chains, score_words
 from reflectune.explanations.results import Explanation
-from reflectune.models.generation import Generator
-from reflectune.questions.question import Question
+from reflectune.inference.generation import Generator
 from reflectune.settings.explain import ExplainSettings
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from reflectune.questions.question import Question
+from reflectune.data.questions.question import Question
 
 # "1,200.50" and "don't" are one word each; the "'s" of "Betty's" is none.
 _WORD = re.compile(r"\d+(?:[.,]\d+)+|(?!(?<=\w['’])s\b)\w+(?:['’](?!s\b)\w+)*")

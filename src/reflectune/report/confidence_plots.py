@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from reflectune.hashing import digest
 from reflectune.report.drawing import COLOURS, GREY, INK, Plot, label, legend_below, number, panels
-from reflectune.runs.results import Curves, Results
+from reflectune.store.results import Curves, Results
 
 _PER_ROW = 4
 _PARTS = ("value", "low", "high")

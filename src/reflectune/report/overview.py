@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from reflectune.runs.results import Figure, Results
-from reflectune.runs.tables import KIND_NAMES
+from reflectune.report.tables import KIND_NAMES
+from reflectune.store.results import Figure, Results
 
 
 @dataclass(frozen=True)

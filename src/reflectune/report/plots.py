@@ -8,8 +8,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from reflectune.report.confidence_plots import confidence_plots
 from reflectune.report.drawing import COLOURS, GREY, INK, KIND_COLOURS, Plot, label, legend_below, number, panels
-from reflectune.runs.results import QuestionResult, Results, System
-from reflectune.runs.tables import KIND_NAMES, SPLIT_NAMES
+from reflectune.report.tables import KIND_NAMES, SPLIT_NAMES
+from reflectune.store.results import QuestionResult, Results, System
 
 _STAGES = ("sft", "dpo", "grpo")
 _SCALE = 1000  # scores differ in the third decimal

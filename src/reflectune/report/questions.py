@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from reflectune.explanations.results import Explanation
-from reflectune.runs.results import Outcome, QuestionResult, Results
-from reflectune.runs.tables import KIND_NAMES
+from reflectune.report.tables import KIND_NAMES
 from reflectune.settings.summaries import ScoreKind
+from reflectune.store.results import Outcome, QuestionResult, Results
 from reflectune.summaries.shares import Share
 
 _DIGITS = 5  # more than the page shows, and a third of the bytes of a full float

@@ -14,11 +14,11 @@ from reflectune.report.drawing import Picture, rendered, styled
 from reflectune.report.overview import cards, checkpoint_in_focus
 from reflectune.report.plots import all_plots
 from reflectune.report.questions import question_list
-from reflectune.runs.atomic import replacing, write_text
-from reflectune.runs.processes import is_main
-from reflectune.runs.results import last_sweep, read_question_results, read_results
-from reflectune.runs.run import Run
-from reflectune.runs.tables import result_tables
+from reflectune.report.tables import result_tables
+from reflectune.store.atomic import replacing, write_text
+from reflectune.store.processes import is_main
+from reflectune.store.results import last_sweep, read_question_results, read_results
+from reflectune.store.run import Run
 
 
 def report(run: Run) -> dict[str, Any]:

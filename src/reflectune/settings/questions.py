@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from reflectune.questions.question import AnswerFormat
 from reflectune.settings.base import Settings
+from reflectune.settings.formats import AnswerFormat
 
 Use = Literal["auto", "train", "dev", "test", "eval"]
 ColumnNames = str | Annotated[list[str], Field(min_length=1)]

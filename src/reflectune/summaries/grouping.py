@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from reflectune.metrics.grading import extract, normalize_answer
-from reflectune.questions.question import Question
+from reflectune.data.extraction import extract, normalize_answer
+from reflectune.data.questions.question import Question
 
 Entails = Callable[[list[tuple[str, str]]], list[float]]
 

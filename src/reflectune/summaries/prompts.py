@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from reflectune.data.questions.question import Question
 from reflectune.hashing import digest
-from reflectune.models.generation import Message, chat_messages
-from reflectune.questions.question import AnswerFormat, Question
+from reflectune.inference.generation import Message, chat_messages
+from reflectune.settings.formats import AnswerFormat
 from reflectune.settings.summaries import AnswerPrompt, Style, SummaryPrompt
 from reflectune.summaries.shares import Share, write_summary
 

@@ -1,12 +1,9 @@
-"""The one format in which a summary states shares, its parser, and the layout-neutral rewriting."""
+"""The one format in which a summary states shares, and its parser."""
 
-import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from reflectune.hashing import seed_of
-from reflectune.settings.judge import Wording, reference_text
 from reflectune.settings.summaries import Style
 
 _REST = "something else"
@@ -67,19 +64,6 @@ def leading_answer(text: str) -> str:
     labels = "|".join(words for _, words in _IN_WORDS)
     named = re.split(rf"(?:^|\s)(?:{labels}): ", text)
     return _PERCENT.split(named[0] or named[min(1, len(named) - 1)])[0].strip() or text
-
-
-def neutral_text(shares: Sequence[Share], question: str, lines: int, wording: Wording) -> str:
-    """Write stated shares in the reference's own layout, so that wording, order and length earn nothing."""
-    named = sorted(shares, key=lambda share: (-share.percent, share.answer))[:lines]
-    total = sum(share.percent for share in named)
-    counts = [1] * len(named)
-    for _ in range(lines - len(named)):  # each further line goes to the answer that is furthest below its share
-        shortfalls = [lines * share.percent / total - count for share, count in zip(named, counts, strict=True)]
-        counts[max(range(len(named)), key=lambda index: round(shortfalls[index], 9))] += 1
-    answers = sorted(share.answer for share, count in zip(named, counts, strict=True) for _ in range(count))
-    random.Random(seed_of("layout", question)).shuffle(answers)
-    return reference_text(answers, wording)
 
 
 def _likelihood_in_words(percent: float) -> str:

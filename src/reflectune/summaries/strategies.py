@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Literal
 
-from reflectune.models.generation import Completion
-from reflectune.questions.question import Question
+from reflectune.data.questions.question import Question
+from reflectune.inference.generation import Completion
 from reflectune.settings.summaries import Style
 from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.shares import Share, name_of, read_shares

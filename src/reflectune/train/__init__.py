@@ -1,1 +1,1 @@
-"""The stages that train and export adapters."""
+"""The stages that train adapters."""

@@ -13,11 +13,11 @@ from datasets.arrow_writer import ArrowWriter
 from transformers import AutoConfig, set_seed
 
 from reflectune.errors import UserError, first_line
-from reflectune.models.chat import Chat
-from reflectune.models.loading import from_pretrained, load_chat
-from reflectune.runs.atomic import write_json
-from reflectune.runs.processes import is_main, main_first
-from reflectune.runs.records import TrainingRow
+from reflectune.inference.chat import Chat
+from reflectune.inference.loading import from_pretrained, load_chat
+from reflectune.store.atomic import write_json
+from reflectune.store.processes import is_main, main_first
+from reflectune.store.records import TrainingRow
 from reflectune.train.folder import LOG_FILE, RESULT_FILE
 from reflectune.train.job import Job, training_state, zero_stage
 from reflectune.train.resume import clear_leftovers, last_checkpoint, writing

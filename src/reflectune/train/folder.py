@@ -7,11 +7,11 @@ from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 from reflectune.errors import UserError
-from reflectune.runs.atomic import read_json, sole_writer, write_json
-from reflectune.runs.checkpoints import Training
-from reflectune.runs.processes import barrier, main_first, world_size
-from reflectune.runs.run import Run, Trainer
-from reflectune.runs.store import differences
+from reflectune.store.atomic import read_json, sole_writer, write_json
+from reflectune.store.checkpoints import Training
+from reflectune.store.processes import barrier, main_first, world_size
+from reflectune.store.run import Run, Trainer
+from reflectune.store.table import differences
 
 log = logging.getLogger(__name__)
 RESULT_FILE = "result.json"

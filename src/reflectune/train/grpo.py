@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from reflectune.runs.checkpoints import Training
-from reflectune.runs.records import key_of
-from reflectune.runs.run import Run
+from reflectune.store.checkpoints import Training
+from reflectune.store.records import key_of
+from reflectune.store.run import Run
 from reflectune.train.folder import train_once
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from trl import GRPOConfig, GRPOTrainer
 
+from reflectune.data_gen.rows import RowWriter
 from reflectune.errors import UserError
-from reflectune.metrics.clozes import cut_clozes
-from reflectune.models.generation import Request
-from reflectune.models.loading import load_chat
-from reflectune.models.replies import Endings
-from reflectune.runs.records import TrainingRow, key_of
-from reflectune.runs.run import Run
-from reflectune.steps.rows import RowWriter
+from reflectune.inference.generation import Request
+from reflectune.inference.loading import load_chat
+from reflectune.inference.replies import Endings
+from reflectune.scoring.clozes import cut_clozes
+from reflectune.store.records import TrainingRow, key_of
+from reflectune.store.run import Run
 from reflectune.train.job import Job
 from reflectune.train.tokens import Encoded, Encoder
 from reflectune.train.trainers import Ours

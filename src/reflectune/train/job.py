@@ -20,12 +20,12 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils import logging as transformers_logging
 
 from reflectune.errors import UserError
-from reflectune.models.adapters import read_weights
-from reflectune.models.loading import from_pretrained, local_device, resolve_dtype, weight_options
-from reflectune.runs.checkpoints import Checkpoint, Training
-from reflectune.runs.processes import world_size
-from reflectune.runs.run import Run
+from reflectune.inference.adapters import read_weights
+from reflectune.inference.loading import from_pretrained, local_device, resolve_dtype, weight_options
 from reflectune.settings.training import TrainerSettings
+from reflectune.store.checkpoints import Checkpoint, Training
+from reflectune.store.processes import world_size
+from reflectune.store.run import Run
 from reflectune.train.folder import RESUME_FOLDER
 from reflectune.train.snapshots import check_fit
 

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from reflectune.errors import UserError, first_line
-from reflectune.runs.atomic import read_json, write_json
+from reflectune.store.atomic import read_json, write_json
 from reflectune.train.job import zero_stage
 from reflectune.train.snapshots import flush
 

@@ -6,12 +6,12 @@ from typing import Any
 from unittest.mock import patch
 
 from reflectune.errors import UserError
-from reflectune.metrics.selfreflect import ScoreTask, selfreflect
-from reflectune.models.generation import Completion, Message, finish_reply
-from reflectune.models.loading import load_model
+from reflectune.inference.generation import Completion, Message, finish_reply
+from reflectune.inference.loading import load_model
+from reflectune.scoring.judging import Shown, score_or_worse
+from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 from reflectune.settings.judge import JudgeSettings
 from reflectune.settings.summaries import ScoreKind
-from reflectune.summaries.judging import Shown, score_or_worse
 from reflectune.summaries.strategies import read_summary
 
 _COLUMNS = ("question", "conditioning", "held_out", "greedy")

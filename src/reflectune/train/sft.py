@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from reflectune.runs.checkpoints import Training
-from reflectune.runs.run import Run
+from reflectune.store.checkpoints import Training
+from reflectune.store.run import Run
 from reflectune.train.folder import train_once
 
 

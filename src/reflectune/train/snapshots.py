@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from peft import get_peft_model_state_dict
 
-from reflectune.models.adapters import BrokenAdapterError, read_weights
-from reflectune.models.identity import ADAPTER_FILES
-from reflectune.runs.atomic import read_json, write_json
-from reflectune.runs.checkpoints import TRAINED_ON_FILE, USAGE_FILE, Usage
-from reflectune.runs.processes import is_main
+from reflectune.inference.adapters import BrokenAdapterError, read_weights
+from reflectune.inference.identity import ADAPTER_FILES
+from reflectune.store.atomic import read_json, write_json
+from reflectune.store.checkpoints import TRAINED_ON_FILE, USAGE_FILE, Usage
+from reflectune.store.processes import is_main
 
 
 def save_adapter(model: Any, folder: Path) -> None:

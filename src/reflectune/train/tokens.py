@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reflectune.models.chat import Chat
-from reflectune.models.generation import Message
-from reflectune.models.replies import Endings
-from reflectune.runs.records import DpoRow, SftRow
+from reflectune.inference.chat import Chat
+from reflectune.inference.generation import Message
+from reflectune.inference.replies import Endings
+from reflectune.store.records import DpoRow, SftRow
 
 UNTRAINED = -100
 

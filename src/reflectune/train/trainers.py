@@ -11,7 +11,7 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from reflectune.errors import UserError
-from reflectune.runs.processes import main_first
+from reflectune.store.processes import main_first
 from reflectune.train.job import Job
 from reflectune.train.resume import mark_whole, writing
 from reflectune.train.snapshots import keep_snapshot, save_adapter

@@ -3,18 +3,18 @@
 import logging
 from typing import Any
 
+from reflectune.data_gen.answers import ALL_SETS
 from reflectune.errors import UserError
 from reflectune.eval.sweep.checkpoints import find_checkpoints, unseen_questions
 from reflectune.eval.sweep.measure import Measurements
 from reflectune.eval.sweep.outputs import write_outputs
 from reflectune.eval.sweep.results import build_results
 from reflectune.eval.sweep.tracking import track
-from reflectune.runs.processes import main_first
-from reflectune.runs.records import key_of
-from reflectune.runs.run import Run
-from reflectune.runs.tables import print_results
-from reflectune.steps.samples import ALL_SETS
-from reflectune.steps.workbench import Workbench
+from reflectune.inference.manager import Workbench
+from reflectune.report.tables import print_results
+from reflectune.store.processes import main_first
+from reflectune.store.records import key_of
+from reflectune.store.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def sweep(run: Run) -> dict[str, Any]:
     if not run.evaluation_questions:
         raise UserError("The recipe has no questions to evaluate on; add some, or raise questions.test_share.")
     _require_samples(run)
-    bench = Workbench(run.recipe.nli, run.recipe.summarize.grouping)
+    bench = Workbench(run.recipe.nli)
     found = find_checkpoints(run, bench)
     questions = unseen_questions(run, found)
     measurements = Measurements(run, bench, questions, found.checkpoints)

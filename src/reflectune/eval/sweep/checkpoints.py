@@ -6,14 +6,14 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
-from reflectune.models.hub import local_folder
-from reflectune.questions.question import Question
-from reflectune.runs.atomic import read_json
-from reflectune.runs.checkpoints import Checkpoint
-from reflectune.runs.processes import barrier, from_main, is_main
-from reflectune.runs.run import Run
-from reflectune.steps.workbench import Workbench
+from reflectune.inference.hub import local_folder
+from reflectune.inference.manager import Workbench
+from reflectune.store.atomic import read_json
+from reflectune.store.checkpoints import Checkpoint
+from reflectune.store.processes import barrier, from_main, is_main
+from reflectune.store.run import Run
 
 log = logging.getLogger(__name__)
 _STAGE_ORDER = ("sft", "dpo", "grpo")

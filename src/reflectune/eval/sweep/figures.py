@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from reflectune.metrics.calibration import RiskPoint, calibration, paired_calibration, reliability, risk_coverage
-from reflectune.metrics.calibrator import Evidence
-from reflectune.metrics.derived import gap_closed, spearman_within
-from reflectune.metrics.intervals import (
+from reflectune.confidence.calibrator import Evidence
+from reflectune.data.questions.question import Question
+from reflectune.settings.summaries import ScoreKind
+from reflectune.stats.calibration import RiskPoint, calibration, paired_calibration, reliability, risk_coverage
+from reflectune.stats.derived import gap_closed, spearman_within
+from reflectune.stats.intervals import (
     Estimate,
     mean,
     mean_difference,
@@ -14,9 +16,7 @@ from reflectune.metrics.intervals import (
     proportion,
     proportion_difference,
 )
-from reflectune.questions.question import Question
-from reflectune.runs.results import Curves, Outcome
-from reflectune.settings.summaries import ScoreKind
+from reflectune.store.results import Curves, Outcome
 
 Named = tuple[str, str | None, Estimate]  # metric, confidence method, estimate
 Columns = dict[str, list[float | None]]  # confidences by method

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from reflectune.metrics.calibrator import Evidence
-from reflectune.questions.question import Question
-from reflectune.runs.checkpoints import Checkpoint
-from reflectune.runs.records import SampleSet, Summary, key_of
-from reflectune.runs.results import Outcome
-from reflectune.runs.run import Run
+from reflectune.confidence.calibrator import Evidence
+from reflectune.data.questions.question import Question
+from reflectune.data_gen.answers import ALL_SETS, draw_samples
+from reflectune.data_gen.summaries import write_baselines, write_one_pass
+from reflectune.eval.sweep.checks import check_summaries, fresh_samples
+from reflectune.eval.sweep.confidences import Confidences
+from reflectune.inference.manager import Workbench
 from reflectune.settings.summaries import ScoreKind
-from reflectune.steps.checks import check_summaries, fresh_samples
-from reflectune.steps.confidences import Confidences
-from reflectune.steps.grades import grade_answers
-from reflectune.steps.samples import ALL_SETS, draw_samples
-from reflectune.steps.scores import Scores
-from reflectune.steps.summaries import write_baselines, write_one_pass
-from reflectune.steps.workbench import Workbench
+from reflectune.store.checkpoints import Checkpoint
+from reflectune.store.grades import grade_answers
+from reflectune.store.records import SampleSet, Summary, key_of
+from reflectune.store.results import Outcome
+from reflectune.store.run import Run
+from reflectune.store.scores import Scores
 from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.shares import Share
 from reflectune.summaries.strategies import tally
@@ -49,7 +49,7 @@ class Measurements:
         if {"accuracy", "confidence"} & set(settings.columns):
             self._answers(finalists)
         if "explanations" in settings.columns:
-            from reflectune.steps.explanations import explain_questions
+            from reflectune.store.explanations import explain_questions
 
             reported = [question for question in self.questions if question.split == self.reported_split]
             for checkpoint in finalists:

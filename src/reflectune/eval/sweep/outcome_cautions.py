@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from statistics import median
 
-from reflectune.metrics.grading import grader_name
-from reflectune.questions.question import Question
-from reflectune.runs.results import Outcome
+from reflectune.data.questions.question import Question
+from reflectune.scoring.grading import grader_name
+from reflectune.store.results import Outcome
 
 Outcomes = Mapping[Question, Outcome]  # of one system
 

@@ -4,16 +4,16 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from reflectune.data.files.spreadsheet import write_csv
 from reflectune.eval.sweep.measure import Measurements
-from reflectune.files.spreadsheet import write_csv
 from reflectune.hashing import digest
-from reflectune.metrics.grading import grader_name
-from reflectune.runs.atomic import replacing, sole_writer, write_json, write_text
-from reflectune.runs.checkpoints import CALIBRATION_FILE
-from reflectune.runs.records import key_of
-from reflectune.runs.results import Figure, QuestionResult, Results
-from reflectune.runs.run import Run
-from reflectune.runs.tables import latex, markdown, markdown_text, result_tables
+from reflectune.report.tables import latex, markdown, markdown_text, result_tables
+from reflectune.scoring.grading import grader_name
+from reflectune.store.atomic import replacing, sole_writer, write_json, write_text
+from reflectune.store.checkpoints import CALIBRATION_FILE
+from reflectune.store.records import key_of
+from reflectune.store.results import Figure, QuestionResult, Results
+from reflectune.store.run import Run
 
 
 def write_outputs(run: Run, results: Results, measured: Measurements) -> Path:

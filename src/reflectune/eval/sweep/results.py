@@ -3,17 +3,17 @@
 from dataclasses import asdict
 from typing import Any, Literal
 
+from reflectune.confidence.calibrator import Calibrator, fit_calibrator
+from reflectune.data.questions.question import Question
 from reflectune.eval.sweep import figures, outcome_cautions
 from reflectune.eval.sweep.checkpoints import Found, series_and_step
 from reflectune.eval.sweep.measure import RIVAL_CONTROLS, Measurements
 from reflectune.eval.sweep.verdict import cautions, verdict
-from reflectune.metrics.calibrator import Calibrator, fit_calibrator
-from reflectune.metrics.intervals import Estimate, mean
-from reflectune.questions.question import Question
-from reflectune.runs.checkpoints import Checkpoint
-from reflectune.runs.manifest import library_versions
-from reflectune.runs.results import ALL_SETS, Comparison, Figure, Results, System
-from reflectune.runs.run import Run
+from reflectune.stats.intervals import Estimate, mean
+from reflectune.store.checkpoints import Checkpoint
+from reflectune.store.manifest import library_versions
+from reflectune.store.results import ALL_SETS, Comparison, Figure, Results, System
+from reflectune.store.run import Run
 
 _CONTROLS = ("hedged_greedy", "borrowed", "repeated_greedy", "no_answer", "concatenate")
 

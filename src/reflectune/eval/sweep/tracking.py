@@ -5,8 +5,8 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 
 from reflectune.errors import UserError
-from reflectune.runs.results import Results
-from reflectune.runs.run import Run
+from reflectune.store.results import Results
+from reflectune.store.run import Run
 
 Series = dict[str, list[tuple[int, dict[str, float]]]]  # by training: each step with its figures
 

@@ -1,8 +1,8 @@
 """Say in words what a sweep found, and what should make its reader careful."""
 
-from reflectune.metrics.eagle import LOW_DIGIT_MASS
-from reflectune.runs.results import Results
-from reflectune.runs.tables import KIND_NAMES, SPLIT_NAMES, interval
+from reflectune.confidence.eagle import LOW_DIGIT_MASS
+from reflectune.report.tables import KIND_NAMES, SPLIT_NAMES, interval
+from reflectune.store.results import Results
 
 _PROVES_NOTHING_BELOW = 100  # questions
 

@@ -1,0 +1,1 @@
+"""Rating an answer that has been given."""

@@ -1,0 +1,134 @@
+"""EAGLE (arXiv 2509.01564): the score that a model expects to give its own answer, read from several layers.
+
+`rate` and `p_true` are the costly passes. The other functions are arithmetic on a stored `Rating`.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.special import softmax
+
+from reflectune.errors import UserError
+from reflectune.inference.forcing import ForcedReplies, fitting_chunks
+from reflectune.inference.generation import Message, chat_messages
+from reflectune.settings.confidence import ConfidenceSettings, EagleSettings
+from reflectune.settings.templates import fill
+
+if TYPE_CHECKING:
+    from reflectune.inference.loading import LanguageModel
+
+log = logging.getLogger(__name__)
+
+LOW_DIGIT_MASS = 0.5
+_CHUNK = 256  # prompts whose states, and whose logits over the vocabulary, are held at once
+
+
+@dataclass(frozen=True)
+class Rating:
+    """What a model's layers say at the position that predicts its score for an answer."""
+
+    digit_logits: list[list[float]]  # [every block, from the first][scores, from 0]
+    digit_mass: float  # the last layer's probability of writing a score at all
+
+
+def rate(lm: "LanguageModel", pairs: Sequence[tuple[str, str]], settings: EagleSettings) -> list[Rating | None]:
+    """Ask for a score for each question and answer. None: the prompt exceeds the model's window."""
+    import torch  # here, so that stored ratings are read without it
+
+    from reflectune.inference.tree import head_logits, read_rows
+
+    depth = lm.model.config.get_text_config().num_hidden_layers
+    _layer_weights(depth, settings)  # refuse a layer that the model lacks before the work, not after it
+    replies, digits = ForcedReplies(lm.chat), [str(score) for score in range(settings.max_score + 1)]
+    system = fill(settings.system, max_score=settings.max_score)
+    prompts = [replies.before_options(_chat(system, settings, pair, digits[-1], "0"), digits) for pair in pairs]
+    tokens = replies.options(digits)
+    ratings: list[Rating | None] = [None] * len(pairs)
+    for rows in fitting_chunks(lm.window, prompts, _CHUNK):
+        sequences = [prompts[row] for row in rows]
+        states = read_rows(lm, sequences, [[len(sequence) - 1] for sequence in sequences], range(1, depth + 1))
+        stacked = torch.cat(states)  # [prompts, layers, hidden]
+        masses = head_logits(lm, stacked[:, -1]).softmax(-1)[:, tokens].sum(-1).tolist()
+        logits = head_logits(lm, stacked.flatten(0, 1), tokens).unflatten(0, stacked.shape[:2]).tolist()
+        for row, digit_logits, mass in zip(rows, logits, masses, strict=True):
+            ratings[row] = Rating(digit_logits, mass)
+    masses = [rating.digit_mass for rating in ratings if rating]
+    if masses and fmean(masses) < LOW_DIGIT_MASS:
+        log.warning("The model gives a digit only %.1f%% of the time, so EAGLE may be noise.", 100 * fmean(masses))
+    return ratings
+
+
+def eagle_confidence(rating: Rating, settings: EagleSettings) -> float:
+    """Return the expected score under the chosen layers' mean logits, from 0 to 1."""
+    return _expected(_pooled(rating, settings))
+
+
+def self_eval(rating: Rating) -> float:
+    """Return the score that the model would write, from 0 to 1."""
+    return _most_likely(rating.digit_logits[-1])
+
+
+def ablations(rating: Rating, settings: EagleSettings) -> dict[str, float]:
+    """Return the two methods between EAGLE and `self_eval`: the layers without the expectation, and the reverse."""
+    return {"eagle_argmax": _most_likely(_pooled(rating, settings)), "last_layer": _expected(rating.digit_logits[-1])}
+
+
+def by_layer(rating: Rating) -> list[float]:
+    """Return each block's own expected score, from the first block."""
+    return [_expected(logits) for logits in rating.digit_logits]
+
+
+def p_true(lm: "LanguageModel", pairs: Sequence[tuple[str, str]], settings: ConfidenceSettings) -> list[float | None]:
+    """Return the probability of "true" against "false" (Kadavath et al., arXiv 2207.05221). None: past the window."""
+    from reflectune.inference.tree import head_logits, read_rows
+
+    replies, verdicts = ForcedReplies(lm.chat), ["true", "false"]
+    prompts = [replies.before_options(true_or_false_chat(pair, settings), verdicts) for pair in pairs]
+    tokens = replies.options(verdicts)
+    confidences: list[float | None] = [None] * len(pairs)
+    for rows in fitting_chunks(lm.window, prompts, _CHUNK):
+        sequences = [prompts[row] for row in rows]
+        states = read_rows(lm, sequences, [[len(sequence) - 1] for sequence in sequences])
+        for row, state in zip(rows, states, strict=True):
+            confidences[row] = float(softmax(head_logits(lm, state[0], tokens)[0].tolist())[0])
+    return confidences
+
+
+def true_or_false_chat(pair: tuple[str, str], settings: ConfidenceSettings) -> list[Message]:
+    """Return the chat that asks whether an answer is right."""
+    return _chat(settings.p_true_system, settings.eagle, pair, "true", "false")
+
+
+def _chat(system: str, settings: EagleSettings, pair: tuple[str, str], right: str, wrong: str) -> list[Message]:
+    def turn(question: str, answer: str) -> str:
+        return fill(settings.user, question=question, answer=answer.strip(), max_score=settings.max_score)
+
+    examples = [(turn(shown.question, shown.answer), right if shown.correct else wrong) for shown in settings.examples]
+    return chat_messages(system, examples, turn(*pair))
+
+
+def _layer_weights(depth: int, settings: EagleSettings) -> np.ndarray:
+    """Return every block's weight, summing to 1: [depth]."""
+    layers = settings.layers or range(-(-3 * depth // 5), depth + 1)  # ceil(0.6 L), free of rounding
+    weights = np.zeros(depth)
+    for layer, weight in zip(layers, settings.layer_weights or [1.0] * len(layers), strict=True):
+        if abs(layer) > depth:
+            raise UserError(f"EAGLE's layers name block {layer}, but the model has {depth}; choose from 1 to {depth}.")
+        weights[layer - 1 if layer > 0 else layer] += weight
+    return weights / weights.sum()
+
+
+def _pooled(rating: Rating, settings: EagleSettings) -> list[float]:
+    return list(_layer_weights(len(rating.digit_logits), settings) @ np.array(rating.digit_logits))
+
+
+def _expected(logits: Sequence[float]) -> float:
+    return min(float(softmax(logits) @ np.linspace(0, 1, len(logits))), 1.0)
+
+
+def _most_likely(logits: Sequence[float]) -> float:
+    return int(np.argmax(logits)) / (len(logits) - 1)

@@ -1,0 +1,126 @@
+"""The layouts that are read with no option: the usual column names, and the benchmarks' own."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from reflectune.data.questions.question import OPTION_LETTERS
+from reflectune.errors import UserError
+from reflectune.settings.formats import AnswerFormat
+
+Row = dict[str, Any]
+
+# What each part of a question may be called, where neither a layout nor the user says otherwise.
+USUAL_NAMES = {
+    "question": ("question", "questions"),
+    "answers": ("answer", "answers", "answerkey"),
+    "context": ("context", "passage", "passages"),
+    "choices": ("choices", "options"),
+    "id": ("id", "_id", "qid", "question_id"),
+    "split": ("split",),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rows that have the columns `needs` and pass `fits`, and the parts of them that differ from the usual."""
+
+    needs: set[str]
+    parts: Mapping[str, Callable[[Row], Any]] = field(default_factory=dict)
+    fits: Callable[[Row], object] = lambda row: True
+    format: AnswerFormat | None = None
+    grader: str | None = None
+
+
+def _final_number(row: Row) -> str | None:
+    match = re.search(r"\s#### (-?[\d,.]+)\s*$", row["answer"]) if isinstance(row["answer"], str) else None
+    return match[1].replace(",", "") if match else None
+
+
+def _story(row: Row) -> Any:
+    parts = [row["body"], row["question"]]
+    return " ".join(part.strip() for part in parts) if all(isinstance(part, str) for part in parts) else parts
+
+
+def _aliases(row: Row) -> list[Any]:
+    """The canonical answer first. The unlabelled test split has "<unk>" for it."""
+    answer = {name.casefold(): value for name, value in row["answer"].items()}
+    aliases = answer.get("aliases") or []
+    names = [answer["value"], *(aliases if isinstance(aliases, list) else [aliases])]
+    return [name for name in names if name != "<unk>"]
+
+
+def _passages(row: Row) -> list[str] | None:
+    """Return HotpotQA's paragraphs under their titles. Its sentences carry their own leading space."""
+    pairs = row["context"]
+    try:
+        if isinstance(pairs, dict):
+            pairs = list(zip(pairs["title"], pairs["sentences"], strict=True))
+        if isinstance(pairs, list) and all(isinstance(sentences, list) for _, sentences in pairs):
+            return [f"{title}: {''.join(sentences).strip()}" for title, sentences in pairs]
+    except (KeyError, TypeError, ValueError):
+        pass
+    return None
+
+
+def _lettered_columns(row: Row) -> dict[str, Any]:
+    options = {}
+    for letter in OPTION_LETTERS:
+        if letter.lower() not in row:
+            break
+        options[letter] = row[letter.lower()]
+    return options
+
+
+def _is_mmlu(row: Row) -> bool:
+    choices = row["choices"]
+    four_texts = isinstance(choices, list) and [type(choice) for choice in choices] == [str] * 4
+    return four_texts and type(row["answer"]) is int
+
+
+def _mmlu_letter(row: Row) -> str:
+    if not 0 <= row["answer"] < 4:
+        raise UserError(f"the answer {row['answer']} counts four choices from 0, as in MMLU; give a letter or a text")
+    return OPTION_LETTERS[row["answer"]]
+
+
+# The first that fits a row reads it. NQ-open and ARC need no entry: their columns have the usual names.
+LAYOUTS = {
+    "svamp": Layout({"body", "question", "equation"}, {"question": _story}, format="number"),
+    "webquestions": Layout({"qtext"}, {"question": lambda row: row["qtext"]}),
+    "simpleqa": Layout({"problem", "metadata"}, {"question": lambda row: row["problem"]}, grader="model"),
+    "simpleqa_bare": Layout({"problem"}, {"question": lambda row: row["problem"]}, lambda row: "question" not in row),
+    "hotpotqa": Layout({"question", "context"}, {"context": _passages}, _passages),
+    "mmlu_columns": Layout({"question", "a", "b"}, {"choices": _lettered_columns}),
+    "mmlu": Layout(
+        {"question", "choices", "answer"},
+        {"choices": lambda row: dict(zip("ABCD", row["choices"], strict=True)), "answers": _mmlu_letter},
+        _is_mmlu,
+    ),
+    "triviaqa": Layout(
+        {"question", "answer"},
+        {"answers": _aliases},
+        lambda row: isinstance(row["answer"], dict) and {"value", "aliases"} <= set(map(str.casefold, row["answer"])),
+    ),
+    "gsm8k": Layout({"question", "answer"}, {"answers": _final_number}, _final_number, format="number"),
+    "strategyqa": Layout(
+        {"question", "answer"},
+        {"answers": lambda row: "yes" if row["answer"] else "no"},
+        lambda row: isinstance(row["answer"], bool),
+        format="yes_no",
+    ),
+}
+QUESTION_COLUMNS = (*USUAL_NAMES["question"], "qtext", "problem")
+
+
+def headerless_columns(cells: list[Any]) -> list[str] | None:
+    """Name the columns of the two known tables that have no header: MMLU's, and the open-domain topics files."""
+    texts = [str(cell).strip() for cell in cells]
+    while texts and not texts[-1]:
+        texts.pop()
+    if len(texts) == 6 and texts[5] in ("A", "B", "C", "D"):
+        return ["question", "a", "b", "c", "d", "answer"]
+    if len(texts) == 2 and texts[1].startswith(("['", '["')) and texts[1].endswith("]"):
+        return ["question", "answers"]
+    return None

@@ -1,0 +1,68 @@
+"""The one chat renderer: sampling, judging, servers and training rows all go through it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from reflectune.errors import UserError
+from reflectune.inference.generation import Message
+
+_BREAK = "\u200b"  # a zero-width space: invisible to a reader, and no tokenizer matches a control string across it
+
+
+class Chat:
+    """A tokenizer and its chat template, behind which no text can end a turn."""
+
+    def __init__(self, tokenizer: Any, *, thinking: bool = False) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(
+                f"{tokenizer.name_or_path} has no chat template; name an instruction-tuned model, "
+                "or add a chat_template.jinja to its folder."
+            )
+        self.tokenizer = tokenizer
+        self.thinking = thinking
+        # Llama 3.2 templates print today's date unless given one, which would change every score overnight.
+        self.template_options = {"enable_thinking": thinking, "date_string": "26 Jul 2024"}
+        # Tags such as <think> steer templates without being marked as special.
+        added = tokenizer.added_tokens_decoder.values()
+        controls = {token.content for token in added if token.special or token.content.startswith(("<", "["))}
+        controls = {text for text in controls | set(tokenizer.all_special_tokens) if len(text) > 1}
+        starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in sorted(controls))
+        self._control_start = re.compile("|".join(starts) or "(?!)")
+        self._takes_system = self._accepts_system_turn()
+
+    def defuse(self, text: str) -> str:
+        """Break up the tokenizer's control strings, so that they encode as ordinary text. Idempotent."""
+        return self._control_start.sub(rf"\g<0>{_BREAK}", text)
+
+    def prepare(self, messages: Sequence[Message]) -> list[Message]:
+        """Return messages that are safe to hand to whoever applies the template: us, TRL or a server."""
+        safe = [{"role": message["role"], "content": self.defuse(message["content"])} for message in messages]
+        if safe[0]["role"] == "system" and not self._takes_system:
+            system = safe.pop(0)["content"]
+            safe[0]["content"] = f"{system}\n\n{safe[0]['content']}"
+        return safe
+
+    def render(self, messages: Sequence[Message], prefill: str = "") -> str:
+        """Return the prompt for the assistant's next reply, which starts with `prefill`."""
+        return self._apply(self.prepare(messages)) + self.defuse(prefill)
+
+    def tokenize(self, text: str) -> list[int]:
+        """Encode rendered text. The template has added the special tokens already."""
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode(self, messages: Sequence[Message], prefill: str = "") -> list[int]:
+        """Return the tokens of `render`."""
+        return self.tokenize(self.render(messages, prefill))
+
+    def _apply(self, messages: list[Message]) -> str:
+        options = self.template_options
+        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options))
+
+    def _accepts_system_turn(self) -> bool:
+        try:
+            return "PROBE" in self._apply([{"role": "system", "content": "PROBE"}, {"role": "user", "content": "?"}])
+        except TemplateError:
+            return False

@@ -1,0 +1,1 @@
+"""Exporting an adapter with its model card."""

@@ -1,0 +1,1 @@
+"""Scoring summaries and grading answers."""

@@ -1,0 +1,188 @@
+"""SelfReflect (Kirchhof et al., arXiv 2505.20295): how faithfully a summary describes a distribution of answers.
+
+A judge fills in masked words of held-out answers, once after a set of sampled answers and once after the summary. The
+score is the mean distance between its two predictions. 0 is perfect; lower is better.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reflectune.errors import UserError
+from reflectune.hashing import seed_of
+from reflectune.inference.loading import LanguageModel
+from reflectune.inference.parts import evaluating, is_out_of_memory, raw_logits
+from reflectune.inference.tree import read_rows
+from reflectune.scoring.clozes import Cloze, ClozeEncoder, Context, Forced, cap_clozes, cut_clozes
+from reflectune.settings.protocol import answer_lines
+from reflectune.settings.templates import fill
+
+if TYPE_CHECKING:
+    from reflectune.settings.judge import JudgeSettings, Wording
+
+# Sequences in one tree. Their states are held until it is done, so this bounds memory; a question with more has its
+# contexts encoded again for each tree, which adds a few percent.
+_TREE_SEQUENCES = 4096
+_HEAD_ROWS = 128  # enough to amortize reading the head's weights
+_CPU_SOFTMAX_ROWS = 4  # few enough to stay in the cache from softmax to sum
+
+
+@dataclass
+class ScoreTask:
+    """A question, two independent sets of its answers, and summaries that have seen neither."""
+
+    question: str
+    conditioning: Sequence[str]
+    held_out: Sequence[str]
+    summaries: Sequence[str]
+
+
+@dataclass
+class TaskScores:
+    """A score for each summary: None where there is no cloze, or where its chat or the reference's is too long."""
+
+    scores: list[float | None]
+    clozes: int  # repeats included
+    clozes_scored: int  # what the cap left of them; 0 if no summary has a score
+    too_long: bool  # some chat exceeds the judge's window
+
+
+@dataclass
+class _Tally:
+    """One task's running sums, for each distinct summary that fits the window."""
+
+    distances: dict[str, float]
+    tokens: float = 0
+    clozes: int = 0
+    drawn: int = 0
+    too_long: bool = False
+
+
+@dataclass
+class _Slab:
+    """Some of a task's clozes, encoded after the reference and after each summary."""
+
+    tally: _Tally
+    counts: list[int]
+    reference: list[Forced]
+    summaries: dict[str, list[Forced]] = field(default_factory=dict)
+
+    def sequences(self) -> list[Forced]:
+        return [forced for context in (self.reference, *self.summaries.values()) for forced in context]
+
+
+def selfreflect(
+    judge: LanguageModel, tasks: Sequence[ScoreTask], settings: JudgeSettings, *, seed: int = 0
+) -> list[TaskScores]:
+    """Score every summary of every task. `seed` matters only where `settings.max_clozes` cuts a task's clozes."""
+    tallies = [_Tally(dict.fromkeys(task.summaries, 0.0)) for task in tasks]
+    waiting: list[_Slab] = []
+    size = 0
+    with evaluating(judge.model):
+        for task, tally in zip(tasks, tallies, strict=True):
+            for slab in _slabs(judge, task, tally, settings, seed):
+                if waiting and size + len(slab.sequences()) > _TREE_SEQUENCES:
+                    _score(judge, waiting, settings.temperature)
+                    waiting, size = [], 0
+                waiting.append(slab)
+                size += len(slab.sequences())
+        _score(judge, waiting, settings.temperature)
+    results = []
+    for task, tally in zip(tasks, tallies, strict=True):
+        means = {summary: total / tally.tokens for summary, total in tally.distances.items() if tally.tokens}
+        scores = [means.get(summary) for summary in task.summaries]
+        results.append(TaskScores(scores, tally.clozes, tally.drawn if means else 0, tally.too_long))
+    return results
+
+
+def drawn_clozes(task: ScoreTask, settings: JudgeSettings, seed: int) -> tuple[Counter[Cloze], int]:
+    """Return the clozes to score, and how many there were before the cap."""
+    every = cut_clozes(task.held_out, settings.stop_words)
+    return cap_clozes(every, settings.max_clozes, seed_of(seed, task.question, sorted(task.held_out))), every.total()
+
+
+def contexts_of(task: ScoreTask, wording: Wording) -> tuple[Context, dict[str, Context]]:
+    """Return the reference's context, and that of each distinct summary."""
+    values = {"question": task.question, "n": len(task.conditioning)}
+    lines = answer_lines(task.conditioning, wording.sample_line)
+    reference = Context(wording.system, fill(wording.reference_request, **values), lines, wording.reference_cloze)
+    request = fill(wording.summary_request, **values)
+    return reference, {text: Context(wording.system, request, text, wording.summary_cloze) for text in task.summaries}
+
+
+def _slabs(judge: LanguageModel, task: ScoreTask, tally: _Tally, settings: JudgeSettings, seed: int) -> Iterator[_Slab]:
+    drawn, tally.clozes = drawn_clozes(task, settings, seed)
+    tally.drawn = drawn.total()
+    clozes = sorted(drawn)  # so that clozes which open alike fall into one tree
+    reference, contexts = contexts_of(task, settings.wording)
+
+    def fits(encoded: list[Forced]) -> bool:
+        return max(len(forced.tokens) for forced in encoded) <= (judge.window or np.inf)
+
+    size = max(64, _TREE_SEQUENCES // (len(tally.distances) + 1))
+    for start in range(0, len(clozes), size):
+        if not tally.distances:
+            return
+        some = clozes[start : start + size]
+        encoder = ClozeEncoder(judge.chat, some)
+        slab = _Slab(tally, [drawn[cloze] for cloze in some], encoder.encode(reference))
+        for summary in list(tally.distances):
+            encoded = encoder.encode(contexts[summary])
+            if fits(slab.reference) and fits(encoded):
+                slab.summaries[summary] = encoded
+            else:
+                tally.too_long = True
+                del tally.distances[summary]
+        if slab.summaries:
+            yield slab
+
+
+def _score(judge: LanguageModel, slabs: Sequence[_Slab], temperature: float) -> None:
+    """Read the slabs' clozes as one tree, and add their distances to the tallies."""
+    sequences = [forced for slab in slabs for forced in slab.sequences()]
+    tokens, reads = [forced.tokens for forced in sequences], [range(-forced.reads, 0) for forced in sequences]
+    found = iter(read_rows(judge, tokens, reads))
+    for slab in slabs:
+        states = [torch.cat([next(found) for _ in slab.counts])[:, 0] for _ in range(len(slab.summaries) + 1)]
+        weights = np.repeat(slab.counts, [forced.reads for forced in slab.reference])
+        slab.tally.tokens += float(weights.sum())
+        totals = distances(judge.model, torch.stack(states), temperature) @ weights
+        for summary, total in zip(slab.summaries, totals.tolist(), strict=True):
+            if summary in slab.tally.distances:  # a later slab may have found it too long
+                slab.tally.distances[summary] += total
+
+
+def distances(model: Any, states: Tensor, temperature: float) -> np.ndarray:
+    """Compare states [contexts, rows, hidden] with the first context's. Returns [contexts - 1, rows]."""
+    contexts, rows, _ = states.shape
+    on_cpu = states.device.type == "cpu"
+    size = max(1, (_HEAD_ROWS if on_cpu else 8 * _HEAD_ROWS) // contexts)
+    found = np.empty((rows, contexts - 1))
+    start = 0
+    while start < rows:
+        some = states[:, start : start + size].transpose(0, 1)
+        try:
+            logits = raw_logits(model, some.flatten(0, 1)).unflatten(0, some.shape[:2])  # [rows, contexts, vocabulary]
+            parts = logits.split(max(1, _CPU_SOFTMAX_ROWS // contexts) if on_cpu else size)
+            found[start : start + size] = torch.cat([_variation(part, temperature) for part in parts]).cpu().numpy()
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or len(some) == 1:
+                raise
+            size = len(some) // 2
+        else:
+            start += size
+    if not np.isfinite(found).all():
+        raise UserError("The judge's logits are not finite; load it in bfloat16 or float32.")
+    return found.T
+
+
+def _variation(logits: Tensor, temperature: float) -> Tensor:
+    shares = logits.float().div_(temperature).softmax(-1)
+    return shares[:, 1:].sub_(shares[:, :1]).abs_().sum(-1).mul_(0.5)

@@ -1,0 +1,1 @@
+"""Answering questions with a model or an adapter."""

@@ -1,0 +1,1 @@
+"""Numbers with intervals. Knows nothing of models or questions."""

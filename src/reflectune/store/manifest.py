@@ -1,0 +1,64 @@
+"""The manifest: a run folder's format version, and how each stage was last run."""
+
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from reflectune.errors import UserError
+from reflectune.store.atomic import read_json, write_json
+
+FORMAT = 1
+_NAME = "manifest.json"
+# Their results record their own settings. One sweep's choice of checkpoints must not become the next one's.
+_EVALUATING = ("sweep", "explain")
+_LIBRARIES = ("reflectune", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
+
+
+def is_run(folder: Path) -> bool:
+    """Tell whether a path is a run folder."""
+    return (folder / _NAME).is_file()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Return the manifest, which is empty for a folder that no stage has written."""
+    if not is_run(folder):
+        return {"format": FORMAT, "variants": {}}
+    manifest = read_json(folder / _NAME)
+    if not isinstance(manifest, dict) or "variants" not in manifest:
+        raise UserError(f"{folder} holds another program's {_NAME}; choose another run_dir.")
+    if manifest["format"] > FORMAT:
+        raise UserError(f"{folder} has format {manifest['format']}, from a newer reflectune; upgrade to open it.")
+    return manifest
+
+
+def stored_recipe(folder: Path, variant: str) -> dict[str, Any]:
+    """Return the recipe that last made a variant's data or adapters. A new variant starts from the first one's."""
+    variants = read_manifest(folder)["variants"]
+    if not variants:
+        raise UserError(f"No stage has finished in {folder}; pass its recipe file as --config.")
+    return {**variants.get(variant, next(iter(variants.values())))["recipe"], "run_dir": str(folder)}
+
+
+def record_stage(folder: Path, variant: str, recipe: dict[str, Any], stage: str, entry: dict[str, Any]) -> None:
+    """Note a finished stage. Variants may do this at the same time."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".manifest.lock"):
+        manifest = read_manifest(folder)
+        stored = manifest["variants"].setdefault(variant, {"recipe": recipe, "stages": {}})
+        stored["stages"][stage] = entry
+        if stage not in _EVALUATING:
+            stored["recipe"] = recipe
+        write_json(folder / _NAME, manifest)
+
+
+def library_versions() -> dict[str, str]:
+    """Return the versions that a result depends on."""
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,160 @@
+from collections import Counter
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from reflectune.errors import UserError
+from reflectune.inference import cascade
+from reflectune.inference.generation import Completion, Request, chat_messages
+from reflectune.inference.replies import Endings, draw
+from reflectune.inference.sampler import Sampler
+from tests.families import EVERY, count_tokens, fail_above, family, plain_logits
+from tests.tiny import TEMPLATES, tiny_model
+
+
+def ask(question, seeds=(None, 1, 2), tokens=5, system="Be brief.", **options):
+    return Request(chat_messages(system, [], question), seeds, tokens, **options)
+
+
+def plain_reply(lm, request, seed):
+    """One sample on its own, with a whole forward pass for each token."""
+    prompt, reply = lm.chat.encode(request.messages, request.prefill), []
+    stream = None if seed is None else np.random.default_rng(seed)
+    while len(reply) < request.max_new_tokens and lm.chat.tokenizer.eos_token_id not in reply:
+        logits = plain_logits(lm, prompt + reply)[-1:]
+        reply += [int(logits.argmax())] if seed is None else draw(logits, [[stream]])
+    finish = "stop" if lm.chat.tokenizer.eos_token_id in reply else "length"
+    return Completion(lm.chat.tokenizer.decode(reply, skip_special_tokens=True).strip(), finish)
+
+
+def plain_replies(lm, requests):
+    return [[plain_reply(lm, request, seed) for seed in request.seeds] for request in requests]
+
+
+def peaked(name="llama"):
+    """A model sure enough of itself that samples share branches, and part later."""
+    lm = tiny_model(name, tie_word_embeddings=False)
+    lm.model.lm_head.weight.data *= 5
+    return lm
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_every_family_samples_as_the_plain_algorithm_does(name):
+    lm = family(name)
+    requests = [ask("Why?", (1,), tokens=8), ask("Who is it?", (None, 2), tokens=3, prefill="It")]
+    assert Sampler(lm).generate(requests) == plain_replies(lm, requests)
+
+
+def test_replies_that_cross_the_switch_of_rotary_frequencies():
+    lm = family("phi3 longrope")
+    request = ask("x" * 18, system="", tokens=8)
+    assert len(lm.chat.encode(request.messages)) in range(35, 40)
+    assert Sampler(lm).generate([request]) == plain_replies(lm, [request])
+
+
+@pytest.mark.parametrize("most_samples", [2, 9, 512])
+def test_a_sample_does_not_depend_on_its_batch(most_samples, monkeypatch):
+    monkeypatch.setattr(cascade, "_CPU_PART", 400)
+    lm = peaked()
+    requests = [ask("Q" * (i % 4), range(i, 2 * i + 1), tokens=2 + i % 5, system="AB"[i // 5]) for i in range(7)]
+    requests += [ask("Q", (5, 5, None, None)), ask("Q", ()), ask("Q", prefill="so")]
+    sampler = Sampler(lm)
+    sampler._most_samples = most_samples
+    assert sampler.generate(requests) == plain_replies(lm, requests)
+
+
+def test_two_token_replies_follow_the_exact_probabilities():
+    lm, count = peaked(), 4000
+    request, end = ask("Pick", range(count), tokens=2), lm.chat.tokenizer.eos_token_id
+    lm.model.generation_config.update(do_sample=True, top_k=2, temperature=0.3)  # to be ignored
+    prompt, expected = lm.chat.encode(request.messages), Counter()
+    for first, share in enumerate(plain_logits(lm, prompt)[-1].softmax(-1).tolist()):
+        if share > 1e-3 and first != end:
+            for second, next_share in enumerate(plain_logits(lm, [*prompt, first])[-1].softmax(-1).tolist()):
+                text = lm.chat.tokenizer.decode([first, second], skip_special_tokens=True).strip()
+                expected[text] += count * share * next_share
+    observed = Counter(reply.text for reply in Sampler(lm).generate([request])[0])
+    cells = [(observed[text], mean) for text, mean in expected.items() if mean >= 10]
+    assert len(cells) > 10
+    seen, means = zip(*cells, strict=True)
+    assert chisquare([*seen, count - sum(seen)], [*means, count - sum(means)]).pvalue > 0.01
+
+
+def test_a_draw_is_exact_across_bins_and_in_the_tail():
+    logits, count = torch.randn(1, 700, generator=torch.Generator().manual_seed(0)) / 2, 30_000
+    logits[0, 256:512] += 1
+    observed = np.bincount(draw(logits, [[np.random.default_rng(0)] * count]), minlength=700)
+    assert chisquare(observed, logits[0].double().softmax(-1).numpy() * count).pvalue > 0.01
+
+
+def test_a_shared_opening_and_equal_samples_are_encoded_once():
+    lm = family("llama")
+    requests = [ask(question, (None, None), tokens=4, system="s" * 300) for question in "abcdef"]
+    prompts = [lm.chat.encode(request.messages) for request in requests]
+    sampler = Sampler(lm)
+    sampler._most_samples = 2  # the opening outlives the prompts that brought it in
+    hook, sizes = count_tokens(lm)
+    with hook:
+        sampler.generate(requests)
+    assert sum(sizes) <= len({tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))}) + 6 * 3
+
+
+def test_a_prompt_without_room_for_its_reply_is_too_long():
+    lm = tiny_model(max_position_embeddings=64)
+    room = 64 - len(lm.chat.encode(ask("Hi").messages))
+    over, fits = Sampler(lm).generate([ask("Hi", tokens=room + 1), ask("Hi", tokens=room)])
+    assert over == [Completion("", "too_long")] * 3
+    assert all(reply.finish != "too_long" for reply in fits)
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_running_out_of_memory_changes_no_reply(name):
+    lm = family(name)
+    requests = [ask(question, range(40), tokens=2, system="") for question in "ab"]
+    expected = Sampler(lm).generate(requests)
+    hook, refused = fail_above(lm, 24, torch.OutOfMemoryError())
+    with hook:
+        assert Sampler(lm).generate(requests) == expected
+    assert refused
+    hook, _ = fail_above(lm, 0, torch.OutOfMemoryError())
+    with hook, pytest.raises(torch.OutOfMemoryError):
+        Sampler(lm).generate(requests)
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_stop_tokens_come_from_tokenizer_config_and_template(template):
+    lm = tiny_model(template=template)
+    end_of_turn = lm.chat.tokenizer.eos_token_id
+    lm.chat.tokenizer.add_special_tokens({"eos_token": "<|end_of_text|>"})
+    lm.model.generation_config.eos_token_id = [3, 4]
+    assert Endings(lm.chat, lm.model).stop_tokens == {end_of_turn, lm.chat.tokenizer.eos_token_id, 3, 4}
+
+
+@pytest.mark.parametrize(
+    ("thinking", "written", "limit", "expected"),
+    [
+        (False, " Paris<|im_end|>x", 99, ("Paris", "stop")),
+        (False, "Pa<|im_start|>ris", 4, ("Par", "length")),
+        (False, "Paris\nRome", 99, ("Paris", "stop")),
+        (False, "Zürich. Next", 99, ("Zürich", "stop")),
+        (True, "<think>a\nb</think>\n\nParis\nRome", 99, ("Paris", "stop")),
+        (True, "a\nb</think>Paris<|im_end|>", 99, ("Paris", "stop")),
+        (True, "<think>a\nbcdefg", 6, ("", "length")),
+    ],
+)
+def test_where_a_reply_ends_and_what_it_says(thinking, written, limit, expected):
+    lm = tiny_model(template="qwen3", thinking=thinking)
+    endings, tokens = Endings(lm.chat, lm.model), lm.chat.tokenize(written)
+    request = ask("?", tokens=limit, stop=["\n", ". N"])
+    replies = (endings.completion(tokens[: end + 1], request) for end in range(len(tokens)))
+    assert next(filter(None, replies)) == Completion(*expected)
+
+
+def test_logits_that_overflowed_are_an_error_not_a_sample():
+    lm = deepcopy(family("llama"))
+    lm.model.lm_head.weight.data[5] = torch.nan
+    with pytest.raises(UserError, match="not finite"):
+        Sampler(lm).generate([ask("?")])

@@ -1,0 +1,252 @@
+"""Exports, their model cards, and uploads through the real client to a stand-in Hub."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import HfApi, ModelCard
+from markdown_it import MarkdownIt
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from reflectune.publish.card import EXAMPLE_QUESTION
+from reflectune.report.tables import interval, markdown_text
+from reflectune.serving.asking import load
+from reflectune.store.atomic import read_json, write_json
+from reflectune.store.portable import scrubbed
+from reflectune.store.results import last_sweep, read_results
+from tests.hub import TOKEN, stand_in_hub
+from tests.runs import cli
+from tests.swept import SET_NAME, base_of, in_float32, swept_run
+
+pytestmark = [pytest.mark.sweep, pytest.mark.slow]
+
+
+@pytest.fixture
+def run(tmp_path_factory, monkeypatch):
+    in_float32(monkeypatch)
+    return swept_run(tmp_path_factory)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with stand_in_hub(monkeypatch, tmp_path / "hf") as started:
+        yield started
+
+
+def test_a_client_that_was_made_beside_the_stand_in_outlives_it(tmp_path):
+    usual = HfApi().endpoint
+    with pytest.MonkeyPatch.context() as patch, stand_in_hub(patch, tmp_path) as hub:
+        client = HfApi()
+        assert client.endpoint == hub.url
+    assert client.endpoint == usual
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def exported(run, *options):
+    output = run.parent / f"export{len(list(run.parent.iterdir()))}"
+    assert cli("publish", run, "--output", output, *options) is None
+    return output
+
+
+def card_of(folder):
+    return (folder / "README.md").read_text(encoding="utf-8")
+
+
+def best_of(run):
+    results = read_results(last_sweep(run))
+    return results, run / next(one.folder for one in results.systems if one.name == results.best)
+
+
+def with_its_base_on(hub, run):
+    """Make the run one whose base came from the Hub, at a commit that `main` has left since."""
+    files = files_of(base_of(run))
+    commit = hub.add("maker/base", files)
+    hub.add("maker/base", {"README.md": b"---\nlicense: mit\n---\nThe weights are gone."})
+    for path in run.glob("adapters/*/*/*/reflectune.json"):
+        write_json(path, read_json(path) | {"base_model": "maker/base", "base_revision": commit})
+    manifest = read_json(run / "manifest.json")
+    manifest["variants"]["main"]["recipe"]["policy"] |= {"model": "maker/base"}
+    write_json(run / "manifest.json", manifest)
+    return commit
+
+
+def test_the_export_is_the_best_adapter_with_what_ask_needs_and_no_more(run, capsys):
+    results, best = best_of(run)
+    (best / "optimizer.pt").write_bytes(b"state")
+    shutil.copytree(best, run / "ref")
+    (run / "ref").rename(best / "ref")
+    capsys.readouterr()
+    assert cli("publish", run) is None
+    files = files_of(Path(capsys.readouterr().out.strip()))
+    assert files.pop("adapter_model.safetensors") == (best / "adapter_model.safetensors").read_bytes()
+    assert files.pop("calibration.json") == (best / "calibration.json").read_bytes()
+    ours = {"README.md", "export.json", "reflectune.json", "trained_on.json", "adapter_config.json"}
+    assert set(files) == ours | {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+    assert results.best in files["README.md"].decode()
+
+
+@pytest.mark.parametrize("options", [[], ["--merge"], ["--base-id", "maker/base"]])
+def test_no_local_path_or_token_is_exported(run, hub, tmp_path_factory, options):
+    outside = shutil.copytree(run / "adapters/main/sft/final", run.parent / "my-secret-project" / "theirs")
+    for name in ("trained_on.json", "reflectune.json"):  # as if trained elsewhere, so that a warning names it
+        (outside / name).unlink()
+    assert cli("sweep", run, "main/dpo", outside, "--sweep.columns", "[selfreflect]") is None
+    for checkpoint in ("main/dpo", outside):
+        folder = exported(run, "--checkpoint", checkpoint, *options)
+        assert "theirs does not list all its training data" in card_of(folder)
+        assert ("trained with reflectune" in card_of(folder)) == (checkpoint == "main/dpo")
+        for name, content in files_of(folder).items():
+            for private in (str(tmp_path_factory.getbasetemp()), "swept/", "my-secret-project", TOKEN):
+                assert private.encode() not in content, name
+                assert markdown_text(private).encode() not in content, name
+
+
+def test_settings_lose_their_secrets_and_folders_but_not_their_prompts():
+    settings = {
+        "policy": {"model": "owner/name", "server": {"url": "http://user:word@host"}},
+        "sets": [{"source": "private/q.csv", "grader": "~/code/mine.py:grade"}, {"source": "C:\\me\\q"}],
+        "sft": {"hub_token": "secret", "logging_dir": "logs", "anything": "/home/me/x", "max_new_tokens": 3},
+        "instruction": "/no_think Say yes/no.",
+    }
+    assert scrubbed(settings) == {
+        "policy": {"model": "owner/name"},
+        "sets": [{"source": "q.csv", "grader": "mine.py:grade"}, {"source": "q"}],
+        "sft": {"anything": "x", "max_new_tokens": 3},
+        "instruction": "/no_think Say yes/no.",
+    }
+
+
+def test_the_card_opens_with_the_verdict_and_has_intervals_in_text_and_metadata(run):
+    results, _ = best_of(run)
+    card = ModelCard(card_of(exported(run, "--base-id", "maker/base")))
+    opening, gain = card.text.partition("## ")[0], results.figure(results.best, "neutral_gain")
+    assert "beats the greedy" not in results.verdict  # a random model has nothing to boast of
+    assert all(markdown_text(line) in opening for line in (results.verdict, *results.warnings))
+    assert f"| {interval(gain, 1000)} |" in card.text
+    (listed,) = (one for one in card.data.eval_results if one.metric_type == "neutral_gain")
+    assert (listed.metric_value, listed.metric_args) == (gain.value, {"low": gain.low, "high": gain.high, "n": gain.n})
+    assert (card.data.base_model, card.data.license, listed.dataset_name) == ("maker/base", "cc-by-nc-4.0", SET_NAME)
+    assert "learning_rate: 0.001" in card.text
+    html = MarkdownIt().enable("table").render(card.text)
+    assert "&lt;b&gt;[odd](x) | $set$" in html
+    assert not re.search(r"<(b|a|img)\b", html)
+
+
+def test_another_checkpoint_does_not_borrow_the_best_ones_verdict(run):
+    results, _ = best_of(run)
+    card = card_of(exported(run, "--checkpoint", results.runner_up))
+    gain = interval(results.figure(results.runner_up, "neutral_gain"), 1000)
+    assert re.search(rf"\*\*The sweep chose {results.best}, not this checkpoint\..*{re.escape(gain)}", card)
+    assert results.verdict not in card
+    assert "Paired differences" not in card
+
+
+def test_weights_that_the_sweep_has_not_seen_get_no_results(run):
+    results, best = best_of(run)
+    weights = load_file(best / "adapter_model.safetensors")
+    save_file({name: 2 * weight for name, weight in weights.items()}, best / "adapter_model.safetensors")
+    assert "has changed since the sweep" in cli("publish", run)
+    card = ModelCard(card_of(exported(run, "--checkpoint", results.best)))
+    assert "have not been evaluated" in card.text
+    assert "## Results" not in card.text
+    assert not card.data.eval_results
+
+
+def test_the_card_does_not_give_a_later_recipe_as_the_adapters(run):
+    assert cli("sweep", run, "--sweep.columns", "[accuracy]", "--sft.learning_rate", "0.5") is None
+    card = card_of(exported(run, "--checkpoint", "main/sft"))
+    assert "learning_rate: 0.001" in card
+    assert "learning_rate: 0.5" not in card
+
+
+def test_a_merged_export_computes_what_the_adapter_does(run):
+    merged, tokens = exported(run, "--merge"), torch.arange(20)[None]
+    base = AutoModelForCausalLM.from_pretrained(base_of(run))
+    plain = base(tokens).logits
+    adapted = PeftModel.from_pretrained(base, best_of(run)[1])(tokens).logits
+    assert not torch.allclose(plain, adapted, atol=1e-3)
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(merged)(tokens).logits, adapted, atol=1e-4, rtol=0)
+    assert not list(merged.glob("adapter*"))
+
+
+def test_only_an_untouched_export_is_overwritten(run):
+    folder = exported(run)
+    assert cli("publish", run, "--output", folder, "--merge") is None
+    assert not (folder / "adapter_config.json").exists()
+    (folder / "README.md").write_text("My own words.")
+    (run.parent / "mine").mkdir()
+    write_json(run.parent / "mine" / "export.json", ["another", "program's"])
+    for output in (folder, run.parent / "mine", best_of(run)[1]):
+        before = files_of(output)
+        assert "is not overwritten" in cli("publish", run, "--output", output)
+        assert files_of(output) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--repo", "me/mine"], "give its Hub id as --base-id"),
+        (["--repo", "a/b/c"], "OWNER/NAME"),
+        (["--public"], "needs a repository"),
+        (["--checkpoint", "main/grpo"], "There is no adapter main/grpo"),
+        (["--checkpoint", "base"], "only adapters are exported"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_writes_nothing(run, hub, options, message):
+    assert message in cli("publish", run, *options)
+    assert not (run / "export").exists()
+    assert not hub.repositories
+
+
+def test_an_upload_is_private_and_can_be_repeated_after_a_failure(run, hub, capsys):
+    command = ("publish", run, "--output", run.parent / "out", "--base-id", "maker/base", "--repo", "me/mine")
+    hub.refuse_commits = True
+    assert re.fullmatch(r"error: The upload to me/mine failed .* run the same command again\.", cli(*command))
+    hub.refuse_commits = False
+    capsys.readouterr()
+    assert cli(*command) is None
+    assert capsys.readouterr().out == f"{hub.url}/me/mine\n"
+    assert hub.repositories["me/mine"].private
+    assert hub.repositories["me/mine"].files == files_of(run.parent / "out") | {".gitattributes": b""}
+    assert cli(*command, "--merge") is None  # an adapter left beside the full model would be loaded in its place
+    assert hub.repositories["me/mine"].files == files_of(run.parent / "out") | {".gitattributes": b""}
+
+
+def test_an_upload_goes_public_or_over_other_files_never_by_accident(run, hub, monkeypatch):
+    command = ("publish", run, "--base-id", "maker/base", "--repo")
+    assert cli(*command, "me/open", "--public") is None
+    assert not hub.repositories["me/open"].private
+    assert "exists and is public" in cli(*command, "me/open")
+    hub.add("me/other", {"model.safetensors": b"precious"}, private=True)
+    assert "no export of reflectune" in cli(*command, "me/other")
+    assert len(hub.repositories["me/other"].commits) == 1
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    assert "hf auth login" in cli(*command, "me/new")
+
+
+@pytest.mark.parametrize("options", [[], ["--merge"]])
+def test_the_cards_example_runs_in_a_fresh_process_and_agrees_with_ask(run, hub, tmp_path, options):
+    expected = load(best_of(run)[1]).ask(EXAMPLE_QUESTION)
+    commit = with_its_base_on(hub, run)
+    assert cli("publish", run, "--repo", "me/mine", *options) is None
+    card = ModelCard(hub.repositories["me/mine"].files["README.md"].decode())
+    assert card.data.license == "cc-by-nc-4.0"
+    assert f"at revision `{commit}`" in card.text
+    code = re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1]
+    code += "import sys; assert 'reflectune' not in sys.modules"
+    code += "; assert any('lora' in name for name, _ in model.named_parameters()) == " + str(not options)
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.strip() == expected.summary != ""
+    from_hub = load("me/mine").ask(EXAMPLE_QUESTION)
+    assert (from_hub.summary, from_hub.calibrated) == (expected.summary, True)
+    assert from_hub.confidence == pytest.approx(expected.confidence, abs=1e-3)

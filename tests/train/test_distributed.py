@@ -1,0 +1,170 @@
+"""Two real processes, through the shipped scripts and launcher configs, against one process.
+
+Where a machine has two GPUs these tests use them, in bfloat16 too: `pytest -m distributed` checks a cluster's node.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from reflectune.inference.adapters import attach
+from tests.launching import ROOT, Launch, free_port, has_gpus, history, records
+from tests.runs import brief_model, brief_recipe, cli
+
+pytestmark = [pytest.mark.slow, pytest.mark.distributed]
+# One process takes 4 rows a step; two take 1 row each, twice.
+SAME_GLOBAL_BATCH = [
+    f"--{stage}.{option}"
+    for stage in ("sft", "dpo")
+    for option in ("per_device_train_batch_size=1", "gradient_accumulation_steps=2")
+]
+
+
+class Alone:
+    """A run on one process, which the launches must match."""
+
+    def __init__(self, folder, dtype):
+        self.run, self.exact = folder / "run", dtype == "float32"
+        self.recipe = brief_recipe(
+            folder,
+            policy={"dtype": dtype},
+            sft={"max_steps": 3, "save_steps": 2},
+            dpo={"max_steps": 3, "save_steps": 2},
+            grpo={"max_steps": 2, "num_generations": 4, "per_device_train_batch_size": 2, "learning_rate": 1e-3},
+            sweep={"snapshots": False},
+        )
+        assert cli("run", "--config", self.recipe, "--stages", "[sample,summarize,sft,pairs,dpo]") is None
+
+    def options(self, run, *, with_data=True):
+        """Return the options that repeat the training in `run`. DPO gets this run's very start, and so its pairs."""
+        if with_data:
+            shutil.copytree(self.run, run, ignore=shutil.ignore_patterns("adapters"))
+        start = self.run / "adapters/main/sft/final"
+        return ["--config", self.recipe, "--run_dir", run, "--dpo.start", start, *SAME_GLOBAL_BATCH]
+
+    def check(self, run, stage, zero):
+        result = json.loads((run / "adapters/main" / stage / "result.json").read_text())
+        assert (result["processes"], result["zero_stage"], result["global_batch_size"]) == (2, zero, 4)
+        for figure in ("loss", "grad_norm"):
+            tolerance = {"abs": 1e-3} if self.exact else {"rel": 0.2}
+            assert history(run, stage, figure) == pytest.approx(history(self.run, stage, figure), **tolerance)
+        for name in ("step-2", "final"):
+            ours, theirs = (folder / "adapters/main" / stage / name for folder in (self.run, run))
+            check_adapter(theirs)
+            if self.exact:
+                expected, found = (load_file(folder / "adapter_model.safetensors") for folder in (ours, theirs))
+                torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def check_adapter(folder):
+    """It loads on the plain base, and changes its logits."""
+    model, tokens = brief_model().model, torch.arange(20)[None]
+    before = model(tokens).logits
+    assert not torch.allclose(attach(model, folder)(tokens).logits, before, atol=1e-3)
+    assert not (folder / "ref").exists()
+
+
+@pytest.fixture(scope="module", params=["float32", "bfloat16"] if has_gpus() else ["float32"])
+def alone(request, tmp_path_factory):
+    return Alone(tmp_path_factory.mktemp("alone"), request.param)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+def test_the_scripts_under_ddp_match_one_process(alone, run):
+    options = alone.options(run)
+    for stage in ("sft", "dpo"):
+        assert Launch("ddp", f"train/{stage}.py", *options).succeed().out == ""
+        alone.check(run, stage, zero=0)
+
+
+@pytest.mark.parametrize(("config", "zero"), [("zero2", 2), ("zero3_offload", 3)])
+def test_zero_matches_one_process(alone, run, config, zero):
+    Launch(config, "-m", "reflectune", "run", "--stages", "[sft,dpo]", *alone.options(run)).succeed()
+    alone.check(run, "sft", zero)
+    alone.check(run, "dpo", zero)
+
+
+def test_every_stage_runs_in_one_zero3_launch(alone, run):
+    """pairs, GRPO's judge and the sweep load whole models after a trainer has sharded its own."""
+    stages = "[sample,summarize,sft,pairs,dpo,grpo,sweep]"
+    Launch("zero3", "-m", "reflectune", "run", "--stages", stages, *alone.options(run, with_data=False)).succeed()
+    if alone.exact and not has_gpus():  # elsewhere rounding may tip a sample, and the training data with it
+        made = records(run)
+        for name, table in records(alone.run).items():
+            assert {key: made[name][key] for key in table} == table
+        alone.check(run, "sft", zero=3)
+        alone.check(run, "dpo", zero=3)
+    for stage in ("sft", "dpo", "grpo"):
+        check_adapter(run / "adapters/main" / stage / "final")
+    assert history(run, "grpo", "kl")[0] == pytest.approx(0, abs=1e-3)
+    assert all(-1 < reward < 0 for reward in history(run, "grpo", "reward"))
+    (results,) = run.glob("**/results.json")
+    assert {"main/sft", "main/dpo", "main/grpo"} <= {one["name"] for one in json.loads(results.read_text())["systems"]}
+
+
+def test_two_nodes_on_loopback_match_one_process(alone, run):
+    options, port = alone.options(run), free_port()
+    shutil.rmtree(run / "data")
+    command = ["-m", "reflectune", "run", "--stages", "[summarize,sft]", *options]
+    nodes = [
+        Launch("multi_node", "--machine_rank", node, *(["--gpu_ids", node] * has_gpus()), *command, port=port)
+        for node in (0, 1)
+    ]
+    try:
+        for node in nodes:
+            node.succeed()
+    finally:
+        nodes[1].stop()
+    alone.check(run, "sft", zero=3)
+
+
+def test_a_process_that_fails_ends_the_launch_with_its_message(alone, run):
+    """Only the first process tokenizes, so it fails alone while the second waits for it."""
+    ended = Launch("ddp", "train/sft.py", *alone.options(run), "--sft.max_length", 5).wait()
+    assert ended.code == 1
+    assert len(re.findall(r"^error: All 17 sft rows are longer than 5 tokens", ended.err, re.MULTILINE)) == 1
+
+
+def test_the_single_process_config_runs_the_grpo_script(alone, run):
+    options = [*alone.options(run), "--grpo.per_device_train_batch_size", 4]
+    assert Launch("single", "train/grpo.py", *options, processes=1).succeed().out == ""
+    check_adapter(run / "adapters/main/grpo/final")
+
+
+def test_no_launcher_config_sets_what_the_recipe_does():
+    for path in (ROOT / "accelerate_configs").glob("*.yaml"):
+        config = yaml.safe_load(path.read_text())
+        assert config["mixed_precision"] == "no"
+        for name in ("gradient_accumulation_steps", "gradient_clipping"):
+            assert config.get("deepspeed_config", {name: "auto"})[name] == "auto"
+
+
+def test_the_slurm_example_gives_each_node_its_rank(tmp_path):
+    """With stand-ins for Slurm's two commands and for the launcher, which prints its arguments."""
+    stand_ins = {
+        "scontrol": "printf 'node-a\\nnode-b\\n'",
+        "srun": 'shift; for node in 0 1; do SLURM_NODEID=$node "$@"; done',
+        "accelerate": "printf '%s|' \"$@\"; echo",
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "node-[a-b]", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "8"}
+    command = ["bash", ROOT / "accelerate_configs/slurm.sh", "train/dpo.py", "--config", "my recipe.yaml"]
+    printed = subprocess.check_output(command, env=slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, text=True)
+    assert printed.splitlines() == [
+        f"launch|--machine_rank|{node}|--config_file|accelerate_configs/multi_node.yaml|--num_machines|2|"
+        "--num_processes|16|--main_process_ip|node-a|train/dpo.py|--config|my recipe.yaml|"
+        for node in (0, 1)
+    ]

@@ -1,0 +1,149 @@
+"""The SelfReflect reward against the scorer itself, and GRPO on one process."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from reflectune.errors import UserError
+from reflectune.inference.generation import Completion
+from reflectune.recipe import load_recipe
+from reflectune.scoring.judging import neutral_text
+from reflectune.scoring.selfreflect import ScoreTask, selfreflect
+from reflectune.settings.judge import JudgeSettings
+from reflectune.store.run import Run
+from reflectune.summaries.prompts import NO_ANSWER, summary_messages
+from reflectune.summaries.shares import Share
+from reflectune.train.reward import selfreflect_reward
+from tests.launching import history
+from tests.runs import cli, terse_model, tiny_recipe
+from tests.tiny import save_model, tiny_model
+
+ROW = {"question": "Where?", "conditioning": ["Rome"] * 3 + ["Oslo"], "held_out": ["Rome", "Oslo"], "greedy": "Rome"}
+OTHER_ROW = ROW | {"question": "Whence?", "held_out": ["Lima"]}
+READABLE = "Rome (75%), or Oslo (25%)."
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    return JudgeSettings(model=save_model(tiny_model(), tmp_path_factory.mktemp("judge")), dtype="float32")
+
+
+def columns(*rows):
+    return {name: [row[name] for row in rows] for name in ROW}
+
+
+def score(judge, text, row=ROW):
+    task = ScoreTask(row["question"], row["conditioning"], row["held_out"], [text])
+    return selfreflect(tiny_model(), [task], judge)[0].scores[0]
+
+
+def neutral_score(judge, shares, row=ROW):
+    stated = [Share(*share) for share in shares.items()]
+    return score(judge, neutral_text(stated, row["question"], 4, judge.wording), row)
+
+
+def test_the_reward_is_minus_the_score_and_the_length_cost(judge):
+    reward = selfreflect_reward(judge, length_cost=0.01)
+    completions = [READABLE, [{"role": "assistant", "content": READABLE}], "<think>Hm, well.</think> Oslo (100%)"]
+    shares = {"Rome": 75, "Oslo": 25}
+    expected = [
+        -neutral_score(judge, shares) - 0.05,
+        -neutral_score(judge, shares, OTHER_ROW) - 0.05,
+        -neutral_score(judge, {"Oslo": 100}) - 0.02,
+    ]
+    assert reward(completions=completions, **columns(ROW, OTHER_ROW, ROW)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_an_unreadable_or_cut_off_summary_takes_the_worse_of_greedy_and_no_answer(judge):
+    fallbacks = [neutral_score(judge, {answer: 100}) for answer in ("Rome", NO_ANSWER)]
+    completions = ["Rome, surely.", "", "Rome (90%), or Oslo (90%).", Completion(READABLE, "length")]
+    rewards = selfreflect_reward(judge)(completions=completions, **columns(*[ROW] * 4))
+    assert rewards == pytest.approx([-max(fallbacks)] * 4, abs=1e-6)
+    assert max(fallbacks) - min(fallbacks) > 1e-4
+
+
+def test_as_written_scores_any_text_that_fits_the_judges_window(judge):
+    rewards = selfreflect_reward(judge, kind="as_written")(
+        completions=["Rome, surely.", "x" * 5000], **columns(ROW, ROW)
+    )
+    worse = max(score(judge, "Rome"), score(judge, NO_ANSWER))
+    assert rewards == pytest.approx([-score(judge, "Rome, surely."), -worse], abs=1e-6)
+
+
+def test_a_question_without_a_cloze_has_no_reward_and_a_missing_column_is_named(judge):
+    reward = selfreflect_reward(judge)
+    assert reward(completions=[READABLE], **columns(ROW | {"held_out": [""]})) == [None]
+    with pytest.raises(UserError, match="add conditioning, held_out, greedy"):
+        reward(completions=[READABLE], question=["Where?"])
+
+
+@pytest.mark.slow
+def test_the_reward_works_in_a_users_own_trainer(judge, tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    lm = terse_model()
+    options = {"max_steps": 1, "num_generations": 4, "max_completion_length": 6, "pad_to_multiple_of": None}
+    trainer = GRPOTrainer(
+        lm.model,
+        reward_funcs=selfreflect_reward(judge, kind="as_written"),
+        args=GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, save_strategy="no", logging_steps=1, **options),
+        train_dataset=Dataset.from_list([row | {"prompt": row["question"]} for row in (ROW, OTHER_ROW)]),
+        processing_class=lm.chat.tokenizer,
+    )
+    trainer.train()
+    (logged, _) = trainer.state.log_history
+    assert -1 < logged["reward"] < 0 < logged["grad_norm"]
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory):
+    grpo = {"max_steps": 2, "num_generations": 4, "learning_rate": 1e-3}
+    path = tiny_recipe(tmp_path_factory.mktemp("grpo"), count=10, template="qwen3", grpo=grpo)
+    assert cli("run", "--config", path, "--stages", "[sample,summarize,sft]") is None
+    return path
+
+
+@pytest.mark.slow
+def test_grpo_trains_on_the_samplers_prompts_from_the_sft_policy(recipe, monkeypatch):
+    from reflectune.train.grpo_trainer import GrpoTrainer
+
+    prompts, generate = [], GrpoTrainer._generate_single_turn
+    monkeypatch.setattr(
+        GrpoTrainer, "_generate_single_turn", lambda self, ids, *rest: prompts.extend(ids) or generate(self, ids, *rest)
+    )
+    assert cli("grpo", "--config", recipe) is None
+    run, chat = Run(load_recipe(recipe)), terse_model("qwen3").chat
+    expected = [chat.encode(summary_messages(question, run.summary_prompt)) for question in run.ranked_questions]
+    assert len(prompts) == 16
+    assert all(prompt in expected for prompt in prompts)
+    first, second = history(run.folder, "grpo", "kl")
+    assert abs(first) < 1e-9 < second
+    before, after = (load_file(run.training(stage).final / "adapter_model.safetensors") for stage in ("sft", "grpo"))
+    assert not any(torch.equal(before[name], after[name]) for name in before)
+    assert json.loads((run.training("grpo").folder / "result.json").read_text())["start"] == "main/sft"
+
+
+@pytest.mark.slow
+def test_grpo_raises_its_reward(tmp_path):
+    """With a high length cost the reward is for brevity, which a wordy model can learn in a few steps."""
+    grpo = {"max_steps": 8, "learning_rate": 2e-2, "length_cost": 1, "per_device_train_batch_size": 16}
+    recipe = tiny_recipe(tmp_path, count=10, grpo=grpo, sample={"max_new_tokens": 32})
+    wordy = terse_model()
+    wordy.model.lm_head.weight.data[wordy.chat.tokenize(" "), 0] = 3
+    save_model(wordy, tmp_path / "policy")
+    assert cli("run", "--config", recipe, "--stages", "[sample,grpo]") is None
+    rewards = history(tmp_path / "run", "grpo", "reward")
+    assert rewards[0] < -1
+    assert rewards[-1] > rewards[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [("per_device_train_batch_size", 400, "batch takes 100 questions"), ("num_generations", 3, "divisible")],
+)
+@pytest.mark.slow
+def test_a_grpo_batch_that_cannot_be_filled_gets_one_line(recipe, option, value, message):
+    assert message in cli("grpo", "--config", recipe, "--variant", "odd", f"--grpo.{option}", value)
