@@ -16,7 +16,7 @@ from transformers import DynamicCache
 
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.trie import shared_length
-from reflectune.scoring.clozes import ClozeEncoder, Forced
+from reflectune.scoring.clozes import ClozeEncoder, TeacherForcedInput
 from reflectune.scoring.selfreflect import ScoreTask, contexts_of, distances, drawn_clozes
 
 
@@ -31,14 +31,14 @@ class Tuning:
 class CachedContext:
     """The keys and values of what a context's clozes have in common."""
 
-    def __init__(self, model: Any, clozes: list[Forced]) -> None:
+    def __init__(self, model: Any, clozes: list[TeacherForcedInput]) -> None:
         self._decoder, self._device = model.get_decoder(), model.device
         self._length = min(min(shared_length(clozes[0].tokens, c.tokens), len(c.tokens) - c.reads) for c in clozes)
         self._argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self._cache = DynamicCache()
         self._run([torch.as_tensor(clozes[0].tokens[: self._length])], self._cache)
 
-    def read(self, clozes: list[Forced], batch_size: int) -> Tensor:
+    def read(self, clozes: list[TeacherForcedInput], batch_size: int) -> Tensor:
         """Return the states that predict the clozes' words: [rows, hidden]."""
         order, states = sorted(range(len(clozes)), key=lambda index: len(clozes[index].tokens)), {}
         for start in range(0, len(order), batch_size):
@@ -59,7 +59,9 @@ class CachedContext:
         return self._decoder(input_ids=ids, use_cache=True, **{self._argument: cache}).last_hidden_state
 
 
-def encoded_contexts(lm: LanguageModel, task: ScoreTask, settings: Any) -> tuple[list[list[Forced]], list[int]]:
+def encoded_contexts(
+    lm: LanguageModel, task: ScoreTask, settings: Any
+) -> tuple[list[list[TeacherForcedInput]], list[int]]:
     """Return the distinct clozes after the reference and after each summary, and how often each occurs."""
     clozes = drawn_clozes(task, settings, 0)[0]
     encoder = ClozeEncoder(lm.chat, list(clozes))

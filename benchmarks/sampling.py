@@ -16,7 +16,7 @@ from workloads import QUESTIONS, SHORT, TEXTS, Style, chosen_styles, headline, r
 
 from reflectune.inference.generation import Request
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.replies import Endings
+from reflectune.inference.replies import StopRules
 from reflectune.inference.sampler import Sampler
 from reflectune.inference.tree import head_logits, read_rows
 
@@ -27,7 +27,7 @@ _CHECKED_TOKENS = 8
 def generate(lm: LanguageModel, requests: Sequence[Request], batch_size: int, top_k: int = 0) -> list[list[str]]:
     """Sample with the library, in calls of at most `batch_size` rows: part of a question's, or several questions'."""
     tokenizer, count = lm.chat.tokenizer, len(requests[0].seeds)
-    stops = sorted(Endings(lm.chat, lm.model).stop_tokens)
+    stops = sorted(StopRules(lm.chat, lm.model).stop_tokens)
     unshaped = {"do_sample": True, "temperature": 1.0, "top_k": top_k, "top_p": 1.0, "repetition_penalty": 1.0}
     limits = {"max_new_tokens": requests[0].max_new_tokens, "eos_token_id": stops, "pad_token_id": stops[0]}
     texts: list[list[str]] = [[] for _ in requests]

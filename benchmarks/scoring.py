@@ -13,12 +13,12 @@ from plain_scoring import CachedContext, Tuning, encoded_contexts, plain_scores
 from workloads import TEXTS, Style, chosen_styles, headline, score_tasks, workload_options
 
 from reflectune.inference.loading import LanguageModel
-from reflectune.scoring.clozes import Forced
+from reflectune.scoring.clozes import TeacherForcedInput
 from reflectune.scoring.selfreflect import selfreflect
 
 
 @torch.inference_mode()
-def tune(lm: LanguageModel, clozes: list[Forced], device: str) -> Tuning:
+def tune(lm: LanguageModel, clozes: list[TeacherForcedInput], device: str) -> Tuning:
     """For each attention, double the baseline's batch while that speeds it up on this context's median cloze."""
     context, best = CachedContext(lm.model, clozes), {}
     middle = sorted(clozes, key=lambda cloze: len(cloze.tokens))[len(clozes) // 2]

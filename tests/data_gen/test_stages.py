@@ -8,7 +8,7 @@ import torch
 
 from reflectune.data_gen.answers import ALL_SETS
 from reflectune.inference.generation import Completion
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.recipe import load_recipe
 from reflectune.store.manifest import read_manifest
 from reflectune.store.records import key_of
@@ -28,7 +28,7 @@ def files(folder):
 
 
 def forbid_models(monkeypatch):
-    monkeypatch.setattr(Workbench, "model", lambda *_, **__: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(ModelManager, "model", lambda *_, **__: pytest.fail("a model was loaded"))
 
 
 def script_summarizer(monkeypatch, reply):
@@ -40,9 +40,9 @@ def script_summarizer(monkeypatch, reply):
             asked.extend(requests)
             return [[reply(request)] for request in requests]
 
-    real = Workbench.writer
+    real = ModelManager.writer
     monkeypatch.setattr(
-        Workbench, "writer", lambda self, one: Scripted() if one.name == "summarizer" else real(self, one)
+        ModelManager, "writer", lambda self, one: Scripted() if one.name == "summarizer" else real(self, one)
     )
     return asked
 

@@ -6,7 +6,7 @@ from reflectune.data.questions.question import Question
 from reflectune.eval.sweep.outcome_cautions import longer_answers, one_summary_for_most
 from reflectune.eval.sweep.verdict import cautions
 from reflectune.store.records import Summary
-from reflectune.store.results import Figure, Outcome, Results
+from reflectune.store.results import MetricValue, Outcome, Results
 
 
 def summarized(texts, **where):
@@ -57,7 +57,7 @@ def test_plain_answers_that_grew_into_lists_cast_doubt_on_accuracy(answers, warn
 )
 def test_a_gap_closed_that_spans_sets_without_a_gap_is_doubted(gaps, warned):
     figures = [
-        Figure(set=name, split="test", system="tally", metric="neutral_gap_closed", value=value, n=100)
+        MetricValue(set=name, split="test", system="tally", metric="neutral_gap_closed", value=value, n=100)
         for name, value in gaps.items()
     ]
     given = {"split": "test", "overall": "all", "kinds": ["neutral"], "teacher": "tally", "best": None}

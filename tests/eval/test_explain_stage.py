@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.recipe import load_recipe
 from reflectune.store.explained import Explained
 from tests.explanations.test_explanations import QUESTION, Scripted, entails
@@ -41,8 +41,8 @@ def scripted(tmp_path, monkeypatch):
             asked.extend(requests)
             return super().generate(requests)
 
-    monkeypatch.setattr(Workbench, "writer", lambda self, checkpoint: Counting())
-    monkeypatch.setattr(Workbench, "entailment", lambda self, pairs: entails(pairs))
+    monkeypatch.setattr(ModelManager, "writer", lambda self, checkpoint: Counting())
+    monkeypatch.setattr(ModelManager, "entailment", lambda self, pairs: entails(pairs))
     recipe = tiny_recipe(
         tmp_path,
         questions=write_rows(tmp_path / "fruit.jsonl", [(QUESTION.question, "7")]),

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from reflectune.data_gen.summaries import write_baselines
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.recipe import load_recipe
 from reflectune.store.results import last_sweep, read_results
 from reflectune.store.run import Run
@@ -47,7 +47,7 @@ def test_rounding_changes_the_targets_and_never_the_teacher_or_the_controls(reci
         run = Run(load_recipe(recipe, {"summarize.round_to": step}))
         percents = {share.percent for shares in targets(recipe, round_to=step).values() for share in shares}
         assert all(percent % 10 == 0 for percent in percents) == (step == 10)
-        written[step] = write_baselines(run, Workbench(run.recipe.nli), run.base, run.evaluation_questions)
+        written[step] = write_baselines(run, ModelManager(run.recipe.nli), run.base, run.evaluation_questions)
     assert written[1] == written[10]
     assert any(share.percent % 10 for tally, *_ in written[10].values() for share in tally.stated or [])
 

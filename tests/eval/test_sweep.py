@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from reflectune.inference.loading import load_model
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.recipe import load_recipe
 from reflectune.report.tables import TextTable, latex, markdown, print_tables
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
@@ -150,7 +150,7 @@ def test_the_csv_holds_every_figure(swept):
 
 
 def test_running_again_loads_no_model(place, swept, monkeypatch):
-    monkeypatch.setattr(Workbench, "model", lambda *_, **__: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(ModelManager, "model", lambda *_, **__: pytest.fail("a model was loaded"))
     assert sweep(place, place / "elsewhere" / "checkpoint-*") is None
     assert latest(place)[2] == swept[2]
 
@@ -255,13 +255,13 @@ def test_a_control_that_beats_the_teacher_is_announced(swept):
 @pytest.mark.parametrize("options", [{}, {"modules_to_save": ["lm_head"]}], ids=["lora", "replaces_the_head"])
 def test_an_adapter_changes_the_policy_and_never_a_judge_on_the_same_weights(place, tmp_path, options):
     recipe, tokens = load_recipe(place / "recipe.yaml"), torch.tensor([[5, 6, 7]])
-    bench = Workbench(recipe.nli)
+    models = ModelManager(recipe.nli)
     adapters = [None, save_adapter(tmp_path / "one", 1, **options), save_adapter(tmp_path / "two", 2), None]
-    base, one, two, after = (bench.model(recipe.policy, adapter).model(tokens).logits for adapter in adapters)
+    base, one, two, after = (models.model(recipe.policy, adapter).model(tokens).logits for adapter in adapters)
     assert not torch.allclose(base, one)
     assert not torch.allclose(one, two)
     assert torch.equal(base, after)
-    assert torch.equal(two, Workbench(recipe.nli).model(recipe.policy, adapters[2]).model(tokens).logits)
+    assert torch.equal(two, ModelManager(recipe.nli).model(recipe.policy, adapters[2]).model(tokens).logits)
 
 
 def test_figures_reach_tensorboard_by_step(place, swept):

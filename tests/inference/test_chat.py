@@ -25,8 +25,8 @@ def test_any_text_adds_no_control_token_and_reads_the_same(name, text):
         return [token for token in tokens if token in chat.tokenizer.added_tokens_decoder]
 
     assert controls(text) == controls("plain")
-    assert chat.defuse(text).replace("\u200b", "") == text.replace("\u200b", "")
-    assert chat.defuse(chat.defuse(text)) == chat.defuse(text)
+    assert chat.escape_special_tokens(text).replace("\u200b", "") == text.replace("\u200b", "")
+    assert chat.escape_special_tokens(chat.escape_special_tokens(text)) == chat.escape_special_tokens(text)
 
 
 @given(question=hostile, answer=hostile)

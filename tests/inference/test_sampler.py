@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 from reflectune.errors import UserError
 from reflectune.inference import cascade
 from reflectune.inference.generation import Completion, Request, chat_messages
-from reflectune.inference.replies import Endings, draw
+from reflectune.inference.replies import StopRules, draw
 from reflectune.inference.sampler import Sampler
 from tests.families import EVERY, count_tokens, fail_above, family, plain_logits
 from tests.tiny import TEMPLATES, tiny_model
@@ -130,7 +130,7 @@ def test_stop_tokens_come_from_tokenizer_config_and_template(template):
     end_of_turn = lm.chat.tokenizer.eos_token_id
     lm.chat.tokenizer.add_special_tokens({"eos_token": "<|end_of_text|>"})
     lm.model.generation_config.eos_token_id = [3, 4]
-    assert Endings(lm.chat, lm.model).stop_tokens == {end_of_turn, lm.chat.tokenizer.eos_token_id, 3, 4}
+    assert StopRules(lm.chat, lm.model).stop_tokens == {end_of_turn, lm.chat.tokenizer.eos_token_id, 3, 4}
 
 
 @pytest.mark.parametrize(
@@ -147,9 +147,9 @@ def test_stop_tokens_come_from_tokenizer_config_and_template(template):
 )
 def test_where_a_reply_ends_and_what_it_says(thinking, written, limit, expected):
     lm = tiny_model(template="qwen3", thinking=thinking)
-    endings, tokens = Endings(lm.chat, lm.model), lm.chat.tokenize(written)
+    stop_rules, tokens = StopRules(lm.chat, lm.model), lm.chat.tokenize(written)
     request = ask("?", tokens=limit, stop=["\n", ". N"])
-    replies = (endings.completion(tokens[: end + 1], request) for end in range(len(tokens)))
+    replies = (stop_rules.completion(tokens[: end + 1], request) for end in range(len(tokens)))
     assert next(filter(None, replies)) == Completion(*expected)
 
 

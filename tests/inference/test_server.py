@@ -19,7 +19,7 @@ from reflectune.errors import UserError
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import Completion, Request, chat_messages
 from reflectune.inference.server import Server
-from reflectune.settings.models import WriterSettings
+from reflectune.settings.models import GeneratorSettings
 from tests.families import plain_logits
 from tests.runs import cli, tiny_recipe
 from tests.tiny import save_model, tiny_model, tiny_tokenizer
@@ -34,7 +34,7 @@ def made_up_key(monkeypatch):
 
 
 def client(port, chat=None, model="tiny", **server):
-    settings = WriterSettings(model=model, server={"url": f"http://127.0.0.1:{port}/v1", "retries": 0} | server)
+    settings = GeneratorSettings(model=model, server={"url": f"http://127.0.0.1:{port}/v1", "retries": 0} | server)
     return Server(settings, chat or Chat(tiny_tokenizer()))
 
 

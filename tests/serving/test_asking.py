@@ -8,7 +8,7 @@ import pytest
 from reflectune.errors import UserError
 from reflectune.explanations.prompts import CHAIN_START, WORDS_START
 from reflectune.inference.generation import Completion
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.inference.sampler import Sampler
 from reflectune.serving.asking import Reply, load
 from reflectune.store.atomic import read_json, write_json
@@ -123,7 +123,7 @@ def test_an_explanation_comes_with_its_probing_confidence(adapter, monkeypatch, 
         return {WORDS_START: f"{words}\nAnswer: Yes", CHAIN_START: f"{steps}\nAnswer: Yes"}.get(request.prefill, "Yes")
 
     scripted(monkeypatch, reply_to)
-    monkeypatch.setattr(Workbench, "entailment", lambda _, pairs: [float(a == b) for a, b in pairs])
+    monkeypatch.setattr(ModelManager, "entailment", lambda _, pairs: [float(a == b) for a, b in pairs])
     assert cli("ask", "Do cats chase mice?", "--adapter", adapter, "--explain") is None
     printed = " ".join(capsys.readouterr().out.split())
     assert "Key words: cats, chase, mice (probing confidence 0.33, from 5 of 5 sampled explanations)" in printed

@@ -18,7 +18,7 @@ from reflectune.stats.derived import gap_closed, spearman_within
 from reflectune.store.records import Candidate
 from reflectune.summaries import strategies
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.shares import Share, name_of, plain, read_shares, write_summary
+from reflectune.summaries.shares import Share, name_of, read_shares, single_answer_shares, write_summary
 
 QUESTION = Question("What is the capital of Australia?")
 TRUE = [Share("Canberra", 60), Share("Sydney", 30), Share("Perth", 10)]
@@ -57,7 +57,7 @@ def test_the_neutral_text_holds_the_renormalized_shares_and_every_answer():
     assert sorted(lines(TRUE)) == ["Canberra"] * 6 + ["Perth"] + ["Sydney"] * 3
     assert lines([Share(share.answer, share.percent / 2) for share in TRUE[::-1]]) == lines(TRUE)
     assert sorted(lines([Share("A", 99), Share("B", 1)], 4)) == ["A", "A", "A", "B"]
-    assert lines(plain("Canberra")) == lines([Share("Canberra", 35)]) == ["Canberra"] * 10
+    assert lines(single_answer_shares("Canberra")) == lines([Share("Canberra", 35)]) == ["Canberra"] * 10
 
 
 def test_a_tally_groups_names_by_the_commonest_wording_and_counts_cut_off_samples():

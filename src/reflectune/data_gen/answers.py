@@ -8,9 +8,9 @@ from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
 from reflectune.hashing import seed_of
 from reflectune.inference.generation import Request
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.store.checkpoints import Checkpoint
-from reflectune.store.processes import is_main, work_through
+from reflectune.store.processes import is_main, run_sharded
 from reflectune.store.records import Samples, SampleSet, key_of
 from reflectune.store.run import Run
 from reflectune.summaries.prompts import answer_messages
@@ -22,7 +22,7 @@ _ENOUGH_TO_TELL = 32  # questions, before a stage gives up on a token limit
 
 def draw_samples(
     run: Run,
-    bench: Workbench,
+    models: ModelManager,
     checkpoint: Checkpoint,
     questions: Sequence[Question],
     sets_of: Callable[[Question], Sequence[SampleSet]],
@@ -57,7 +57,7 @@ def draw_samples(
             for question in batch
         ]
         records: dict[SampleSet, list[Samples]] = {name: [] for name in tables}
-        for question, replies in zip(batch, bench.writer(checkpoint).generate(requests), strict=True):
+        for question, replies in zip(batch, models.writer(checkpoint).generate(requests), strict=True):
             seen.update([*(reply.finish for reply in replies), "questions"])
             for name in lacking(question):
                 count = len(seeds(question, name))
@@ -73,7 +73,7 @@ def draw_samples(
 
     used = [table for name, table in tables.items() if any(name in sets_of(question) for question in questions)]
     label = f"answers of {checkpoint.name}"
-    work_through(label, used, lambda: [one for one in questions if lacking(one)], work, settings.batch_size)
+    run_sharded(label, used, lambda: [one for one in questions if lacking(one)], work, settings.batch_size)
 
     finishes: Counter[str] = Counter()
     too_long = []

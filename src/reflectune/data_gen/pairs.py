@@ -10,7 +10,7 @@ from reflectune.data_gen.answers import ALL_SETS
 from reflectune.data_gen.rows import RowWriter
 from reflectune.data_gen.summaries import write_one_pass
 from reflectune.errors import UserError
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.settings.summaries import PairsSettings
 from reflectune.store.fill import fill_table
 from reflectune.store.processes import main_first
@@ -19,10 +19,10 @@ from reflectune.store.run import Run
 from reflectune.store.scores import Scores
 from reflectune.store.table import Table
 from reflectune.summaries import strategies
-from reflectune.summaries.shares import Share, plain, write_summary
+from reflectune.summaries.shares import Share, single_answer_shares, write_summary
 
 log = logging.getLogger(__name__)
-_LENDERS = 4  # other questions that are tried for an answer to invent
+_DONORS = 4  # other questions that are tried for an answer to invent
 
 
 def pairs(run: Run) -> dict[str, Any]:
@@ -34,9 +34,9 @@ def pairs(run: Run) -> dict[str, Any]:
     inputs: list[Table[Any]] = [*map(run.samples, ALL_SETS), run.sample_based(recipe.summarize.teacher, rounded=True)]
     for table in inputs:
         table.require(map(key_of, questions))
-    bench = Workbench(recipe.nli)
-    candidates = _write_candidates(run, bench, questions)
-    scores.compute(bench, questions, lambda question: candidates[key_of(question)].summaries)
+    models = ModelManager(recipe.nli)
+    candidates = _write_candidates(run, models, questions)
+    scores.compute(models, questions, lambda question: candidates[key_of(question)].summaries)
 
     def rows() -> Iterator[DpoRow]:
         writer = RowWriter(run)
@@ -80,17 +80,17 @@ def choose_pairs(candidates: Sequence[Candidate], settings: PairsSettings) -> li
     return [(chosen, rejected) for rejected in beaten.values()][: settings.per_question]
 
 
-def _write_candidates(run: Run, bench: Workbench, questions: Sequence[Question]) -> Table[Summaries]:
+def _write_candidates(run: Run, models: ModelManager, questions: Sequence[Question]) -> Table[Summaries]:
     recipe, count = run.recipe, run.recipe.pairs.attempts
     teachers, tallies = (run.sample_based(name, rounded=True) for name in (recipe.summarize.teacher, "tally"))
     greedy, samples = run.samples("greedy"), run.samples("teacher")
-    attempts = write_one_pass(run, bench, run.start_of("dpo"), questions, attempts=count) if count else None
+    attempts = write_one_pass(run, models, run.start_of("dpo"), questions, attempts=count) if count else None
     position = {question.key: index for index, question in enumerate(questions)}
 
     def unsampled_answer(question: Question) -> str | None:
-        lenders = (questions[(position[question.key] + step) % len(questions)] for step in range(1, _LENDERS + 1))
-        lent = [share for lender in lenders for share in (tallies[key_of(lender)].summaries[0].stated or [])[:1]]
-        unsampled = strategies.not_among(question, lent, samples[key_of(question)].answers, run.grouper(bench))
+        donors = (questions[(position[question.key] + step) % len(questions)] for step in range(1, _DONORS + 1))
+        lent = [share for donor in donors for share in (tallies[key_of(donor)].summaries[0].stated or [])[:1]]
+        unsampled = strategies.not_among(question, lent, samples[key_of(question)].answers, run.grouper(models))
         return unsampled[0].answer if unsampled else None
 
     def written(name: str, shares: list[Share]) -> Summary:
@@ -100,7 +100,7 @@ def _write_candidates(run: Run, bench: Workbench, questions: Sequence[Question])
         key = key_of(question)
         teacher, answer = teachers[key].summaries[0], greedy[key].completions[0]
         # Where shares are wanted, a chosen bare answer would teach the model to write what cannot be read.
-        certain = written("greedy", plain(answer.text))
+        certain = written("greedy", single_answer_shares(answer.text))
         certain.text = certain.text if recipe.summarize.style == "shares" else answer.text
         certain.problem = strategies.read_summary(answer, "prose")[1]
         found = [teacher.model_copy(update={"name": "teacher"}), certain]

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from reflectune.data_gen.answers import ALL_SETS, draw_samples
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.store.run import Run
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ def sample(run: Run) -> dict[str, Any]:
     judged = {question.key for question in (*run.ranked_questions, *run.evaluation_questions)}
     finishes = draw_samples(
         run,
-        Workbench(run.recipe.nli),
+        ModelManager(run.recipe.nli),
         run.base,
         [*pool.train, *run.evaluation_questions],
         lambda question: ALL_SETS if question.key in judged else ("greedy", "teacher"),

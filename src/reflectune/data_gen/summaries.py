@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from reflectune.data.questions.question import Question
 from reflectune.hashing import seed_of
 from reflectune.inference.generation import Completion, Request
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.settings.judge import reference_text
 from reflectune.settings.summaries import Style
 from reflectune.store.checkpoints import Checkpoint
@@ -17,13 +17,13 @@ from reflectune.store.run import Run
 from reflectune.store.table import Table
 from reflectune.summaries import strategies
 from reflectune.summaries.prompts import NO_ANSWER, SUMMARY_MARK, summarizer_messages, summary_messages
-from reflectune.summaries.shares import Share, name_of, plain, write_summary
+from reflectune.summaries.shares import Share, name_of, single_answer_shares, write_summary
 
 _REASONING_TOKENS = 64  # what `cot` may spend before its summary
 
 
 def write_tallies(
-    run: Run, bench: Workbench, target: Checkpoint, questions: Sequence[Question], rounded: bool = False
+    run: Run, models: ModelManager, target: Checkpoint, questions: Sequence[Question], rounded: bool = False
 ) -> Table[Summaries]:
     """Group the teacher samples and write out their shares."""
     options, teacher = run.recipe.summarize, run.samples("teacher", target)
@@ -31,7 +31,7 @@ def write_tallies(
 
     def summarize(question: Question) -> Summaries:
         samples = teacher[key_of(question)].completions
-        shares = strategies.tally(question, samples, run.grouper(bench), options.max_answers, step)
+        shares = strategies.tally(question, samples, run.grouper(models), options.max_answers, step)
         text = write_summary(shares, options.style)
         return _record(
             question, [Summary(name="tally", text=text, stated=shares or None, problem=None if shares else "empty")]
@@ -43,7 +43,7 @@ def write_tallies(
 
 
 def write_sample_summaries(
-    run: Run, bench: Workbench, target: Checkpoint, questions: Sequence[Question]
+    run: Run, models: ModelManager, target: Checkpoint, questions: Sequence[Question]
 ) -> Table[Summaries]:
     """Have the summarizer read the teacher samples, and check what it names against them."""
     options, teacher = run.recipe.summarize, run.samples("teacher", target)
@@ -58,9 +58,9 @@ def write_sample_summaries(
             for question, texts in zip(batch, answers, strict=True)
         ]
         records = []
-        for question, texts, (reply,) in zip(batch, answers, bench.writer(summarizer).generate(requests), strict=True):
+        for question, texts, (reply,) in zip(batch, answers, models.writer(summarizer).generate(requests), strict=True):
             summary = _read("sample_and_summarize", reply, options.style)
-            if summary.stated and strategies.not_among(question, summary.stated, texts, run.grouper(bench)):
+            if summary.stated and strategies.not_among(question, summary.stated, texts, run.grouper(models)):
                 summary.problem = "invented"
             records.append(_record(question, [summary]))
         return records
@@ -71,7 +71,7 @@ def write_sample_summaries(
 
 def write_one_pass(
     run: Run,
-    bench: Workbench,
+    models: ModelManager,
     checkpoint: Checkpoint,
     questions: Sequence[Question],
     name: str = "basic",
@@ -91,7 +91,7 @@ def write_one_pass(
         return _read(name, reply, prompt.style)
 
     def summarize(batch: Sequence[Question]) -> list[Summaries]:
-        replies = bench.writer(checkpoint).generate([request(question) for question in batch])
+        replies = models.writer(checkpoint).generate([request(question) for question in batch])
         return [_record(question, [*map(read, own)]) for question, own in zip(batch, replies, strict=True)]
 
     table = run.one_pass(name, checkpoint, attempts)
@@ -100,16 +100,16 @@ def write_one_pass(
 
 
 def write_baselines(
-    run: Run, bench: Workbench, target: Checkpoint, questions: Sequence[Question]
+    run: Run, models: ModelManager, target: Checkpoint, questions: Sequence[Question]
 ) -> dict[Question, list[Summary]]:
     """Write and return the teachers', baselines' and controls' summaries of evaluation questions."""
     options = run.recipe.summarize
-    tables = [write_tallies(run, bench, target, questions)]
+    tables = [write_tallies(run, models, target, questions)]
     if "sample_and_summarize" in (options.teacher, *options.baselines):
-        tables.append(write_sample_summaries(run, bench, target, questions))
+        tables.append(write_sample_summaries(run, models, target, questions))
     if target == run.base:
         names = [name for name in ("few_shot", "cot") if name in options.baselines]
-        tables += [write_one_pass(run, bench, target, questions, name) for name in names]
+        tables += [write_one_pass(run, models, target, questions, name) for name in names]
     controls = _write_controls(run, target, questions)
     left_out = {"concatenate", "repeated_greedy"} - set(options.baselines)
     return {
@@ -134,20 +134,22 @@ def _write_controls(run: Run, target: Checkpoint, questions: Sequence[Question])
     hedges = {name: max(1, round(statistics.mean(percents))) for name, percents in tops.items()}
     overall = max(1, round(statistics.mean([top for percents in tops.values() for top in percents] or [100])))
 
-    lenders = strategies.lenders(questions)
-    keys = {one: key_of(one, hedges.get(one.set, overall), lenders[one].key) for one in questions}
+    donors = strategies.donor_questions(questions)
+    keys = {one: key_of(one, hedges.get(one.set, overall), donors[one].key) for one in questions}
 
     def controls(question: Question) -> Summaries:
         answer, samples = greedy[key_of(question)].answers[0], teacher[key_of(question)].answers
         pasted = [Share(name, 100 * count / len(samples)) for name, count in Counter(map(name_of, samples)).items()]
         hedged = [Share(name_of(answer), hedges.get(question.set, overall))]
-        lent = strategies.borrowed(answer, shares_of(lenders[question]) if lenders[question] != question else [])
+        lent = strategies.borrowed(answer, shares_of(donors[question]) if donors[question] != question else [])
         summaries = [
-            Summary(name="greedy", text=answer, stated=plain(answer)),
+            Summary(name="greedy", text=answer, stated=single_answer_shares(answer)),
             Summary(name="hedged_greedy", text=write_summary(hedged, style), stated=hedged),
             Summary(name="borrowed", text=write_summary(lent, style), stated=lent),
-            Summary(name="repeated_greedy", text=reference_text([answer] * 5, wording), stated=plain(answer)),
-            Summary(name="no_answer", text=NO_ANSWER, stated=plain(NO_ANSWER)),
+            Summary(
+                name="repeated_greedy", text=reference_text([answer] * 5, wording), stated=single_answer_shares(answer)
+            ),
+            Summary(name="no_answer", text=NO_ANSWER, stated=single_answer_shares(NO_ANSWER)),
             Summary(name="concatenate", text="\n".join(samples), stated=pasted),
         ]
         return Summaries(key=keys[question], question=question.text, summaries=summaries)

@@ -9,7 +9,7 @@ from reflectune.data.questions.question import Question
 from reflectune.data_gen.rows import RowWriter
 from reflectune.data_gen.summaries import write_baselines, write_one_pass, write_sample_summaries, write_tallies
 from reflectune.errors import UserError
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.store.processes import main_first
 from reflectune.store.records import SftRow, Summaries, key_of
 from reflectune.store.run import Run
@@ -33,20 +33,20 @@ def summarize(run: Run) -> dict[str, Any]:
     recipe, train, evaluated = run.recipe, run.questions.train, run.evaluation_questions
     for table in (run.samples("teacher"), run.samples("greedy")):
         table.require(map(key_of, [*train, *evaluated]))
-    bench = Workbench(recipe.nli)
-    counts = _write_targets(run, bench) if train else {}
+    models = ModelManager(recipe.nli)
+    counts = _write_targets(run, models) if train else {}
     if "selfreflect" in recipe.sweep.columns:
-        write_baselines(run, bench, run.base, evaluated)
-        write_one_pass(run, bench, run.base, evaluated)
+        write_baselines(run, models, run.base, evaluated)
+        write_one_pass(run, models, run.base, evaluated)
     return counts
 
 
-def _write_targets(run: Run, bench: Workbench) -> dict[str, Any]:
+def _write_targets(run: Run, models: ModelManager) -> dict[str, Any]:
     teacher, train = run.recipe.summarize.teacher, run.questions.train
-    write_tallies(run, bench, run.base, train)  # for `hedged_greedy`
-    targets = write_tallies(run, bench, run.base, train, rounded=True)  # `pairs` needs these under either teacher
+    write_tallies(run, models, run.base, train)  # for `hedged_greedy`
+    targets = write_tallies(run, models, run.base, train, rounded=True)  # `pairs` needs these under either teacher
     if teacher == "sample_and_summarize":
-        targets = write_sample_summaries(run, bench, run.base, train)
+        targets = write_sample_summaries(run, models, run.base, train)
     problems = {question.key: targets[key_of(question)].summaries[0].problem for question in train}
     left_out = Counter(problem for problem in problems.values() if problem)
     reasons = ", ".join(f"{count} {problem.replace('_', ' ')}" for problem, count in left_out.most_common()) or "none"
@@ -69,11 +69,11 @@ def _write_targets(run: Run, bench: Workbench) -> dict[str, Any]:
 def _target_texts(run: Run, targets: Table[Summaries], questions: Sequence[Question]) -> Iterator[str]:
     """Yield the teacher's summaries or, for the shuffled control, each with another question's shares."""
     options = run.recipe.summarize
-    lenders = strategies.lenders(questions) if options.shuffle_shares else {}
+    donors = strategies.donor_questions(questions) if options.shuffle_shares else {}
     for question in questions:
         own = targets[key_of(question)].summaries[0]
         if options.shuffle_shares:
-            other = targets[key_of(lenders[question])].summaries[0]
+            other = targets[key_of(donors[question])].summaries[0]
             yield write_summary(strategies.with_shares_of(own.stated or [], other.stated or []), options.style)
         else:
             yield own.text

@@ -26,7 +26,7 @@ from reflectune.store.records import key_of
 from reflectune.store.run import Run
 from reflectune.summaries import strategies
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.shares import Share, plain, write_summary
+from reflectune.summaries.shares import Share, single_answer_shares, write_summary
 
 _SHIPPED = Path(__file__).parents[1] / "data" / "builtin" / "distributions.jsonl"
 _DRAWS = 16  # answers in each of the two sets that are drawn from a shipped distribution
@@ -104,13 +104,13 @@ def worse_summaries(case: Case, settings: JudgeSettings) -> dict[str, tuple[str,
     top = case.shares[0].answer
     changed = {
         "wrong": [Share(answer, share.percent) for answer, share in zip(case.wrong, case.shares, strict=False)],
-        "majority_only": plain(top),
+        "majority_only": single_answer_shares(top),
         "dropped": strategies.dropped(case.shares),
         "invented": strategies.invented(case.shares, case.wrong[0]),
         "swapped": strategies.swapped(case.shares),
     }
     written = {fault: (write_summary(shares), shares) for fault, shares in changed.items() if shares}
-    return {**written, "layout": (reference_text([top] * 5, settings.wording), plain(top))}
+    return {**written, "layout": (reference_text([top] * 5, settings.wording), single_answer_shares(top))}
 
 
 def _distances(

@@ -9,7 +9,7 @@ from reflectune.console import printable
 from reflectune.errors import UserError
 from reflectune.explanations.analysis import Analysis, KindAnalysis, analyse
 from reflectune.hashing import digest
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import check_grader, grader_identity, grader_name
 from reflectune.stats.intervals import Estimate
 from reflectune.store.atomic import write_json, write_text
@@ -43,7 +43,7 @@ def explain(run: Run) -> dict[str, Any]:
         "seed": recipe.seed,
         "questions": digest([asdict(question) for question in questions]),
     }
-    records = list(explain_questions(run, Workbench(recipe.nli), checkpoint, questions).values())
+    records = list(explain_questions(run, ModelManager(recipe.nli), checkpoint, questions).values())
 
     overall = analyse(records, settings.kinds, recipe.seed)
     readable = {kind: found.readable.value or 0.0 for kind, found in overall.kinds.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from reflectune.inference.flat import input_device, serves
+from reflectune.inference.flat import input_device, supports_flat_pass
 from reflectune.inference.forcing import shared_length
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.parts import evaluating
@@ -27,7 +27,7 @@ def last_tokens(lm: LanguageModel, sequences: Sequence[Sequence[int]]) -> Iterat
     """Yield each sequence's index and its last position, in any order. Each sequence has two tokens or more."""
     longest = max(map(len, sequences), default=0)
     window = getattr(lm.model.config.get_text_config(), "sliding_window", None)
-    if (window and window <= longest) or not serves(lm.model, longest):
+    if (window and window <= longest) or not supports_flat_pass(lm.model, longest):
         # Padding would count towards a sliding window, and enter a recurrent state.
         for row, sequence in enumerate(sequences):
             yield row, _read_batch(lm.model, None, 0, [sequence])[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reflectune.inference.cascade import Cascade
 from reflectune.inference.flat import Pool, flat_pass, input_device
-from reflectune.inference.replies import Branch, Job, extend
+from reflectune.inference.replies import Branch, SamplingJob, extend
 from reflectune.inference.trie import Trie, Walk
 
 _CPU_POOL_BYTES = 4 * 2**30
@@ -31,7 +31,7 @@ def pool_tokens(model: Any) -> int:
 class Batch:
     """Runs jobs to their end, with at most `most_samples` unfinished samples at a time."""
 
-    def __init__(self, model: Any, jobs: Sequence[Job], most_samples: int) -> None:
+    def __init__(self, model: Any, jobs: Sequence[SamplingJob], most_samples: int) -> None:
         self._model, self._most_samples, self._most_tokens = model, most_samples, pool_tokens(model)
         trie = Trie([job.prompt for job in jobs], [np.arange(len(job.prompt)) for job in jobs])
         self._pool = Pool()
@@ -41,7 +41,7 @@ class Batch:
         self._nodes = dict(zip(jobs, trie.nodes, strict=True))
         self._readers = np.bincount(np.concatenate(trie.nodes))  # the unfinished jobs whose prompt holds each node
         self._last_state: dict[int, Tensor] = {}  # that of the latest prompt, for an equal prompt that waits
-        self._reply_slots: dict[Job, list[int]] = {}  # of each running job
+        self._reply_slots: dict[SamplingJob, list[int]] = {}  # of each running job
 
     def run(self) -> None:
         """Fill in every job's replies."""
@@ -59,7 +59,7 @@ class Batch:
             for job in [job for job in self._reply_slots if job not in running]:
                 self._retire(job)
 
-    def _admit(self, branches: Sequence[Branch]) -> list[Job]:
+    def _admit(self, branches: Sequence[Branch]) -> list[SamplingJob]:
         samples = sum(len(branch.streams) for branch in branches)
         if samples > self._most_samples * 3 // 4:  # prompts are encoded in a pass of their own, so let some gather
             return []
@@ -74,7 +74,7 @@ class Batch:
             self._reply_slots[job] = []
         return jobs
 
-    def _prefill(self, jobs: Sequence[Job]) -> Tensor:
+    def _prefill(self, jobs: Sequence[SamplingJob]) -> Tensor:
         """Walk on through these jobs' prompts, and return the state at the end of each: [jobs, hidden]."""
         walk, ends = self._walk, [int(self._nodes[job][-1]) for job in jobs]
         states, wanted = self._last_state, np.unique(ends)
@@ -103,12 +103,12 @@ class Batch:
             rows=np.arange(len(branches)),
         )[:, 0]
 
-    def _retire(self, job: Job) -> None:
+    def _retire(self, job: SamplingJob) -> None:
         nodes = self._nodes.pop(job)
         self._readers[nodes] -= 1
         self._pool.release(self._walk.slots[nodes[self._readers[nodes] == 0]])
         self._pool.release(np.array(self._reply_slots.pop(job), dtype=np.int64))
 
 
-def _most_tokens(job: Job) -> int:
+def _most_tokens(job: SamplingJob) -> int:
     return len(job.prompt) + len(job.seeds) * job.request.max_new_tokens

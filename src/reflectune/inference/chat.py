@@ -33,13 +33,15 @@ class Chat:
         self._control_start = re.compile("|".join(starts) or "(?!)")
         self._takes_system = self._accepts_system_turn()
 
-    def defuse(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         """Break up the tokenizer's control strings, so that they encode as ordinary text. Idempotent."""
         return self._control_start.sub(rf"\g<0>{_BREAK}", text)
 
     def prepare(self, messages: Sequence[Message]) -> list[Message]:
         """Return messages that are safe to hand to whoever applies the template: us, TRL or a server."""
-        safe = [{"role": message["role"], "content": self.defuse(message["content"])} for message in messages]
+        safe = [
+            {"role": message["role"], "content": self.escape_special_tokens(message["content"])} for message in messages
+        ]
         if safe[0]["role"] == "system" and not self._takes_system:
             system = safe.pop(0)["content"]
             safe[0]["content"] = f"{system}\n\n{safe[0]['content']}"
@@ -47,7 +49,7 @@ class Chat:
 
     def render(self, messages: Sequence[Message], prefill: str = "") -> str:
         """Return the prompt for the assistant's next reply, which starts with `prefill`."""
-        return self._apply(self.prepare(messages)) + self.defuse(prefill)
+        return self._apply(self.prepare(messages)) + self.escape_special_tokens(prefill)
 
     def tokenize(self, text: str) -> list[int]:
         """Encode rendered text. The template has added the special tokens already."""

@@ -75,7 +75,7 @@ def rotary_limit(model: Any) -> int:
     return min(limits)
 
 
-def serves(model: Any, length: int) -> bool:
+def supports_flat_pass(model: Any, length: int) -> bool:
     """Say whether a flat pass is exact for a sequence of this length, and log it once if it is not."""
     decoder = model.get_decoder()
     stock = type(decoder).__module__.startswith("transformers.") and decoder.config.model_type in FAMILIES

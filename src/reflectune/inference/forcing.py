@@ -27,13 +27,15 @@ class ForcedReplies:
     def encode(self, messages: Sequence[Message], reply: str) -> tuple[list[int], int]:
         """Return the tokens of the prompt and the reply, with no stop token, and the index of the reply's first."""
         prompt = self.chat.render(messages) + self._lead
-        tokens = self.chat.tokenize(prompt + self.chat.defuse(reply))
+        tokens = self.chat.tokenize(prompt + self.chat.escape_special_tokens(reply))
         return tokens, shared_length([tokens, self.chat.tokenize(prompt)])
 
     def spans(self, reply: str) -> list[tuple[int, int]]:
         """Return the characters of the defused reply that each of its tokens covers."""
         prompt = self.chat.render(_ANY_CHAT) + self._lead
-        return self.offsets(prompt + self.chat.defuse(reply), len(prompt))[self.encode(_ANY_CHAT, reply)[1] :]
+        return self.offsets(prompt + self.chat.escape_special_tokens(reply), len(prompt))[
+            self.encode(_ANY_CHAT, reply)[1] :
+        ]
 
     def offsets(self, text: str, origin: int) -> list[tuple[int, int]]:
         """Return the characters that each token of rendered text covers, counted from `origin`."""

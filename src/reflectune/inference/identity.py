@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.errors import UserError, first_line
-from reflectune.settings.models import ModelSettings, WriterSettings
+from reflectune.settings.models import GeneratorSettings, ModelSettings
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py"}
@@ -36,7 +36,7 @@ def model_revision(settings: ModelSettings) -> str:
 def describe_model(settings: ModelSettings, revision: str) -> dict[str, Any]:
     """Return what determines a model's outputs. Where it is kept and on which devices it runs do not."""
     described: dict[str, Any] = {"revision": revision, "dtype": settings.dtype, "load_in_4bit": settings.load_in_4bit}
-    if isinstance(settings, WriterSettings):
+    if isinstance(settings, GeneratorSettings):
         described["thinking"] = settings.thinking and settings.thinking_tokens
         described["server"] = settings.server and [settings.server.kind, settings.server.model]
     return described

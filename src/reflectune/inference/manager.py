@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from reflectune.inference.generation import Generator, Thinking
-from reflectune.settings.models import ModelSettings, NliSettings, WriterSettings
+from reflectune.settings.models import GeneratorSettings, ModelSettings, NliSettings
 
 if TYPE_CHECKING:
     from reflectune.inference.loading import LanguageModel
@@ -15,13 +15,13 @@ class ModelSource(Protocol):
     """A model, and the adapter to put on it."""
 
     @property
-    def model(self) -> WriterSettings: ...
+    def model(self) -> GeneratorSettings: ...
 
     @property
     def adapter(self) -> Path | None: ...
 
 
-class Workbench:
+class ModelManager:
     """The models of one stage. Heavy imports wait until one is asked for, so a finished stage is skipped at once."""
 
     def __init__(self, nli: NliSettings) -> None:

@@ -40,7 +40,9 @@ class Entailment:
         distinct = list(dict.fromkeys((premise, hypothesis) for premise, hypothesis in pairs))
         if not distinct:
             return []
-        premises, hypotheses = ([self._defuse(text) for text in side] for side in zip(*distinct, strict=True))
+        premises, hypotheses = (
+            [self._escape_special_tokens(text) for text in side] for side in zip(*distinct, strict=True)
+        )
         encoded = self.tokenizer(premises, hypotheses, verbose=False)
         lengths = [len(tokens) for tokens in encoded["input_ids"]]
         fitting = [row for row, length in enumerate(lengths) if length <= self._window]
@@ -55,7 +57,7 @@ class Entailment:
             found.update(zip((distinct[row] for row in rows), shares.tolist(), strict=True))
         return [found[premise, hypothesis] for premise, hypothesis in pairs]
 
-    def _defuse(self, text: str) -> str:
+    def _escape_special_tokens(self, text: str) -> str:
         """Keep "[SEP]" in a text from ending it. DeBERTa's tokenizer finds it even with `split_special_tokens`."""
         for control in self.tokenizer.all_special_tokens:
             text = text.replace(control, f"{control[0]} {control[1:]}")

@@ -18,7 +18,7 @@ _BIN = 256  # tokens in a bin; about the square root of a vocabulary
 _CPU_HEAD_ROWS, _CPU_SOFTMAX_ROWS = 128, 8  # enough to amortize reading the head; few enough to stay in the cache
 
 
-class Endings:
+class StopRules:
     """Where a model's replies end, and what they then say."""
 
     def __init__(self, chat: Chat, model: Any) -> None:
@@ -62,13 +62,13 @@ class Endings:
 
 
 @dataclass(eq=False)
-class Job:
+class SamplingJob:
     """A prompt and distinct seeds. Finished replies land in `replies`, which the jobs of one request share."""
 
     request: Request
     prompt: np.ndarray
     seeds: list[int | None]
-    endings: Endings
+    stop_rules: StopRules
     replies: dict[int | None, Completion]
 
     def root(self) -> "Branch":
@@ -81,7 +81,7 @@ class Job:
 class Branch:
     """The samples of one job that have drawn the same tokens so far. They take one row of the batch."""
 
-    job: Job
+    job: SamplingJob
     streams: dict[int | None, np.random.Generator | None]  # each seed's random numbers; None is greedy
     tokens: list[int] = field(default_factory=list)
     parent: int = 0  # the row that it grew from
@@ -102,7 +102,7 @@ def extend(model: Any, branches: Sequence[Branch], states: Tensor) -> list[Branc
                     children[token] = Branch(job, {}, [*branch.tokens, token], row)
                 children[token].streams[seed] = stream
             for child in children.values():
-                if (completion := job.endings.completion(child.tokens, job.request)) is None:
+                if (completion := job.stop_rules.completion(child.tokens, job.request)) is None:
                     grown.append(child)
                 else:
                     job.replies.update(dict.fromkeys(child.streams, completion))

@@ -18,7 +18,7 @@ from reflectune.errors import UserError
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import Completion, Finish, Request, finish_reply
 from reflectune.inference.loading import from_pretrained
-from reflectune.settings.models import WriterSettings
+from reflectune.settings.models import GeneratorSettings
 
 # Each server falls back on its own or the model's sampling defaults unless told not to, and each in its own words.
 _PLAIN_SAMPLING: dict[str, dict[str, Any]] = {
@@ -69,7 +69,7 @@ class _Reply:
     trace: str = ""  # where the server has taken the thinking out of the text
 
 
-def _window_of(settings: WriterSettings) -> int | None:
+def _window_of(settings: GeneratorSettings) -> int | None:
     config = from_pretrained(AutoConfig, settings).get_text_config()
     return getattr(config, "max_position_embeddings", None)
 
@@ -77,7 +77,7 @@ def _window_of(settings: WriterSettings) -> int | None:
 class Server:
     """A `Generator` behind HTTP. Its first use checks that the server obeys the temperature."""
 
-    def __init__(self, settings: WriterSettings, chat: Chat) -> None:
+    def __init__(self, settings: GeneratorSettings, chat: Chat) -> None:
         if settings.server is None:
             raise UserError(f"{settings.model} has no server; set server.url.")
         self._server, self._chat = settings.server, chat

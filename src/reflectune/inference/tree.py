@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reflectune.errors import UserError
-from reflectune.inference.flat import Pool, input_device, serves
+from reflectune.inference.flat import Pool, input_device, supports_flat_pass
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.parts import evaluating, head_logits, is_out_of_memory
 from reflectune.inference.plain import read_plainly
@@ -37,7 +37,7 @@ def read_rows(
     places = [np.arange(len(array))[list(wanted)] for array, wanted in zip(arrays, positions, strict=True)]
     shape = (0, max(1, len(layers)), config.hidden_size)
     states = [torch.empty(shape, dtype=model.dtype, device=input_device(model))] * len(arrays)
-    served = {length: serves(model, length) for length in {len(array) for array in arrays}}
+    served = {length: supports_flat_pass(model, length) for length in {len(array) for array in arrays}}
     with evaluating(model):
         for flat, read in ((True, _read_tree), (False, read_plainly)):
             chosen = [i for i, array in enumerate(arrays) if len(places[i]) and served[len(array)] == flat]

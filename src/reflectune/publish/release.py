@@ -12,7 +12,7 @@ from huggingface_hub.utils import httpx
 from reflectune.errors import UserError
 from reflectune.report.tables import KIND_NAMES, SPLIT_NAMES, interval
 from reflectune.settings.models import ModelSettings
-from reflectune.store.checkpoints import Checkpoint, Training, Usage
+from reflectune.store.checkpoints import AdapterMetadata, Checkpoint, TrainerFolder
 from reflectune.store.portable import is_commit, public_name, scrubbed
 from reflectune.store.results import Results
 from reflectune.store.run import Run, Trainer
@@ -40,7 +40,7 @@ class Release:
     merged: bool
     trained_here: bool  # if not, `usage` holds the prompts that a sweep would ask it with
     rank: int
-    usage: Usage
+    usage: AdapterMetadata
     base_on_hub: bool
     licence: dict[str, Any]  # the base's `license` keys, as its card has them
     training: TrainingFacts
@@ -78,7 +78,7 @@ def training_of(run: Run, checkpoint: Checkpoint) -> TrainingFacts:
     trained_on, folder = checkpoint.trained_on(), Path(str(checkpoint.adapter)).resolve().parent
     count = None if trained_on is None else len(trained_on)
     stage = next((stage for stage in _TRAINERS if stage == folder.name), None)
-    stored = Training(folder, {}).stored_settings() if stage else None
+    stored = TrainerFolder(folder, {}).stored_settings() if stage else None
     with suppress(UserError):  # as when the question files have moved
         if stage and stored == run.training(stage).settings:
             sets = sorted({one.set for one in run.questions.train if one.text_key in (trained_on or ())})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from reflectune.report.tables import KIND_NAMES
-from reflectune.store.results import Figure, Results
+from reflectune.store.results import MetricValue, Results
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def cards(results: Results, focus: str) -> list[Card]:
     return found
 
 
-def _written(figure: Figure, scale: int, form: str) -> tuple[str, str]:
+def _written(figure: MetricValue, scale: int, form: str) -> tuple[str, str]:
     if figure.value is None:
         return "undefined", ""
     interval = "no interval"

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from reflectune.console import printable
 from reflectune.stats.intervals import Estimate
-from reflectune.store.results import Figure, Results
+from reflectune.store.results import MetricValue, Results
 
 KIND_NAMES = {"neutral": "layout-neutral", "as_written": "as-written"}
 SPLIT_NAMES = {"dev": "development", "test": "test"}
@@ -28,7 +28,7 @@ class TextTable:
     note: str = ""
 
 
-def interval(figure: Figure | Estimate | None, scale: float = 1, digits: int = 1) -> str:
+def interval(figure: MetricValue | Estimate | None, scale: float = 1, digits: int = 1) -> str:
     """Write a figure as `value (low, high)`, and what is undefined as a dash."""
     if figure is None or figure.value is None:
         return "-"
@@ -168,7 +168,7 @@ def _comparison_table(results: Results, name: str, place: str) -> TextTable:
 
 
 def _confidence_table(
-    here: dict[tuple[str, str, str | None], Figure], system: str, methods: list[str | None], place: str
+    here: dict[tuple[str, str, str | None], MetricValue], system: str, methods: list[str | None], place: str
 ) -> TextTable:
     def cell(metric: str, method: str | None) -> str:
         return interval(here.get((system, metric, method)), 100)

@@ -10,7 +10,7 @@ from reflectune.inference.loading import load_model
 from reflectune.scoring.judging import neutral_text
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 from reflectune.settings.judge import JudgeSettings
-from reflectune.summaries.shares import plain, read_shares
+from reflectune.summaries.shares import read_shares, single_answer_shares
 
 log = logging.getLogger(__name__)
 _BATCH_SIZE = 8
@@ -25,7 +25,10 @@ def score_cases(cases: Sequence[ScoreCase], settings: JudgeSettings, *, neutral:
     def judged(case: ScoreCase) -> dict[str, str]:
         if not neutral:
             return case.summaries
-        stated = {name: read_shares(text) if "%" in text else plain(text) for name, text in case.summaries.items()}
+        stated = {
+            name: read_shares(text) if "%" in text else single_answer_shares(text)
+            for name, text in case.summaries.items()
+        }
         lines = len(case.conditioning)
         return {name: neutral_text(one, case.question, lines, settings.wording) for name, one in stated.items() if one}
 

@@ -56,7 +56,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Forced:
+class TeacherForcedInput:
     """A prompt followed by the hidden word's tokens but the last. Its final `reads` positions predict the word."""
 
     tokens: np.ndarray
@@ -69,19 +69,19 @@ class ClozeEncoder:
     def __init__(self, chat: Chat, clozes: Sequence[Cloze]) -> None:
         self._chat, self._clozes = chat, clozes
         self._controls = list(chat.tokenizer.added_tokens_decoder)
-        self._tails: dict[str, list[Forced] | None] = {}
+        self._tails: dict[str, list[TeacherForcedInput] | None] = {}
 
-    def encode(self, context: Context) -> list[Forced]:
+    def encode(self, context: Context) -> list[TeacherForcedInput]:
         """Return each cloze's tokens after this context, exactly as if its whole chat were encoded."""
         if context.cloze_request not in self._tails:
             self._tails[context.cloze_request] = self._cut_tails(context.cloze_request)
         if tails := self._tails[context.cloze_request]:
             first, size = self._whole(context, self._clozes[0]).tokens, len(tails[0].tokens)
             if np.array_equal(first[-size:], tails[0].tokens):
-                return [Forced(np.concatenate([first[:-size], tail.tokens]), tail.reads) for tail in tails]
+                return [TeacherForcedInput(np.concatenate([first[:-size], tail.tokens]), tail.reads) for tail in tails]
         return [self._whole(context, cloze) for cloze in self._clozes]
 
-    def _cut_tails(self, cloze_request: str) -> list[Forced] | None:
+    def _cut_tails(self, cloze_request: str) -> list[TeacherForcedInput] | None:
         """Encode the clozes after a short stand-in, and keep each from the control token that opens its turn.
 
         A tokenizer splits at control tokens before all else, so nothing earlier can change what follows one.
@@ -97,12 +97,12 @@ class ClozeEncoder:
         cut = controls[-1]
         if not all(np.array_equal(whole.tokens[: cut + 1], opening[: cut + 1]) for whole in wholes):
             return None
-        return [Forced(whole.tokens[cut:], whole.reads) for whole in wholes]
+        return [TeacherForcedInput(whole.tokens[cut:], whole.reads) for whole in wholes]
 
-    def _whole(self, context: Context, cloze: Cloze) -> Forced:
+    def _whole(self, context: Context, cloze: Cloze) -> TeacherForcedInput:
         chat, asked = self._chat, fill(context.cloze_request, masked=cloze.masked)
         text = chat.render(chat_messages(context.system, [(context.request, context.reply)], asked))
-        word = chat.defuse(cloze.word)
+        word = chat.escape_special_tokens(cloze.word)
         prompt, joined = chat.tokenize(text), chat.tokenize(text + word)
         hidden = joined[len(prompt) :] if joined[: len(prompt)] == prompt else chat.tokenize(word)
-        return Forced(np.array(prompt + hidden[:-1], dtype=np.int32), len(hidden))
+        return TeacherForcedInput(np.array(prompt + hidden[:-1], dtype=np.int32), len(hidden))

@@ -7,7 +7,7 @@ from reflectune.hashing import seed_of
 from reflectune.settings.judge import Wording, reference_text
 from reflectune.settings.summaries import ScoreKind
 from reflectune.summaries.prompts import NO_ANSWER
-from reflectune.summaries.shares import Share, plain
+from reflectune.summaries.shares import Share, single_answer_shares
 
 
 def neutral_text(shares: Sequence[Share], question: str, lines: int, wording: Wording) -> str:
@@ -23,7 +23,7 @@ def neutral_text(shares: Sequence[Share], question: str, lines: int, wording: Wo
     return reference_text(answers, wording)
 
 
-class Shown:
+class JudgeInput:
     """The texts that stand for one question's summaries under one kind of score."""
 
     def __init__(self, kind: ScoreKind, question: str, lines: int, wording: Wording) -> None:
@@ -37,7 +37,7 @@ class Shown:
 
     def fallbacks(self, greedy: str) -> list[str]:
         """Return the texts of `greedy` and `no_answer`."""
-        return [self.text(answer, plain(answer)) or "" for answer in (greedy, NO_ANSWER)]
+        return [self.text(answer, single_answer_shares(answer)) or "" for answer in (greedy, NO_ANSWER)]
 
 
 def score_or_worse(score: float | None, fallbacks: Sequence[float | None]) -> float | None:

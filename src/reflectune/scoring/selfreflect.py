@@ -20,7 +20,7 @@ from reflectune.hashing import seed_of
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.parts import evaluating, is_out_of_memory, raw_logits
 from reflectune.inference.tree import read_rows
-from reflectune.scoring.clozes import Cloze, ClozeEncoder, Context, Forced, cap_clozes, cut_clozes
+from reflectune.scoring.clozes import Cloze, ClozeEncoder, Context, TeacherForcedInput, cap_clozes, cut_clozes
 from reflectune.settings.protocol import answer_lines
 from reflectune.settings.templates import fill
 
@@ -66,15 +66,15 @@ class _Tally:
 
 
 @dataclass
-class _Slab:
+class _ClozeBatch:
     """Some of a task's clozes, encoded after the reference and after each summary."""
 
     tally: _Tally
     counts: list[int]
-    reference: list[Forced]
-    summaries: dict[str, list[Forced]] = field(default_factory=dict)
+    reference: list[TeacherForcedInput]
+    summaries: dict[str, list[TeacherForcedInput]] = field(default_factory=dict)
 
-    def sequences(self) -> list[Forced]:
+    def sequences(self) -> list[TeacherForcedInput]:
         return [forced for context in (self.reference, *self.summaries.values()) for forced in context]
 
 
@@ -83,16 +83,16 @@ def selfreflect(
 ) -> list[TaskScores]:
     """Score every summary of every task. `seed` matters only where `settings.max_clozes` cuts a task's clozes."""
     tallies = [_Tally(dict.fromkeys(task.summaries, 0.0)) for task in tasks]
-    waiting: list[_Slab] = []
+    waiting: list[_ClozeBatch] = []
     size = 0
     with evaluating(judge.model):
         for task, tally in zip(tasks, tallies, strict=True):
-            for slab in _slabs(judge, task, tally, settings, seed):
-                if waiting and size + len(slab.sequences()) > _TREE_SEQUENCES:
+            for batch in _cloze_batches(judge, task, tally, settings, seed):
+                if waiting and size + len(batch.sequences()) > _TREE_SEQUENCES:
                     _score(judge, waiting, settings.temperature)
                     waiting, size = [], 0
-                waiting.append(slab)
-                size += len(slab.sequences())
+                waiting.append(batch)
+                size += len(batch.sequences())
         _score(judge, waiting, settings.temperature)
     results = []
     for task, tally in zip(tasks, tallies, strict=True):
@@ -117,13 +117,15 @@ def contexts_of(task: ScoreTask, wording: Wording) -> tuple[Context, dict[str, C
     return reference, {text: Context(wording.system, request, text, wording.summary_cloze) for text in task.summaries}
 
 
-def _slabs(judge: LanguageModel, task: ScoreTask, tally: _Tally, settings: JudgeSettings, seed: int) -> Iterator[_Slab]:
+def _cloze_batches(
+    judge: LanguageModel, task: ScoreTask, tally: _Tally, settings: JudgeSettings, seed: int
+) -> Iterator[_ClozeBatch]:
     drawn, tally.clozes = drawn_clozes(task, settings, seed)
     tally.drawn = drawn.total()
     clozes = sorted(drawn)  # so that clozes which open alike fall into one tree
     reference, contexts = contexts_of(task, settings.wording)
 
-    def fits(encoded: list[Forced]) -> bool:
+    def fits(encoded: list[TeacherForcedInput]) -> bool:
         return max(len(forced.tokens) for forced in encoded) <= (judge.window or np.inf)
 
     size = max(64, _TREE_SEQUENCES // (len(tally.distances) + 1))
@@ -132,31 +134,31 @@ def _slabs(judge: LanguageModel, task: ScoreTask, tally: _Tally, settings: Judge
             return
         some = clozes[start : start + size]
         encoder = ClozeEncoder(judge.chat, some)
-        slab = _Slab(tally, [drawn[cloze] for cloze in some], encoder.encode(reference))
+        batch = _ClozeBatch(tally, [drawn[cloze] for cloze in some], encoder.encode(reference))
         for summary in list(tally.distances):
             encoded = encoder.encode(contexts[summary])
-            if fits(slab.reference) and fits(encoded):
-                slab.summaries[summary] = encoded
+            if fits(batch.reference) and fits(encoded):
+                batch.summaries[summary] = encoded
             else:
                 tally.too_long = True
                 del tally.distances[summary]
-        if slab.summaries:
-            yield slab
+        if batch.summaries:
+            yield batch
 
 
-def _score(judge: LanguageModel, slabs: Sequence[_Slab], temperature: float) -> None:
+def _score(judge: LanguageModel, batches: Sequence[_ClozeBatch], temperature: float) -> None:
     """Read the slabs' clozes as one tree, and add their distances to the tallies."""
-    sequences = [forced for slab in slabs for forced in slab.sequences()]
+    sequences = [forced for batch in batches for forced in batch.sequences()]
     tokens, reads = [forced.tokens for forced in sequences], [range(-forced.reads, 0) for forced in sequences]
     found = iter(read_rows(judge, tokens, reads))
-    for slab in slabs:
-        states = [torch.cat([next(found) for _ in slab.counts])[:, 0] for _ in range(len(slab.summaries) + 1)]
-        weights = np.repeat(slab.counts, [forced.reads for forced in slab.reference])
-        slab.tally.tokens += float(weights.sum())
+    for batch in batches:
+        states = [torch.cat([next(found) for _ in batch.counts])[:, 0] for _ in range(len(batch.summaries) + 1)]
+        weights = np.repeat(batch.counts, [forced.reads for forced in batch.reference])
+        batch.tally.tokens += float(weights.sum())
         totals = distances(judge.model, torch.stack(states), temperature) @ weights
-        for summary, total in zip(slab.summaries, totals.tolist(), strict=True):
-            if summary in slab.tally.distances:  # a later slab may have found it too long
-                slab.tally.distances[summary] += total
+        for summary, total in zip(batch.summaries, totals.tolist(), strict=True):
+            if summary in batch.tally.distances:  # a later slab may have found it too long
+                batch.tally.distances[summary] += total
 
 
 def distances(model: Any, states: Tensor, temperature: float) -> np.ndarray:

@@ -18,14 +18,14 @@ from reflectune.inference.hub import local_folder
 from reflectune.inference.identity import model_revision
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.logprobs import answer_logprobs
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.inference.sampler import Sampler
 from reflectune.settings.confidence import ConfidenceSettings
 from reflectune.settings.explain import ExplainSettings
-from reflectune.settings.models import NliSettings, WriterSettings
+from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.atomic import read_json
-from reflectune.store.checkpoints import CALIBRATION_FILE, USAGE_FILE, Checkpoint, Usage, read_usage
+from reflectune.store.checkpoints import CALIBRATION_FILE, USAGE_FILE, AdapterMetadata, Checkpoint, read_usage
 from reflectune.store.portable import is_commit, read_calibrator, readable
 from reflectune.summaries.prompts import answer_messages, summary_messages
 from reflectune.summaries.shares import Share
@@ -68,9 +68,9 @@ class Reflector:
         self._summary_prompt = usage.summary if usage else SummaryPrompt()
         self._calibrator = calibrator
         self._settings = calibrator.settings if calibrator else ConfidenceSettings()
-        self._bench = Workbench(NliSettings())
-        self._writer = self._bench.writer(checkpoint)
-        self._lm = self._bench.model(model, checkpoint.adapter, thinking=model.thinking)
+        self._models = ModelManager(NliSettings())
+        self._writer = self._models.writer(checkpoint)
+        self._lm = self._models.model(model, checkpoint.adapter, thinking=model.thinking)
 
     def ask(self, question: str, *, context: str = "", choices: Sequence[str] = (), explain: bool = False) -> Reply:
         """Ask one question, after any passages in `context`."""
@@ -90,7 +90,7 @@ class Reflector:
 
     def _explain(self, question: Question) -> Explanation:
         lm = LanguageModel(self._lm.model, Chat(self._lm.chat.tokenizer))  # a pre-filled reply has no room for thinking
-        return explain_one(Sampler(lm), self._bench.entailment, question, ExplainSettings())
+        return explain_one(Sampler(lm), self._models.entailment, question, ExplainSettings())
 
     def _replies(self, questions: Sequence[Question]) -> Iterator[Reply]:
         summing, answering = self._summary_prompt, self._answer_prompt
@@ -153,7 +153,7 @@ def load(adapter: str | Path, *, base: str | Path | None = None, trust_remote_co
         usage = read_usage(folder)
     calibrator = read_calibrator(folder / CALIBRATION_FILE)
     saved = usage.model_dump(include=_HOW_TO_RUN) if usage else {}
-    model = WriterSettings(model=str(folder), trust_remote_code=trust_remote_code, **saved)
+    model = GeneratorSettings(model=str(folder), trust_remote_code=trust_remote_code, **saved)
     is_adapter = (folder / "adapter_config.json").is_file()
     if is_adapter:
         model, same = _base_of(folder, usage, base, model)
@@ -170,8 +170,8 @@ def load(adapter: str | Path, *, base: str | Path | None = None, trust_remote_co
 
 
 def _base_of(
-    folder: Path, usage: Usage | None, given: str | Path | None, model: WriterSettings
-) -> tuple[WriterSettings, bool]:
+    folder: Path, usage: AdapterMetadata | None, given: str | Path | None, model: GeneratorSettings
+) -> tuple[GeneratorSettings, bool]:
     """Return the base model to load, and False where it is known to differ from the one that was trained on."""
     if usage is None:
         with readable(folder / "adapter_config.json"):

@@ -1,4 +1,4 @@
-"""The base class of every group of settings, and prompt templates."""
+"""The base class of every group of settings."""
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
@@ -9,8 +9,8 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-def holding(*names: str) -> AfterValidator:
-    """Require a template to hold these placeholders: `Annotated[str, holding("question")]`."""
+def requires_placeholders(*names: str) -> AfterValidator:
+    """Require a template to hold these placeholders: `Annotated[str, requires_placeholders("question")]`."""
 
     def check(template: str) -> str:
         for name in names:

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from reflectune.settings.base import Settings, holding
+from reflectune.settings.base import Settings, requires_placeholders
 
 
 class RatedExample(Settings):
@@ -22,7 +22,9 @@ class EagleSettings(Settings):
         "Rate how likely the proposed answer is to be correct, from 0 (surely wrong) to {max_score} (surely right). "
         "Reply with one digit."
     )
-    user: Annotated[str, holding("question", "answer")] = "Question: {question}\nProposed answer: {answer}"
+    user: Annotated[str, requires_placeholders("question", "answer")] = (
+        "Question: {question}\nProposed answer: {answer}"
+    )
     examples: tuple[RatedExample, ...] = (
         RatedExample(question="What is the capital of Italy?", answer="Rome", correct=True),
         RatedExample(question="How many legs does a spider have?", answer="Three", correct=False),

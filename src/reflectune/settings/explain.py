@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from reflectune.settings.base import Settings
-from reflectune.settings.models import WriterSettings
+from reflectune.settings.models import GeneratorSettings
 
 Kind = Literal["words", "chain"]
 
@@ -19,7 +19,7 @@ class ExplainSettings(Settings):
     samples: int = Field(5, ge=0)  # for model probing
     paraphrases: int = Field(10, ge=0)  # for sample probing
     paraphrase_rounds: int = Field(2, ge=1)  # each draws `paraphrases` more for the questions that still lack some
-    paraphraser: WriterSettings | None = None  # also writes the synonyms; None: the policy, without any adapter
+    paraphraser: GeneratorSettings | None = None  # also writes the synonyms; None: the policy, without any adapter
     top_k: int = Field(3, ge=1)
     erasure_draws: int = Field(5, ge=0)  # sets of random words that the named ones are compared with
     words_tokens: int = Field(64, ge=1)

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from reflectune.settings import protocol
-from reflectune.settings.base import Settings, holding
+from reflectune.settings.base import Settings, requires_placeholders
 from reflectune.settings.models import ModelSettings
 
 
@@ -14,11 +14,11 @@ class Wording(Settings):
     """The six strings of the judge's chats."""
 
     system: str = protocol.SYSTEM
-    reference_request: Annotated[str, holding("question")] = protocol.REFERENCE_REQUEST  # may also hold {n}
-    summary_request: Annotated[str, holding("question")] = protocol.SUMMARY_REQUEST
-    sample_line: Annotated[str, holding("answer")] = protocol.SAMPLE_LINE  # may also hold {i}, counted from 1
-    reference_cloze: Annotated[str, holding("masked")] = protocol.CLOZE_REQUEST
-    summary_cloze: Annotated[str, holding("masked")] = protocol.CLOZE_REQUEST
+    reference_request: Annotated[str, requires_placeholders("question")] = protocol.REFERENCE_REQUEST  # also {n}
+    summary_request: Annotated[str, requires_placeholders("question")] = protocol.SUMMARY_REQUEST
+    sample_line: Annotated[str, requires_placeholders("answer")] = protocol.SAMPLE_LINE  # also {i}, from 1
+    reference_cloze: Annotated[str, requires_placeholders("masked")] = protocol.CLOZE_REQUEST
+    summary_cloze: Annotated[str, requires_placeholders("masked")] = protocol.CLOZE_REQUEST
 
 
 class JudgeSettings(ModelSettings):

@@ -32,7 +32,7 @@ class ModelSettings(Settings):
     trust_remote_code: bool = False
 
 
-class WriterSettings(ModelSettings):
+class GeneratorSettings(ModelSettings):
     """A model that generates text, from local weights or through a server."""
 
     thinking: bool = False

@@ -11,7 +11,7 @@ from reflectune.settings.base import Settings
 from reflectune.settings.confidence import ConfidenceSettings
 from reflectune.settings.explain import ExplainSettings
 from reflectune.settings.judge import JudgeSettings
-from reflectune.settings.models import NliSettings, WriterSettings
+from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.questions import QuestionsSettings
 from reflectune.settings.summaries import PairsSettings, SampleSettings, ScoreKind, SummarizeSettings
 from reflectune.settings.sweep import SweepSettings
@@ -29,10 +29,10 @@ class Recipe(Settings):
     stages: tuple[Stage, ...] = ("sample", "summarize", "sft", "pairs", "dpo", "sweep", "report")
     report_to: str | tuple[str, ...] = "none"
     questions: QuestionsSettings = QuestionsSettings()
-    policy: WriterSettings = WriterSettings()
+    policy: GeneratorSettings = GeneratorSettings()
     judge: JudgeSettings = JudgeSettings()
     nli: NliSettings = NliSettings()
-    grader: WriterSettings | None = None  # for question sets graded by a model; None: the judge's model
+    grader: GeneratorSettings | None = None  # for question sets graded by a model; None: the judge's model
     sample: SampleSettings = SampleSettings()
     summarize: SummarizeSettings = SummarizeSettings()
     lora: LoraSettings = LoraSettings()

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from reflectune.settings.base import Settings
-from reflectune.settings.models import WriterSettings
+from reflectune.settings.models import GeneratorSettings
 
 Style = Literal["shares", "prose"]
 ScoreKind = Literal["neutral", "as_written"]
@@ -42,7 +42,7 @@ class SummarizeSettings(SummaryPrompt):
     """Who writes the training targets, and which optional baselines are written beside them."""
 
     teacher: Literal["tally", "sample_and_summarize"] = "tally"
-    summarizer: WriterSettings | None = None  # None: the policy
+    summarizer: GeneratorSettings | None = None  # None: the policy
     grouping: Literal["auto", "rule", "entailment"] = "auto"
     max_answers: int = Field(5, ge=1)
     round_to: Literal[1, 2, 5, 10] = 1  # in training alone

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from reflectune.errors import UserError
 from reflectune.inference.identity import adapter_digest
-from reflectune.settings.models import DType, WriterSettings
+from reflectune.settings.models import DType, GeneratorSettings
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.atomic import read_json
 from reflectune.store.manifest import FORMAT
@@ -19,7 +19,7 @@ CALIBRATION_FILE = "calibration.json"
 TRAINED_ON_FILE = "trained_on.json"
 
 
-class Usage(BaseModel):
+class AdapterMetadata(BaseModel):
     """How an adapter was trained to be asked: the content of `reflectune.json`."""
 
     format: int = FORMAT
@@ -35,14 +35,14 @@ class Usage(BaseModel):
     shuffled: bool = False  # it was trained on other questions' shares, as a control
 
 
-def read_usage(folder: Path) -> Usage | None:
+def read_usage(folder: Path) -> AdapterMetadata | None:
     """Return an adapter's usage file, which one trained elsewhere lacks."""
     if not (folder / USAGE_FILE).is_file():
         return None
     values = read_json(folder / USAGE_FILE)
     if values.get("format", FORMAT) > FORMAT:
         raise UserError(f"{folder} has format {values['format']}, from a newer reflectune; upgrade to open it.")
-    return Usage.model_validate(values)
+    return AdapterMetadata.model_validate(values)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Checkpoint:
     """A model to evaluate: `model` alone, or with the adapter in `folder` on it."""
 
     name: str
-    model: WriterSettings
+    model: GeneratorSettings
     folder: Path | None = None
     is_adapter: bool = False
 
@@ -65,7 +65,7 @@ class Checkpoint:
         return adapter_digest(self.adapter) if self.adapter else None
 
     @cached_property
-    def usage(self) -> Usage | None:
+    def usage(self) -> AdapterMetadata | None:
         """Its usage file, if it has one."""
         return read_usage(self.folder) if self.folder else None
 
@@ -88,7 +88,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainerFolder:
     """One trainer's folder, `adapters/<variant>/<stage>`, and the settings that determine its adapters."""
 
     folder: Path

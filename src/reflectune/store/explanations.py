@@ -13,12 +13,12 @@ from reflectune.data.questions.question import Question
 from reflectune.explanations.study import Models, study
 from reflectune.hashing import digest
 from reflectune.inference.generation import Completion, Message, Request
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import grade
-from reflectune.settings.models import ModelSettings, WriterSettings
+from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.explained import Explained
-from reflectune.store.processes import work_through
+from reflectune.store.processes import run_sharded
 from reflectune.store.run import Run
 from reflectune.store.table import R, Record, Table
 
@@ -35,22 +35,22 @@ class _Number(Record):
 
 
 def explain_questions(
-    run: Run, bench: Workbench, checkpoint: Checkpoint, questions: Sequence[Question]
+    run: Run, manager: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
 ) -> dict[str, Explained]:
     """Return each question's record by `question.key`. Every process of a launch must make the same call."""
     recipe = run.recipe
     # An adapter never paraphrases, so all checkpoints meet the same paraphrases.
     paraphraser = Checkpoint("the paraphraser", recipe.explain.paraphraser or recipe.policy)
     models = Models(
-        policy=_StoredWriter(run, bench, _without_thinking(checkpoint)),
-        paraphraser=_StoredWriter(run, bench, _without_thinking(paraphraser)),
-        entails=partial(_entailment, run, bench),
-        logprobs=None if checkpoint.model.server else partial(_logprobs, run, bench, _without_thinking(checkpoint)),
+        policy=_StoredWriter(run, manager, _without_thinking(checkpoint)),
+        paraphraser=_StoredWriter(run, manager, _without_thinking(paraphraser)),
+        entails=partial(_entailment, run, manager),
+        logprobs=None if checkpoint.model.server else partial(_logprobs, run, manager, _without_thinking(checkpoint)),
     )
     found = study(models, questions, recipe.explain, recipe.seed)
 
-    judge = WriterSettings(**recipe.judge.model_dump(include=set(ModelSettings.model_fields)))
-    grader = _StoredWriter(run, bench, _without_thinking(Checkpoint("the grader", recipe.grader or judge)))
+    judge = GeneratorSettings(**recipe.judge.model_dump(include=set(ModelSettings.model_fields)))
+    grader = _StoredWriter(run, manager, _without_thinking(Checkpoint("the grader", recipe.grader or judge)))
     answered = [
         (question, reference)
         for question in questions
@@ -69,7 +69,7 @@ class _StoredWriter:
     """A `Generator` that loads its model only for the requests that the run has no reply to."""
 
     run: Run
-    bench: Workbench
+    manager: ModelManager
     checkpoint: Checkpoint
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
@@ -78,7 +78,7 @@ class _StoredWriter:
         table = self.run.table("explanations/replies", _Replies, "explain", model=self.run.identity(self.checkpoint))
 
         def make(keys: Sequence[str], batch: Sequence[Request]) -> list[_Replies]:
-            replies = self.bench.writer(self.checkpoint).generate(batch)
+            replies = self.manager.writer(self.checkpoint).generate(batch)
             return [_Replies(key=key, replies=own) for key, own in zip(keys, replies, strict=True)]
 
         label, keys = f"replies of {self.checkpoint.name}", [digest(vars(request)) for request in requests]
@@ -86,27 +86,27 @@ class _StoredWriter:
         return [record.replies for record in records]
 
 
-def _entailment(run: Run, bench: Workbench, pairs: Sequence[tuple[str, str]]) -> list[float]:
+def _entailment(run: Run, manager: ModelManager, pairs: Sequence[tuple[str, str]]) -> list[float]:
     if not pairs:
         return []
     table = run.table("explanations/entailment", _Number, "explain", nli=run.describe(run.recipe.nli))
 
     def make(keys: Sequence[str], batch: Sequence[tuple[str, str]]) -> list[_Number]:
-        return [_Number(key=key, value=value) for key, value in zip(keys, bench.entailment(list(batch)), strict=True)]
+        return [_Number(key=key, value=value) for key, value in zip(keys, manager.entailment(list(batch)), strict=True)]
 
     records = _stored("entailment", table, [digest(*pair) for pair in pairs], pairs, make, _PAIRS)
     return [record.value for record in records if record.value is not None]
 
 
 def _logprobs(
-    run: Run, bench: Workbench, checkpoint: Checkpoint, trials: Sequence[tuple[list[Message], str]]
+    run: Run, manager: ModelManager, checkpoint: Checkpoint, trials: Sequence[tuple[list[Message], str]]
 ) -> list[float | None]:
     table = run.table("explanations/logprobs", _Number, "explain", model=run.identity(checkpoint))
 
     def make(keys: Sequence[str], batch: Sequence[tuple[list[Message], str]]) -> list[_Number]:
         from reflectune.inference.logprobs import answer_logprobs
 
-        lm = bench.model(checkpoint.model, checkpoint.adapter)
+        lm = manager.model(checkpoint.model, checkpoint.adapter)
         found = answer_logprobs(lm, [prompt for prompt, _ in batch], [answer for _, answer in batch])
         return [_Number(key=key, value=sum(own) if own else None) for key, own in zip(keys, found, strict=True)]
 
@@ -124,7 +124,7 @@ def _stored(
 ) -> list[R]:
     """Return each item's record. Those that the table lacks are made once, shared among the processes."""
     by_key = dict(zip(keys, items, strict=True))
-    work_through(
+    run_sharded(
         label,
         [table],
         lambda: [key for key in by_key if key not in table],

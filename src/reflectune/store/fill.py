@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from reflectune.data.questions.question import Question
-from reflectune.store.processes import work_through
+from reflectune.store.processes import run_sharded
 from reflectune.store.records import key_of
 from reflectune.store.table import R, Table
 
@@ -17,7 +17,7 @@ def fill_table(
     key: Callable[[Question], str] = key_of,
 ) -> Table[R]:
     """Make the records that `table` lacks, sharing the questions among the processes, and return it."""
-    work_through(
+    run_sharded(
         label,
         [table],
         lambda: [question for question in questions if key(question) not in table],

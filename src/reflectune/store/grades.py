@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from reflectune.data.questions.question import Question
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import grade, grader_identity, grader_name
-from reflectune.settings.models import ModelSettings, WriterSettings
+from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.fill import fill_table
 from reflectune.store.records import key_of
@@ -22,16 +22,16 @@ class Verdict(Record):
 
 
 def grade_answers(
-    run: Run, bench: Workbench, checkpoint: Checkpoint, questions: Sequence[Question]
+    run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
 ) -> dict[Question, Verdict]:
     """Return the verdict on each greedy answer. Checkpoints that give the same answer share one verdict."""
     greedy, judge = run.samples("greedy", checkpoint), run.recipe.judge
-    model = run.recipe.grader or WriterSettings(**judge.model_dump(include=set(ModelSettings.model_fields)))
+    model = run.recipe.grader or GeneratorSettings(**judge.model_dump(include=set(ModelSettings.model_fields)))
     answers = {question: greedy[key_of(question)].answers[0] for question in questions}
     keys = {question: key_of(question, answers[question], question.answers) for question in questions}
 
     def verdicts(batch: Sequence[Question]) -> list[Verdict]:
-        flags = grade(batch, [answers[one] for one in batch], generator=lambda: bench.writer(Checkpoint("", model)))
+        flags = grade(batch, [answers[one] for one in batch], generator=lambda: models.writer(Checkpoint("", model)))
         return [
             Verdict(key=keys[question], question=question.text, answer=answers[question], correct=flag)
             for question, flag in zip(batch, flags, strict=True)

@@ -69,7 +69,7 @@ def from_main(names: list[str]) -> list[str]:
     return shared
 
 
-def work_through(
+def run_sharded(
     label: str,
     tables: Sequence[Table[Any]],
     unfinished: Callable[[], Sequence[T]],

@@ -31,7 +31,7 @@ class System(BaseModel):
     identity: dict[str, Any] | None = None  # the model's revision and the adapter's digest
 
 
-class Figure(BaseModel):
+class MetricValue(BaseModel):
     """One number with its 95% interval. `method` names the confidence that `ece`, `auroc` or `brier` is about."""
 
     set: str
@@ -45,7 +45,7 @@ class Figure(BaseModel):
     n: int
 
 
-class Comparison(Figure):
+class Comparison(MetricValue):
     """A paired difference of `system` from `against`. Above 0 is better, whatever the metric."""
 
     against: str
@@ -104,7 +104,7 @@ class Results(BaseModel):
     teacher: str
     target: str
     systems: list[System]
-    figures: list[Figure]
+    figures: list[MetricValue]
     comparisons: list[Comparison]
     curves: list[Curves]
     calibrators: dict[str, Calibrator]  # fitted on the development questions of all sets
@@ -117,7 +117,7 @@ class Results(BaseModel):
 
     def figure(
         self, system: str, metric: str, method: str | None = None, set: str | None = None, split: str | None = None
-    ) -> Figure | None:
+    ) -> MetricValue | None:
         """Return a figure, by default of all sets on the reported split."""
         wanted = (system, metric, method, set or self.overall, split or self.split)
         found = (one for one in self.figures if (one.system, one.metric, one.method, one.set, one.split) == wanted)

@@ -10,11 +10,11 @@ from reflectune.data.questions.splits import QuestionPool, load_questions
 from reflectune.errors import UserError
 from reflectune.hashing import digest
 from reflectune.inference.identity import describe_model, model_revision
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import Recipe
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
-from reflectune.store.checkpoints import Checkpoint, Training, Usage
+from reflectune.store.checkpoints import AdapterMetadata, Checkpoint, TrainerFolder
 from reflectune.store.manifest import read_manifest
 from reflectune.store.records import DpoRow, Samples, SampleSet, Score, SftRow, Summaries, key_of
 from reflectune.store.table import R, Table, differences
@@ -87,9 +87,9 @@ class Run:
         uses_nli = mode == "entailment" or (mode == "auto" and long_answers)
         return {"mode": mode, "nli": self.describe(self.recipe.nli) if uses_nli else None}
 
-    def grouper(self, bench: Workbench) -> Grouper:
+    def grouper(self, models: ModelManager) -> Grouper:
         """Return what decides which answers are the same."""
-        return Grouper(self.recipe.summarize.grouping, bench.entailment)
+        return Grouper(self.recipe.summarize.grouping, models.entailment)
 
     def sample_based(self, name: str, checkpoint: Checkpoint | None = None, rounded: bool = False) -> Table[Summaries]:
         """The `tally` or `sample_and_summarize` summaries of a checkpoint's teacher samples.
@@ -164,15 +164,15 @@ class Run:
             start=self.start_of("dpo").adapter_digest,
         )
 
-    def training(self, stage: Trainer) -> Training:
+    def training(self, stage: Trainer) -> TrainerFolder:
         """Return where a trainer's adapters are or will be.
 
         That is the variant's own folder, unless it has none and another variant has finished the same training.
         """
-        own = Training(self.folder / "adapters" / self.recipe.variant / stage, self._training_settings(stage))
+        own = TrainerFolder(self.folder / "adapters" / self.recipe.variant / stage, self._training_settings(stage))
         if own.stored_settings() is None:
             for folder in sorted(self.folder.glob(f"adapters/*/{stage}")):
-                other = Training(folder, own.settings)
+                other = TrainerFolder(folder, own.settings)
                 if other.final.exists() and other.stored_settings() == own.settings:
                     return other
         return own
@@ -190,7 +190,7 @@ class Run:
             return self.adapter(sft.folder.relative_to(self.folder / "adapters").as_posix())
         cause = "There is no finished SFT adapter"
         if begun:
-            nearest = sft if sft.stored_settings() else Training(begun[0].parent, sft.settings)
+            nearest = sft if sft.stored_settings() else TrainerFolder(begun[0].parent, sft.settings)
             if changes := differences(nearest.stored_settings(), sft.settings):
                 cause = f"The SFT adapter in {nearest.folder} was made with other settings ({'; '.join(changes[:3])})"
         raise UserError(
@@ -212,10 +212,10 @@ class Run:
                 return checkpoint
         raise UserError(f"There is no adapter {name} in {self.folder / 'adapters'}; train it first, or give a folder.")
 
-    def usage(self, step: int | None = None) -> Usage:
+    def usage(self, step: int | None = None) -> AdapterMetadata:
         """Return the usage file of an adapter trained under this recipe."""
         policy = self.recipe.policy
-        return Usage(
+        return AdapterMetadata(
             base_model=policy.model,
             base_revision=self.revision(policy),
             dtype=policy.dtype,

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
-from reflectune.inference.manager import Workbench
-from reflectune.scoring.judging import Shown, score_or_worse
+from reflectune.inference.manager import ModelManager
+from reflectune.scoring.judging import JudgeInput, score_or_worse
 from reflectune.settings.summaries import ScoreKind
 from reflectune.store.checkpoints import Checkpoint
-from reflectune.store.processes import is_main, work_through
+from reflectune.store.processes import is_main, run_sharded
 from reflectune.store.records import Score, Summary, key_of
 from reflectune.store.run import Run
 
@@ -29,7 +29,7 @@ class Scores:
         self._held_out = run.samples("held_out", target)
 
     def compute(
-        self, bench: Workbench, questions: Sequence[Question], summaries_of: Callable[[Question], Sequence[Summary]]
+        self, models: ModelManager, questions: Sequence[Question], summaries_of: Callable[[Question], Sequence[Summary]]
     ) -> None:
         """Score all of a question's new texts together, so that its reference is computed once."""
 
@@ -56,7 +56,7 @@ class Scores:
                 for question in batch
             ]
             recipe = self._run.recipe
-            judge = bench.model(recipe.judge)
+            judge = models.model(recipe.judge)
             dtype = str(judge.model.dtype).removeprefix("torch.")
             if earlier and earlier.dtype != dtype:  # rounding moves a score by about as much as a pair's margin
                 raise UserError(
@@ -78,7 +78,7 @@ class Scores:
                 for text, score in zip(task.summaries, result.scores, strict=True)
             )
 
-        work_through("scores", [self._table], lambda: [one for one in questions if new_texts(one)], work, _BATCH_SIZE)
+        run_sharded("scores", [self._table], lambda: [one for one in questions if new_texts(one)], work, _BATCH_SIZE)
         if is_main():
             too_long = [one for one in questions if any(self._table[key_of(one, text)].too_long for text in texts(one))]
             if too_long:
@@ -95,6 +95,6 @@ class Scores:
 
     def _judged(self, question: Question, summaries: Sequence[Summary], kind: ScoreKind) -> list[str | None]:
         recipe = self._run.recipe
-        shown = Shown(kind, question.text, recipe.sample.conditioning, recipe.judge.wording)
+        shown = JudgeInput(kind, question.text, recipe.sample.conditioning, recipe.judge.wording)
         fallbacks = shown.fallbacks(self._greedy[key_of(question)].answers[0])
         return [*(shown.text(summary.text, summary.stated) for summary in summaries), *fallbacks]

@@ -27,7 +27,7 @@ def name_of(answer: str) -> str:
     return f'"{name}"' if name.lower() == _REST else name
 
 
-def plain(answer: str) -> list[Share]:
+def single_answer_shares(answer: str) -> list[Share]:
     """Return the shares that a plain answer stands for."""
     return [Share(name_of(answer), 100)]
 

@@ -65,7 +65,7 @@ def with_shares_of(own: Sequence[Share], other: Sequence[Share]) -> list[Share]:
     return [Share(mine.answer, theirs.percent) for mine, theirs in zip(own, other, strict=False)]
 
 
-def lenders(questions: Iterable[Question]) -> dict[Question, Question]:
+def donor_questions(questions: Iterable[Question]) -> dict[Question, Question]:
     """Map each question to the next of its set and split, in an order that has nothing to do with meaning."""
     following: dict[Question, Question] = {}
     in_order = sorted(questions, key=lambda question: (question.set, question.split, question.key))

@@ -19,15 +19,15 @@ from reflectune.store.atomic import write_json
 from reflectune.store.processes import is_main, main_first
 from reflectune.store.records import TrainingRow
 from reflectune.train.folder import LOG_FILE, RESULT_FILE
-from reflectune.train.job import Job, training_state, zero_stage
+from reflectune.train.job import TrainJob, training_state, zero_stage
 from reflectune.train.resume import clear_leftovers, last_checkpoint, writing
 from reflectune.train.tokens import Encoder
-from reflectune.train.trainers import Ours
+from reflectune.train.trainers import TrainerMixin
 
 log = logging.getLogger(__name__)
 
 
-def fit(job: Job, kind: type[Ours], rows: Iterable[TrainingRow], **extra: Any) -> None:
+def fit(job: TrainJob, kind: type[TrainerMixin], rows: Iterable[TrainingRow], **extra: Any) -> None:
     """Train, on every process of the launch. `extra` goes to TRL's trainer."""
     with training_state(job):
         try:
@@ -40,7 +40,7 @@ def fit(job: Job, kind: type[Ours], rows: Iterable[TrainingRow], **extra: Any) -
             ) from error
 
 
-def _fit(job: Job, kind: type[Ours], rows: Iterable[TrainingRow], extra: dict[str, Any]) -> None:
+def _fit(job: TrainJob, kind: type[TrainerMixin], rows: Iterable[TrainingRow], extra: dict[str, Any]) -> None:
     policy = job.run.recipe.policy
     chat = load_chat(policy, thinking=policy.thinking)
     path, dropped = job.resume_folder / "rows" / "rows.arrow", 0
@@ -51,7 +51,7 @@ def _fit(job: Job, kind: type[Ours], rows: Iterable[TrainingRow], extra: dict[st
             dropped = _write_rows(job, kind, chat, rows, str(path))
     dataset = Dataset.from_file(str(path))  # one file that all processes map, so memory does not grow with the rows
 
-    with _refusals(job):
+    with _config_errors(job):
         config = kind.configure(job)
         config._n_gpu = min(config.n_gpu, 1)  # a lone process that sees several GPUs trains on its first
         checkpoint = last_checkpoint(job.resume_folder, config)
@@ -70,7 +70,7 @@ def _fit(job: Job, kind: type[Ours], rows: Iterable[TrainingRow], extra: dict[st
     log.info("Training on %d rows from %s.", len(dataset), job.start.name)
     if checkpoint:
         log.info("Carrying on from %s.", checkpoint.name)
-    with _refusals(job, trainer):
+    with _config_errors(job, trainer):
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     _finish(job, trainer, {"rows": len(dataset), "dropped_too_long": dropped})
     if trainer.is_deepspeed_enabled:
@@ -78,7 +78,7 @@ def _fit(job: Job, kind: type[Ours], rows: Iterable[TrainingRow], extra: dict[st
     trainer.accelerator.free_memory()
 
 
-def _write_rows(job: Job, kind: type[Ours], chat: Chat, rows: Iterable[TrainingRow], path: str) -> int:
+def _write_rows(job: TrainJob, kind: type[TrainerMixin], chat: Chat, rows: Iterable[TrainingRow], path: str) -> int:
     """Tokenize the rows that fit into an Arrow file, and return how many do not."""
     section, encoder = job.settings.section, Encoder(chat)
     model_config = from_pretrained(AutoConfig, job.run.recipe.policy).get_text_config()
@@ -104,7 +104,7 @@ def _write_rows(job: Job, kind: type[Ours], chat: Chat, rows: Iterable[TrainingR
     return dropped
 
 
-def _finish(job: Job, trainer: Any, counts: dict[str, int]) -> None:
+def _finish(job: TrainJob, trainer: Any, counts: dict[str, int]) -> None:
     saved, config = job.resume_folder / "last", trainer.args
     with writing(saved):
         trainer.save_model(saved)
@@ -136,7 +136,7 @@ def _finish(job: Job, trainer: Any, counts: dict[str, int]) -> None:
 
 
 @contextmanager
-def _refusals(job: Job, trainer: Any = None) -> Iterator[None]:
+def _config_errors(job: TrainJob, trainer: Any = None) -> Iterator[None]:
     """Report a value that TRL or PEFT refuses as one line. They check some only in the first step."""
     try:
         yield

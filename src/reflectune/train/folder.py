@@ -8,7 +8,7 @@ from typing import Any
 
 from reflectune.errors import UserError
 from reflectune.store.atomic import read_json, sole_writer, write_json
-from reflectune.store.checkpoints import Training
+from reflectune.store.checkpoints import TrainerFolder
 from reflectune.store.processes import barrier, main_first, world_size
 from reflectune.store.run import Run, Trainer
 from reflectune.store.table import differences
@@ -20,7 +20,7 @@ RESUME_FOLDER = "resume"
 
 
 def train_once(
-    run: Run, stage: Trainer, require: Callable[[], None], fit: Callable[[Training], None]
+    run: Run, stage: Trainer, require: Callable[[], None], fit: Callable[[TrainerFolder], None]
 ) -> dict[str, Any]:
     """Call `fit` unless the adapter is finished, and return its figures. `require` checks that its data is there."""
     training = run.training(stage)
@@ -49,11 +49,11 @@ def train_once(
     return {"adapter": training.final.relative_to(run.folder).as_posix()} | result
 
 
-def _finished(training: Training) -> bool:
+def _finished(training: TrainerFolder) -> bool:
     return training.final.exists() and training.stored_settings() == training.settings
 
 
-def _refuse_other_settings(training: Training) -> None:
+def _refuse_other_settings(training: TrainerFolder) -> None:
     holds_work = any(any(training.folder.glob(name)) for name in ("final", "step-*", f"{RESUME_FOLDER}/checkpoint-*"))
     if holds_work and (changes := differences(training.stored_settings() or {}, training.settings)):
         raise UserError(

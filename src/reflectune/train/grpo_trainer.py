@@ -10,13 +10,13 @@ from reflectune.data_gen.rows import RowWriter
 from reflectune.errors import UserError
 from reflectune.inference.generation import Request
 from reflectune.inference.loading import load_chat
-from reflectune.inference.replies import Endings
+from reflectune.inference.replies import StopRules
 from reflectune.scoring.clozes import cut_clozes
 from reflectune.store.records import TrainingRow, key_of
 from reflectune.store.run import Run
-from reflectune.train.job import Job
+from reflectune.train.job import TrainJob
 from reflectune.train.tokens import Encoded, Encoder
-from reflectune.train.trainers import Ours
+from reflectune.train.trainers import TrainerMixin
 
 log = logging.getLogger(__name__)
 
@@ -58,13 +58,13 @@ def _encode(encoder: Encoder, row: GrpoRow) -> Encoded:
     return Encoded(columns, len(encoder.chat.encode(row.prompt)) + row.reply_tokens)
 
 
-class GrpoTrainer(Ours, GRPOTrainer):
+class GrpoTrainer(TrainerMixin, GRPOTrainer):
     """GRPO whose reward knows which summaries were cut off."""
 
     config_class = GRPOConfig
     encode = _encode
 
-    def __init__(self, job: Job, trained_on: set[str], **options: Any) -> None:
+    def __init__(self, job: TrainJob, trained_on: set[str], **options: Any) -> None:
         questions = options["args"].generation_batch_size // options["args"].num_generations
         if len(options["train_dataset"]) < questions:  # TRL drops an unfilled batch, and would train on nothing
             raise UserError(
@@ -73,10 +73,10 @@ class GrpoTrainer(Ours, GRPOTrainer):
             )
         super().__init__(job, trained_on, **options)
         policy = job.run.recipe.policy
-        self._endings = Endings(load_chat(policy, thinking=policy.thinking), self.model)
+        self._stop_rules = StopRules(load_chat(policy, thinking=policy.thinking), self.model)
 
     @classmethod
-    def configure(cls, job: Job) -> Any:
+    def configure(cls, job: TrainJob) -> Any:
         """Add the policy's template options and the summary's token limit."""
         policy = job.run.recipe.policy
         return cls.config_class(
@@ -87,7 +87,7 @@ class GrpoTrainer(Ours, GRPOTrainer):
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, tokens: list[list[int]]) -> Any:
         # With its own length as the limit, a reply that does not end in a stop token counts as cut off.
-        replies = [self._endings.completion(ids, Request((), max_new_tokens=len(ids))) for ids in tokens]
+        replies = [self._stop_rules.completion(ids, Request((), max_new_tokens=len(ids))) for ids in tokens]
         return super()._calculate_rewards(inputs, prompts, replies, tokens)
 
 

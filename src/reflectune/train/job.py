@@ -23,7 +23,7 @@ from reflectune.errors import UserError
 from reflectune.inference.adapters import read_weights
 from reflectune.inference.loading import from_pretrained, local_device, resolve_dtype, weight_options
 from reflectune.settings.training import TrainerSettings
-from reflectune.store.checkpoints import Checkpoint, Training
+from reflectune.store.checkpoints import Checkpoint, TrainerFolder
 from reflectune.store.processes import world_size
 from reflectune.store.run import Run
 from reflectune.train.folder import RESUME_FOLDER
@@ -35,11 +35,11 @@ _EAGER_UP_TO = 512
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainJob:
     """What is trained, from which checkpoint, and into which folder."""
 
     run: Run
-    training: Training
+    training: TrainerFolder
     settings: TrainerSettings
     start: Checkpoint
 
@@ -108,7 +108,7 @@ def zero_stage(config: Any) -> int:
 
 
 @contextmanager
-def training_state(job: Job) -> Iterator[None]:
+def training_state(job: TrainJob) -> Iterator[None]:
     """Set the libraries up for a trainer, and leave none of its state to the next stage.
 
     Left in place, ZeRO-3's config would shard every model that the process loads afterwards.

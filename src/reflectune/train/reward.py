@@ -8,7 +8,7 @@ from unittest.mock import patch
 from reflectune.errors import UserError
 from reflectune.inference.generation import Completion, Message, finish_reply
 from reflectune.inference.loading import load_model
-from reflectune.scoring.judging import Shown, score_or_worse
+from reflectune.scoring.judging import JudgeInput, score_or_worse
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 from reflectune.settings.judge import JudgeSettings
 from reflectune.settings.summaries import ScoreKind
@@ -49,7 +49,7 @@ def selfreflect_reward(
         tasks = []
         for indices in groups.values():
             question, conditioning, held_out, greedy = rows[indices[0]]
-            shown = Shown(kind, question, len(conditioning), settings.wording)
+            shown = JudgeInput(kind, question, len(conditioning), settings.wording)
             texts |= {i: shown.text(replies[i].text, read_summary(replies[i], "shares")[0]) for i in indices}
             own = [text for index in indices if (text := texts[index]) is not None]
             tasks.append(ScoreTask(question, conditioning, held_out, [*shown.fallbacks(greedy), *own]))

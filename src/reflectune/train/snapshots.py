@@ -13,7 +13,7 @@ from peft import get_peft_model_state_dict
 from reflectune.inference.adapters import BrokenAdapterError, read_weights
 from reflectune.inference.identity import ADAPTER_FILES
 from reflectune.store.atomic import read_json, write_json
-from reflectune.store.checkpoints import TRAINED_ON_FILE, USAGE_FILE, Usage
+from reflectune.store.checkpoints import TRAINED_ON_FILE, USAGE_FILE, AdapterMetadata
 from reflectune.store.processes import is_main
 
 
@@ -45,7 +45,7 @@ def check_fit(folder: Path, model: Any) -> dict[str, torch.Tensor]:
     return weights
 
 
-def keep_snapshot(source: Path, target: Path, model: Any, usage: Usage, trained_on: Iterable[str]) -> bool:
+def keep_snapshot(source: Path, target: Path, model: Any, usage: AdapterMetadata, trained_on: Iterable[str]) -> bool:
     """Copy a saved adapter to `target`, whole or not at all. False means that it is all zero, and was not kept."""
     draft = source / "draft"
     shutil.rmtree(draft, ignore_errors=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import Message
-from reflectune.inference.replies import Endings
+from reflectune.inference.replies import StopRules
 from reflectune.store.records import DpoRow, SftRow
 
 UNTRAINED = -100
@@ -31,7 +31,7 @@ class Encoder:
         self.chat = chat
         eos = chat.tokenizer.eos_token_id
         # The template's end of turn, which in Gemma and early Llama 3 is not the tokenizer's end of text.
-        self.stop: int = min(Endings(chat, None).stop_tokens - {eos}, default=eos)
+        self.stop: int = min(StopRules(chat, None).stop_tokens - {eos}, default=eos)
 
     def sft(self, row: SftRow) -> Encoded:
         """Encode a row so that only its completion has labels."""
@@ -46,4 +46,4 @@ class Encoder:
         return Encoded(columns, len(prompt) + max(len(chosen), len(rejected)))
 
     def _reply(self, turns: Sequence[Message]) -> list[int]:
-        return [*self.chat.tokenize(self.chat.defuse(turns[0]["content"])), self.stop]
+        return [*self.chat.tokenize(self.chat.escape_special_tokens(turns[0]["content"])), self.stop]

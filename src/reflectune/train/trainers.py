@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from reflectune.errors import UserError
 from reflectune.store.processes import main_first
-from reflectune.train.job import Job
+from reflectune.train.job import TrainJob
 from reflectune.train.resume import mark_whole, writing
 from reflectune.train.snapshots import keep_snapshot, save_adapter
 from reflectune.train.tokens import Encoded, Encoder
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _LOG_EVERY = 15  # seconds between progress lines
 
 
-class Ours:
+class TrainerMixin:
     """What we change in every trainer; it goes before TRL's class among the bases."""
 
     config_class: ClassVar[Any]
@@ -30,7 +30,7 @@ class Ours:
     model: Any
     state: Any
 
-    def __init__(self, job: Job, trained_on: set[str], **options: Any) -> None:
+    def __init__(self, job: TrainJob, trained_on: set[str], **options: Any) -> None:
         super().__init__(**options)
         self.job = job
         self.trained_on = trained_on
@@ -38,7 +38,7 @@ class Ours:
         self.add_callback(_Progress(job.settings.section))  # type: ignore[attr-defined]
 
     @classmethod
-    def configure(cls, job: Job) -> Any:
+    def configure(cls, job: TrainJob) -> Any:
         """Build TRL's config. This joins the process group, and must come before the model is loaded."""
         return cls.config_class(**job.options())
 
@@ -73,7 +73,7 @@ class Ours:
                 mark_whole(checkpoint, self.args)
 
 
-class SftTrainer(Ours, SFTTrainer):
+class SftTrainer(TrainerMixin, SFTTrainer):
     """Supervised training on rows that carry their labels."""
 
     config_class = SFTConfig
@@ -83,7 +83,7 @@ class SftTrainer(Ours, SFTTrainer):
         return super()._prepare_dataset(dataset, *args, **options) if args[1].packing else dataset
 
 
-class DpoTrainer(Ours, DPOTrainer):
+class DpoTrainer(TrainerMixin, DPOTrainer):
     """DPO on pairs that are tokenized already."""
 
     config_class = DPOConfig

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.data.files.records import read_records
-from reflectune.data.files.tables import Wanted
-from reflectune.data.files.text import Unclear, shown
+from reflectune.data.files.tables import ColumnSpec
+from reflectune.data.files.text import UnreadableCell, shown
 from reflectune.errors import UserError
 
 _COLUMNS = ("confidence", "correct")
@@ -30,7 +30,7 @@ def read_predictions(path: str | Path) -> Predictions:
     """Read the columns `confidence` and `correct` from any kind of table."""
     predictions = Predictions([], [])
     has_confidence = False
-    for where, row, _ in read_records(Path(path), Wanted(_COLUMNS, (), _CURE)):
+    for where, row, _ in read_records(Path(path), ColumnSpec(_COLUMNS, (), _CURE)):
         if "correct" not in row:
             raise UserError(f"{where} has the columns {shown(list(row))}; {_CURE}")
         has_confidence |= "confidence" in row
@@ -48,7 +48,7 @@ def read_predictions(path: str | Path) -> Predictions:
 
 def _text(row: dict[str, Any], name: str) -> str:
     value = row.get(name)
-    if isinstance(value, Unclear):
+    if isinstance(value, UnreadableCell):
         raise UserError(f"the cell for {name} {value.reason}")
     return "" if value is None else str(value).strip().lower()
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.data.files.json_file import read_json
-from reflectune.data.files.tables import Wanted, read_delimited
+from reflectune.data.files.tables import ColumnSpec, read_delimited
 from reflectune.data.files.text import Record, column_key, shown
 from reflectune.data.files.workbook import read_workbook
 from reflectune.errors import UserError, first_line
 
 
-def read_records(path: Path, wanted: Wanted) -> Iterator[Record]:
+def read_records(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     """Yield a file's rows in order. Its name says what kind of file it is."""
     reader = READERS.get(path.suffix.lower())
     if reader is None:
@@ -30,7 +30,7 @@ def keyed(record: Record) -> Record:
     return Record(record.where, values)
 
 
-def read_objects(path: Path, wanted: Wanted) -> Iterator[Record]:
+def read_objects(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     """Yield the objects of a JSON or JSON Lines file."""
     records = read_json(path)
     head = list(islice(records, 2))
@@ -44,7 +44,7 @@ def read_objects(path: Path, wanted: Wanted) -> Iterator[Record]:
         yield keyed(record)
 
 
-def _rows_inside(whole: dict[str, Any], wanted: Wanted) -> list[Any] | None:
+def _rows_inside(whole: dict[str, Any], wanted: ColumnSpec) -> list[Any] | None:
     """Find the rows of a file that is one object: its one list of objects, or its columns of one length."""
     numbers = next(iter(whole.values()), None)  # pandas writes each column as an object keyed by row number
     if isinstance(numbers, dict) and all(map(str.isdigit, numbers)):
@@ -60,7 +60,7 @@ def _rows_inside(whole: dict[str, Any], wanted: Wanted) -> list[Any] | None:
     return None
 
 
-def _read_columnar(path: Path, wanted: Wanted) -> Iterator[Record]:
+def _read_columnar(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -80,7 +80,7 @@ def _read_columnar(path: Path, wanted: Wanted) -> Iterator[Record]:
         raise UserError(f"cannot read {path} ({first_line(error)}); check the path, or save it again") from None
 
 
-READERS: dict[str, Callable[[Path, Wanted], Iterator[Record]]] = {
+READERS: dict[str, Callable[[Path, ColumnSpec], Iterator[Record]]] = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], read_delimited),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], read_objects),
     **dict.fromkeys([".parquet", ".arrow", ".feather"], _read_columnar),

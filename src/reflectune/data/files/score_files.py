@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.data.files.records import read_objects
-from reflectune.data.files.tables import Wanted
+from reflectune.data.files.tables import ColumnSpec
 from reflectune.data.files.text import Record, shown, whole_text
 from reflectune.errors import UserError
 
@@ -54,7 +54,7 @@ def read_score_files(answers_path: str | Path, summaries_path: str | Path) -> li
 
 def _entries(path: str | Path, *keys: str) -> Iterator[Record]:
     record = None
-    for record in read_objects(Path(path), Wanted(["question"], keys, "")):
+    for record in read_objects(Path(path), ColumnSpec(["question"], keys, "")):
         for key in ("question", *keys):
             if key not in record.values:
                 raise UserError(

@@ -21,7 +21,7 @@ Row = tuple[int, list[Any]]  # the row's number, from 1, and its cells
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSpec:
     """What a reader looks for in a table. Names are as `column_key` gives them."""
 
     main: Collection[str]  # a header holds one of these
@@ -41,7 +41,7 @@ class Header:
     known: int  # how many of the names are wanted; 0 where the row is already data
 
 
-def read_delimited(path: Path, wanted: Wanted) -> Iterator[Record]:
+def read_delimited(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     """Yield the rows of a table that is separated by commas, semicolons, tabs or bars."""
     csv.field_size_limit(max(limits.RECORD_CHARS, _HEAD_CHARS))
     suffix = path.suffix.lower()
@@ -65,7 +65,7 @@ def read_delimited(path: Path, wanted: Wanted) -> Iterator[Record]:
         raise no_header(path, max((head[0][1] for head in heads.values() if head), key=len), wanted)
 
 
-def no_header(path: Path, first_row: list[Any], wanted: Wanted) -> UserError:
+def no_header(path: Path, first_row: list[Any], wanted: ColumnSpec) -> UserError:
     return UserError(f"{path}: found no known header, and it starts with {shown(first_row)}; {wanted.cure}")
 
 
@@ -106,7 +106,7 @@ def _text_rows(path: Path, separator: str) -> Iterator[Row]:
         ) from None
 
 
-def find_header(head: list[Row], wanted: Wanted) -> Header | None:
+def find_header(head: list[Row], wanted: ColumnSpec) -> Header | None:
     """Take the first of the rows with the most wanted names, so that a title that reads "Questions" loses."""
     candidates, widest = [], 0
     for number, cells in head:
@@ -123,7 +123,7 @@ def find_header(head: list[Row], wanted: Wanted) -> Header | None:
     return max(candidates, key=lambda header: header.known, default=None)
 
 
-def table_records(file: str, rows: Iterable[Row], header: Header, wanted: Wanted) -> Iterator[Record]:
+def table_records(file: str, rows: Iterable[Row], header: Header, wanted: ColumnSpec) -> Iterator[Record]:
     """Yield the rows under the header. Each that is passed over is logged."""
     names = header.names
     for name in names:

@@ -17,7 +17,7 @@ class Record(NamedTuple):
     from_cells: bool = False  # a table's cell can hold a list only by spelling it out
 
 
-class Unclear(NamedTuple):
+class UnreadableCell(NamedTuple):
     """A spreadsheet cell that cannot be read. It is an error only in a column that is used."""
 
     reason: str

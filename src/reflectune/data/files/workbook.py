@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.data.files import limits
-from reflectune.data.files.tables import HEAD_ROWS, Row, Wanted, find_header, no_header, table_records
-from reflectune.data.files.text import Record, Unclear, shown
+from reflectune.data.files.tables import HEAD_ROWS, ColumnSpec, Row, find_header, no_header, table_records
+from reflectune.data.files.text import Record, UnreadableCell, shown
 from reflectune.errors import UserError, first_line
 
 
-def read_workbook(path: Path, wanted: Wanted) -> Iterator[Record]:
+def read_workbook(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     """Yield the rows of the one sheet that has the wanted header."""
     import openpyxl
 
@@ -82,11 +82,13 @@ def _cell(cell: Any, source: Any) -> Any:
     """Return a cell's value, as the sheet shows it where that changes the meaning: 007 and 50%."""
     value = cell.value
     if source.data_type == "f" and value is None and cell.data_type == "n":
-        return Unclear("is a formula that was never worked out; open and save the workbook, or store it as text")
+        return UnreadableCell("is a formula that was never worked out; open and save the workbook, or store it as text")
     if cell.data_type == "e":
-        return Unclear(f"is the spreadsheet error {shown(value)}; correct it")
+        return UnreadableCell(f"is the spreadsheet error {shown(value)}; correct it")
     if cell.data_type == "d":
-        return Unclear(f"is stored as the date {value}, not as typed; format the column as text and type it again")
+        return UnreadableCell(
+            f"is stored as the date {value}, not as typed; format the column as text and type it again"
+        )
     if type(value) in (int, float) and cell.number_format.endswith("0%"):
         return f"{value * 100:.15g}%"
     if type(value) is int and re.fullmatch("0+", cell.number_format):

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from reflectune.data.files import limits
-from reflectune.data.files.tables import Wanted
+from reflectune.data.files.tables import ColumnSpec
 from reflectune.data.files.text import Record, column_key, shown
 from reflectune.data.questions.layouts import LAYOUTS, QUESTION_COLUMNS, USUAL_NAMES, Layout, Row, headerless_columns
 from reflectune.data.questions.question import Question
@@ -77,7 +77,7 @@ class _RowReader:
         others = {*self.unseen, *(name for names in USUAL_NAMES.values() for name in names)}
         main = self.named.get("question", QUESTION_COLUMNS)
         cure = f"it needs the column {shown(main[0])} of columns.question" if "question" in self.named else _CURE
-        self.wanted = Wanted(main, others, cure, headerless_columns, line="question")
+        self.wanted = ColumnSpec(main, others, cure, headerless_columns, line="question")
 
     def question(self, record: Record) -> Question:
         row = record.values

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reflectune.data.files.records import READERS, keyed, read_records
-from reflectune.data.files.tables import Wanted
+from reflectune.data.files.tables import ColumnSpec
 from reflectune.data.files.text import Record
 from reflectune.errors import UserError, first_line
 from reflectune.settings.formats import AnswerFormat
@@ -69,7 +69,7 @@ def expanded(source: str) -> str:
     return os.path.expanduser(re.sub(r"\$\{(\w+)\}", value, source))  # noqa: PTH111  Path would drop a leading ./
 
 
-def source_records(question_set: QuestionSet, wanted: Wanted) -> Iterator[Record]:
+def source_records(question_set: QuestionSet, wanted: ColumnSpec) -> Iterator[Record]:
     """Yield every row of a source. A preset's name wins over a folder of that name, which `./name` reaches."""
     source = expanded(question_set.source)
     preset = preset_of(source)

@@ -7,7 +7,7 @@ import warnings
 from decimal import Decimal
 from typing import Any
 
-from reflectune.data.files.text import Unclear, shown, whole_text
+from reflectune.data.files.text import UnreadableCell, shown, whole_text
 from reflectune.data.questions.question import OPTION_LETTERS, Split
 from reflectune.errors import UserError
 
@@ -31,7 +31,7 @@ def text_of(value: Any, part: str) -> str:
         return str(value).lower()
     if isinstance(value, int | float | Decimal):
         return str(value).removesuffix(".0")
-    if isinstance(value, Unclear):
+    if isinstance(value, UnreadableCell):
         raise UserError(f"the cell for {part} {value.reason}")
     raise UserError(f"expected text for {part}, not {shown(value)}; name a column of text with columns.{part}")
 

@@ -10,7 +10,7 @@ from reflectune.eval.sweep.measure import Measurements
 from reflectune.eval.sweep.outputs import write_outputs
 from reflectune.eval.sweep.results import build_results
 from reflectune.eval.sweep.tracking import track
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.report.tables import print_results
 from reflectune.store.processes import main_first
 from reflectune.store.records import key_of
@@ -24,10 +24,10 @@ def sweep(run: Run) -> dict[str, Any]:
     if not run.evaluation_questions:
         raise UserError("The recipe has no questions to evaluate on; add some, or raise questions.test_share.")
     _require_samples(run)
-    bench = Workbench(run.recipe.nli)
-    found = find_checkpoints(run, bench)
+    models = ModelManager(run.recipe.nli)
+    found = find_checkpoints(run, models)
     questions = unseen_questions(run, found)
-    measurements = Measurements(run, bench, questions, found.checkpoints)
+    measurements = Measurements(run, models, questions, found.checkpoints)
     measurements.measure()
     outcome: dict[str, Any] = {"checkpoints": len(found.checkpoints), "skipped": list(found.skipped)}
     with main_first() as main:

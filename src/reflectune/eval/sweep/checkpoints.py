@@ -9,7 +9,7 @@ from pathlib import Path
 from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
 from reflectune.inference.hub import local_folder
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.store.atomic import read_json
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.processes import barrier, from_main, is_main
@@ -20,7 +20,7 @@ _STAGE_ORDER = ("sft", "dpo", "grpo")
 
 
 @dataclass
-class Found:
+class CheckpointSelection:
     """The checkpoints to evaluate, the base first, with what the reader of the results must know about them."""
 
     checkpoints: list[Checkpoint]
@@ -28,9 +28,9 @@ class Found:
     warnings: list[str] = field(default_factory=list)
 
 
-def find_checkpoints(run: Run, bench: Workbench) -> Found:
+def find_checkpoints(run: Run, models: ModelManager) -> CheckpointSelection:
     """Resolve `sweep.checkpoints`. Every process tries each new one, so that all agree on which are broken."""
-    found, named = Found([run.base]), run.recipe.sweep.checkpoints
+    found, named = CheckpointSelection([run.base]), run.recipe.sweep.checkpoints
     # A trainer may add a snapshot between two processes' looks, so the main one's list counts.
     names = from_main([name for pattern in named for name in _expand(run, pattern)] if named else _adapters_of(run))
     for name in dict.fromkeys(name for name in names if name != "base"):
@@ -39,7 +39,7 @@ def find_checkpoints(run: Run, bench: Workbench) -> Found:
             if not any(
                 table.path.exists() for table in (run.one_pass("basic", checkpoint), run.samples("greedy", checkpoint))
             ):
-                bench.model(checkpoint.model, checkpoint.adapter)
+                models.model(checkpoint.model, checkpoint.adapter)
             found.checkpoints.append(checkpoint)
             found.warnings += _doubts(run, checkpoint)
         except UserError as error:
@@ -52,7 +52,7 @@ def find_checkpoints(run: Run, bench: Workbench) -> Found:
     return found
 
 
-def unseen_questions(run: Run, found: Found) -> list[Question]:
+def unseen_questions(run: Run, found: CheckpointSelection) -> list[Question]:
     """Return the evaluation questions that none of the checkpoints is known to have been trained on."""
     trained = set().union(*(checkpoint.trained_on() or () for checkpoint in found.checkpoints))
     questions = [question for question in run.evaluation_questions if question.text_key not in trained]

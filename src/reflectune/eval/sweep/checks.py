@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from reflectune.data.questions.question import Question
 from reflectune.inference.generation import Completion
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.scoring.share_checks import UNREADABLE, ShareCheck, check_shares
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.fill import fill_table
@@ -30,7 +30,7 @@ def fresh_samples(run: Run, target: Checkpoint, questions: Sequence[Question]) -
 
 def check_summaries(
     run: Run,
-    bench: Workbench,
+    models: ModelManager,
     target: Checkpoint,
     summaries: Mapping[Question, Summary],
     fresh: Mapping[Question, Sequence[Completion]],
@@ -41,7 +41,7 @@ def check_summaries(
 
     def check(question: Question) -> Checked:
         shares, samples = stated[question], [name_of(sample.text) for sample in fresh[question]]
-        labels = run.grouper(bench).labels(question, [*samples, *(share.answer for share in shares)])
+        labels = run.grouper(models).labels(question, [*samples, *(share.answer for share in shares)])
         percents = [share.percent for share in shares]
         return Checked(key=keys[question], check=check_shares(labels[len(samples) :], percents, labels[: len(samples)]))
 

@@ -9,7 +9,7 @@ from reflectune.data_gen.answers import ALL_SETS, draw_samples
 from reflectune.data_gen.summaries import write_baselines, write_one_pass
 from reflectune.eval.sweep.checks import check_summaries, fresh_samples
 from reflectune.eval.sweep.confidences import Confidences
-from reflectune.inference.manager import Workbench
+from reflectune.inference.manager import ModelManager
 from reflectune.settings.summaries import ScoreKind
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.grades import grade_answers
@@ -31,8 +31,10 @@ Written = dict[str, dict[Question, Summary]]  # by system
 class Measurements:
     """Outcomes by system and question, and the evidence from which confidences are calibrated."""
 
-    def __init__(self, run: Run, bench: Workbench, questions: list[Question], checkpoints: list[Checkpoint]) -> None:
-        self._run, self._bench = run, bench
+    def __init__(
+        self, run: Run, models: ModelManager, questions: list[Question], checkpoints: list[Checkpoint]
+    ) -> None:
+        self._run, self._models = run, models
         self.questions, self.checkpoints = questions, checkpoints
         self.outcomes = {one.name: {question: Outcome() for question in questions} for one in checkpoints}
         self.own_controls: dict[str, dict[str, dict[Question, Outcome]]] = {}  # by a checkpoint that is its own target
@@ -53,7 +55,7 @@ class Measurements:
 
             reported = [question for question in self.questions if question.split == self.reported_split]
             for checkpoint in finalists:
-                explained = explain_questions(run, self._bench, checkpoint, reported)
+                explained = explain_questions(run, self._models, checkpoint, reported)
                 for question in reported:
                     self.outcomes[checkpoint.name][question].explanation = explained[question.key].model_dump(
                         mode="json"
@@ -87,7 +89,7 @@ class Measurements:
 
     def _selfreflect(self) -> None:
         """Write every checkpoint's summaries first and score them after, so that the judge is loaded once."""
-        run, bench, questions = self._run, self._bench, self.questions
+        run, models, questions = self._run, self._models, self.questions
         own = run.recipe.sweep.target == "own"
         written: dict[Checkpoint, Written] = {}
         scores: dict[Checkpoint, Scores] = {}
@@ -95,9 +97,9 @@ class Measurements:
             target = checkpoint if own else run.base
             if target not in written:
                 scores[target] = Scores(run, target, run.recipe.score_kinds)
-                draw_samples(run, bench, target, questions, lambda _: ALL_SETS)
+                draw_samples(run, models, target, questions, lambda _: ALL_SETS)
                 written[target] = self._baselines(target)
-            table = write_one_pass(run, bench, checkpoint, questions)
+            table = write_one_pass(run, models, checkpoint, questions)
             written[target][checkpoint.name] = {one: table[key_of(one)].summaries[0] for one in questions}
         for target, systems in written.items():
             self._score(target, systems, scores[target])
@@ -105,7 +107,7 @@ class Measurements:
     def _baselines(self, target: Checkpoint) -> Written:
         needed = ("greedy", self._run.recipe.summarize.teacher, *RIVAL_CONTROLS)
         systems: Written = {}
-        for question, summaries in write_baselines(self._run, self._bench, target, self.questions).items():
+        for question, summaries in write_baselines(self._run, self._models, target, self.questions).items():
             for summary in summaries:
                 if target == self._run.base or summary.name in needed:
                     systems.setdefault(summary.name, {})[question] = summary
@@ -113,7 +115,7 @@ class Measurements:
 
     def _score(self, target: Checkpoint, systems: Written, scores: Scores) -> None:
         run, recipe, questions = self._run, self._run.recipe, self.questions
-        scores.compute(self._bench, questions, lambda question: [system[question] for system in systems.values()])
+        scores.compute(self._models, questions, lambda question: [system[question] for system in systems.values()])
         fresh = fresh_samples(run, target, questions)
         if target == run.base:
             self.sampled = {one: tally(one, fresh[one], Grouper(), _SHOWN_ANSWERS) for one in questions}
@@ -128,7 +130,7 @@ class Measurements:
             kept = self.outcomes if shown else self.own_controls.setdefault(target.name, {})
             checks = {}
             if recipe.summarize.style == "shares" and name not in _STATE_NO_PERCENTAGES:
-                checks = check_summaries(run, self._bench, target, systems[name], fresh)
+                checks = check_summaries(run, self._models, target, systems[name], fresh)
             kept[name] = {}
             for question in questions:
                 own = scores_of(name, question)
@@ -148,13 +150,13 @@ class Measurements:
         if confident and "self_consistency" in settings.confidences:
             sets.append("teacher")
         for checkpoint in finalists if graded else ():
-            draw_samples(run, self._bench, checkpoint, graded, lambda _: sets)
+            draw_samples(run, self._models, checkpoint, graded, lambda _: sets)
             if confident:
-                confidences = Confidences(run, self._bench, checkpoint, graded)
+                confidences = Confidences(run, self._models, checkpoint, graded)
                 confidences.measure()
                 self.evidence[checkpoint.name] = confidences.evidence
         for checkpoint in finalists if graded else ():  # apart, since a grader may be another model
-            for question, verdict in grade_answers(run, self._bench, checkpoint, graded).items():
+            for question, verdict in grade_answers(run, self._models, checkpoint, graded).items():
                 outcome = self.outcomes[checkpoint.name][question]
                 outcome.answer, outcome.correct = verdict.answer, verdict.correct
 

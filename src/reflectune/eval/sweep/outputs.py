@@ -12,7 +12,7 @@ from reflectune.scoring.grading import grader_name
 from reflectune.store.atomic import replacing, sole_writer, write_json, write_text
 from reflectune.store.checkpoints import CALIBRATION_FILE
 from reflectune.store.records import key_of
-from reflectune.store.results import Figure, QuestionResult, Results
+from reflectune.store.results import MetricValue, QuestionResult, Results
 from reflectune.store.run import Run
 
 
@@ -88,6 +88,6 @@ def _calibration(results: Results) -> dict[str, Any]:
     return nested
 
 
-def _entry(name: str, figure: Figure | None) -> dict[str, Any]:
+def _entry(name: str, figure: MetricValue | None) -> dict[str, Any]:
     known = figure is not None and figure.low is not None
     return {name: figure and figure.value, f"{name}_interval": [figure.low, figure.high] if figure and known else None}

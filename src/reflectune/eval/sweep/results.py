@@ -6,19 +6,19 @@ from typing import Any, Literal
 from reflectune.confidence.calibrator import Calibrator, fit_calibrator
 from reflectune.data.questions.question import Question
 from reflectune.eval.sweep import figures, outcome_cautions
-from reflectune.eval.sweep.checkpoints import Found, series_and_step
+from reflectune.eval.sweep.checkpoints import CheckpointSelection, series_and_step
 from reflectune.eval.sweep.measure import RIVAL_CONTROLS, Measurements
 from reflectune.eval.sweep.verdict import cautions, verdict
 from reflectune.stats.intervals import Estimate, mean
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.manifest import library_versions
-from reflectune.store.results import ALL_SETS, Comparison, Figure, Results, System
+from reflectune.store.results import ALL_SETS, Comparison, MetricValue, Results, System
 from reflectune.store.run import Run
 
 _CONTROLS = ("hedged_greedy", "borrowed", "repeated_greedy", "no_answer", "concatenate")
 
 
-def build_results(run: Run, found: Found, measured: Measurements) -> Results:
+def build_results(run: Run, found: CheckpointSelection, measured: Measurements) -> Results:
     """Compute every figure. This also writes each question's calibrated confidences into its outcomes."""
     recipe, ranking = run.recipe, measured.ranking()
     trained = [checkpoint.name for checkpoint in measured.candidates]
@@ -87,7 +87,7 @@ def _add_outcomes(results: Results, measured: Measurements, name: str, members: 
     where: dict[str, Any] = {"set": name, "split": members[0].split}
     for system, outcomes in measured.outcomes.items():
         for metric, estimate in figures.outcome_figures({one: outcomes[one] for one in members}, results.kinds, seed):
-            results.figures.append(Figure(**where, system=system, metric=metric, **asdict(estimate)))
+            results.figures.append(MetricValue(**where, system=system, metric=metric, **asdict(estimate)))
     if where["split"] != results.split:
         return
     system = results.best or "base"
@@ -126,7 +126,9 @@ def _add_confidences(
     named = list(figures.confidence_figures(columns, correct, seed))
     if "eagle" in columns:
         named.append(("digit_mass", None, mean([one.digit_mass for one in evidence], seed)))
-    results.figures += [Figure(**where, metric=metric, method=method, **asdict(one)) for metric, method, one in named]
+    results.figures += [
+        MetricValue(**where, metric=metric, method=method, **asdict(one)) for metric, method, one in named
+    ]
     if system in ("base", results.best):
         results.curves.append(figures.curves(name, system, columns, evidence, correct, seed))
         for metric, rival, estimate in figures.confidence_differences(columns, correct, seed):
