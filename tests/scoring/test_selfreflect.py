@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
-from reflectune.metrics import selfreflect as scorer
 
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import chat_messages
+from reflectune.scoring import selfreflect as scorer
 from reflectune.scoring.clozes import Cloze, ClozeEncoder, Context, cap_clozes, cut_clozes
 from reflectune.scoring.selfreflect import ScoreTask, TaskScores, selfreflect
 from reflectune.settings.judge import JudgeSettings, Wording, reference_text

@@ -121,9 +121,11 @@ def test_grpo_trains_on_the_samplers_prompts_from_the_sft_policy(recipe, monkeyp
     assert all(prompt in expected for prompt in prompts)
     first, second = history(run.folder, "grpo", "kl")
     assert abs(first) < 1e-9 < second
-    before, after = (load_file(run.training(stage).final / "adapter_model.safetensors") for stage in ("sft", "grpo"))
+    before, after = (
+        load_file(run.adapters.training(stage).final / "adapter_model.safetensors") for stage in ("sft", "grpo")
+    )
     assert not any(torch.equal(before[name], after[name]) for name in before)
-    assert json.loads((run.training("grpo").folder / "result.json").read_text())["start"] == "main/sft"
+    assert json.loads((run.adapters.training("grpo").folder / "result.json").read_text())["start"] == "main/sft"
 
 
 @pytest.mark.slow

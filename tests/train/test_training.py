@@ -98,7 +98,7 @@ def test_the_stop_token_is_the_templates_where_the_tokenizer_ends_text_with_anot
 
 
 def test_the_sft_loss_is_that_of_the_completion_and_its_stop_token_alone(finished):
-    rows, training = list(finished.sft_data()), finished.training("sft")
+    rows, training = list(finished.sft_data()), finished.adapters.training("sft")
     by_hand = [sft_loss(rows), sft_loss(rows, training.snapshot(1))]
     assert history(finished.folder, "sft") == pytest.approx(by_hand, abs=1e-4)
     assert by_hand[1] < by_hand[0]
@@ -111,7 +111,7 @@ def test_dpo_starts_at_ln_2_and_keeps_the_sft_policy_as_its_reference(finished):
         chosen, rejected = (log_probabilities(rows, side, adapter) for side in ("chosen", "rejected"))
         return torch.stack([one.sum() - other.sum() for one, other in zip(chosen, rejected, strict=True)])
 
-    gains = margins(finished.training("dpo").snapshot(1)) - margins(finished.training("sft").final)
+    gains = margins(finished.adapters.training("dpo").snapshot(1)) - margins(finished.adapters.training("sft").final)
     second = -torch.nn.functional.logsigmoid(0.2 * gains).mean().item()
     assert history(finished.folder, "dpo") == pytest.approx([math.log(2), second], abs=1e-4)
     assert second < math.log(2) - 0.01
@@ -129,7 +129,7 @@ def test_dpo_can_start_from_the_base_model(again):
 def test_an_adapter_folder_holds_the_adapter_its_usage_and_its_questions(finished):
     keys = sorted({row.text_key for row in finished.sft_data()})
     for stage in ("sft", "dpo"):
-        training = finished.training(stage)
+        training = finished.adapters.training(stage)
         for folder, step in ((training.snapshot(1), 1), (training.final, 2)):
             names = ["adapter_config.json", "adapter_model.safetensors", "reflectune.json", "trained_on.json"]
             assert sorted(path.name for path in folder.iterdir()) == names
@@ -141,9 +141,9 @@ def test_an_adapter_folder_holds_the_adapter_its_usage_and_its_questions(finishe
 @pytest.mark.slow
 def test_an_adapter_inherits_the_questions_of_its_start(again):
     run = again("dpo")
-    (run.training("sft").final / "trained_on.json").write_text('["from the start"]')
+    (run.adapters.training("sft").final / "trained_on.json").write_text('["from the start"]')
     dpo(run)
-    assert run.adapter("main/dpo").trained_on() == {"from the start", *(row.text_key for row in run.dpo_data())}
+    assert run.adapters.named("main/dpo").trained_on() == {"from the start", *(row.text_key for row in run.dpo_data())}
 
 
 @pytest.mark.slow
@@ -154,12 +154,12 @@ def test_training_moves_the_adapter_and_not_the_judge(tmp_path):
         assert cli("run", "--config", recipe, "--run_dir", tmp_path / name, "--stages", stages) is None
     trained, untrained = (Run(load_recipe(tmp_path / name)) for name in ("trained", "untrained"))
     assert list(trained.scores()) == list(untrained.scores()) != []
-    assert all(tensor.any() for tensor in weights(trained.training("sft").final).values())
+    assert all(tensor.any() for tensor in weights(trained.adapters.training("sft").final).values())
 
 
 @pytest.mark.slow
 def test_the_final_adapter_loads_on_the_plain_base_in_a_fresh_process(finished):
-    row, final = next(iter(finished.dpo_data())), finished.training("dpo").final
+    row, final = next(iter(finished.dpo_data())), finished.adapters.training("dpo").final
     code = """
 import json, sys, torch, warnings
 from peft import PeftConfig, PeftModel
@@ -172,16 +172,18 @@ print(json.dumps(logits[0, -1].log_softmax(-1).tolist()))
     chat = terse_model().chat
     printed = subprocess.check_output([sys.executable, "-c", code, final, json.dumps(chat.encode(row.prompt))])
     fresh = json.loads(printed.splitlines()[-1])[chat.tokenize(row.chosen[0]["content"])[0]]
-    of_dpo, of_sft = (log_probabilities([row], "chosen", one)[0][0] for one in (final, finished.training("sft").final))
+    of_dpo, of_sft = (
+        log_probabilities([row], "chosen", one)[0][0] for one in (final, finished.adapters.training("sft").final)
+    )
     assert fresh == pytest.approx(of_dpo.item(), abs=1e-5)
     assert fresh != pytest.approx(of_sft.item(), abs=1e-4)
 
 
 def test_an_adapter_inherits_the_unknown_past_of_its_start(finished, again):
     run = again("dpo")
-    (run.training("sft").final / "trained_on.json").unlink()
+    (run.adapters.training("sft").final / "trained_on.json").unlink()
     dpo(run)
-    assert run.adapter("main/dpo").has_unknown_past
+    assert run.adapters.named("main/dpo").has_unknown_past
     assert not finished.adapter("main/dpo").has_unknown_past
 
 
@@ -210,7 +212,7 @@ def test_another_beta_is_refused_in_place_and_trains_as_a_variant(finished, agai
     assert dpo(run)["adapter"] == "adapters/strong/dpo/final"
     assert run.dpo_data().folder.name == finished.dpo_data().folder.name
     digests = [one.adapter(name).adapter_digest for one, name in ((finished, "main/dpo"), (run, "main/dpo"))]
-    assert digests[0] == digests[1] != run.adapter("strong/dpo").adapter_digest
+    assert digests[0] == digests[1] != run.adapters.named("strong/dpo").adapter_digest
 
 
 @pytest.mark.parametrize(("stage", "maker"), [("sft", "summarize"), ("dpo", "pairs"), ("grpo", "sample")])
@@ -229,7 +231,7 @@ def test_long_rows_are_dropped_and_counted_never_cut(finished, again, caplog):
         result = sft(run)
     assert (result["rows"], result["dropped_too_long"]) == (len(kept), len(rows) - len(kept))
     assert result["first_loss"] == pytest.approx(sft_loss(kept), abs=1e-4)
-    assert run.adapter("main/sft").trained_on() == {row.text_key for row in kept}
+    assert run.adapters.named("main/sft").trained_on() == {row.text_key for row in kept}
     assert f"Dropped {len(rows) - len(kept)} of {len(rows)} rows" in caplog.text
 
 
@@ -250,7 +252,7 @@ def test_a_failed_training_gets_one_line_and_leaves_room_for_the_cure(again, ove
     with pytest.raises(UserError, match=message) as raised:
         sft(run)
     assert "\n" not in str(raised.value)
-    assert not run.training("sft").final.exists()
+    assert not run.adapters.training("sft").final.exists()
     assert sft(again(sft__max_steps=1))["steps"] == 1
 
 
@@ -270,7 +272,7 @@ def test_a_broken_adapter_never_becomes_final(again, monkeypatch, damage):
     run = again("adapters", sft__max_steps=1)
     with pytest.raises(UserError, match="is broken"):
         sft(run)
-    assert not run.training("sft").final.exists()
+    assert not run.adapters.training("sft").final.exists()
 
 
 def test_the_lm_head_sees_only_trained_positions(finished, again, monkeypatch):

@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     start_logging(quiet=os.environ.get("RANK", "0") != "0")
     try:
-        getattr(commands, arguments.handler)(arguments, overrides)
+        handler = arguments.handler
+        (handler if callable(handler) else getattr(commands, handler))(arguments, overrides)
     except UserError as error:
         sys.exit(f"error: {printable(' '.join(str(error).splitlines()))}")
     except KeyboardInterrupt:

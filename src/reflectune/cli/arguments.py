@@ -1,6 +1,8 @@
 """The commands and their arguments."""
 
 import argparse
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 _STAGES = {
@@ -12,6 +14,8 @@ _STAGES = {
     "grpo": "train with SelfReflect as the reward",
     "explain": "measure the uncertainty of a model's explanations",
 }
+# Each has `add_command(commands)`, whose parser's `handler` takes the arguments and the words that are left over.
+_MODULES = ("ask", "serve", "confidence", "calibrate", "grade")
 _OVERRIDES = "Any recipe key can be set as --section.key VALUE, such as --dpo.beta 0.05 or --run_dir runs/mine."
 
 
@@ -60,15 +64,9 @@ def build_parser() -> argparse.ArgumentParser:
         "--public", action="store_true", help="make a new repository public, or upload to a public one"
     )
 
-    ask = command("ask", "ask", "ask an adapter for its one-pass summary and EAGLE confidence")
-    ask.add_argument("question", nargs="?")
-    ask.add_argument("--adapter", required=True, metavar="DIR_OR_HUB_ID")
-    ask.add_argument("--questions", metavar="FILE", help="ask every question of a file")
-    ask.add_argument("--context", action="append", default=[], metavar="PASSAGE", help="may be repeated")
-    ask.add_argument("--explain", action="store_true", help="add an explanation with its probing confidence")
-    ask.add_argument("--json", action="store_true", help="print one JSON object a question")
-    ask.add_argument("--base", metavar="MODEL", help="where the base model is, if not where the adapter says")
-    ask.add_argument("--trust-remote-code", action="store_true")
+    for name in _MODULES:
+        if find_spec(f"reflectune.cli.{name}"):
+            import_module(f"reflectune.cli.{name}").add_command(commands)
 
     score = command("score", "score", "compute SelfReflect scores of your own summaries")
     score.add_argument("--answers", required=True, metavar="A.json")

@@ -3,10 +3,12 @@
 import dataclasses
 import json
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
+from reflectune.cli.common import read_overrides
 from reflectune.console import printable
 from reflectune.data.questions.question import Question
 from reflectune.data.questions.read import read_questions
@@ -20,8 +22,22 @@ if TYPE_CHECKING:
 _INDENT = 13
 
 
-def ask(arguments: Namespace) -> None:
-    """Print a reply for the question, or for each question of a file."""
+def add_command(commands: Any) -> None:
+    """Add `reflectune ask`."""
+    ask = commands.add_parser("ask", help="ask an adapter for its one-pass summary and EAGLE confidence")
+    ask.add_argument("question", nargs="?")
+    ask.add_argument("--adapter", required=True, metavar="DIR_OR_HUB_ID")
+    ask.add_argument("--questions", metavar="FILE", help="ask every question of a file")
+    ask.add_argument("--context", action="append", default=[], metavar="PASSAGE", help="may be repeated")
+    ask.add_argument("--explain", action="store_true", help="add an explanation with its probing confidence")
+    ask.add_argument("--json", action="store_true", help="print one JSON object a question")
+    ask.add_argument("--base", metavar="MODEL", help="where the base model is, if not where the adapter says")
+    ask.add_argument("--trust-remote-code", action="store_true")
+    ask.set_defaults(handler=_ask)
+
+
+def _ask(arguments: Namespace, rest: Sequence[str]) -> None:
+    read_overrides(rest, allowed="nothing")
     questions = _questions(arguments)
     from reflectune.serving.asking import load
 

@@ -6,11 +6,10 @@ import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from reflectune.cli.common import emit, read_overrides
 from reflectune.console import printable
 from reflectune.data.files.score_files import read_score_files
-from reflectune.data.files.yaml_file import parse_value
 from reflectune.errors import UserError
 from reflectune.inference.identity import model_revision
 from reflectune.recipe import load_recipe
@@ -53,14 +52,6 @@ def publish(arguments: Namespace, rest: Sequence[str]) -> None:
     print(publish(run_folder, output=arguments.output and Path(arguments.output), **options))
 
 
-def ask(arguments: Namespace, rest: Sequence[str]) -> None:
-    """Print an adapter's summary and confidence for one question or a file of them."""
-    _overrides(rest, allowed="nothing")
-    from reflectune.cli.ask import ask
-
-    ask(arguments)
-
-
 def score(arguments: Namespace, rest: Sequence[str]) -> None:
     """Score a user's summaries."""
     judge = _judge(arguments, rest)
@@ -69,7 +60,7 @@ def score(arguments: Namespace, rest: Sequence[str]) -> None:
     from reflectune.scoring.cases import score_cases
 
     scores = score_cases(cases, judge, neutral=arguments.neutral)
-    _emit(
+    emit(
         [{"question": case.question, "scores": own} for case, own in zip(cases, scores, strict=True)], arguments.output
     )
     log.info("Kind: %s. Judge: %s at temperature %g. Lower is better.", kind, judge.model, judge.temperature)
@@ -89,22 +80,22 @@ def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
     result = check_judge(judge, arguments.embedder, recipe, arguments.limit)
     print_check(result)
     if arguments.output:
-        _emit(dataclasses.asdict(result), arguments.output)
+        emit(dataclasses.asdict(result), arguments.output)
 
 
 def calibration(arguments: Namespace, rest: Sequence[str]) -> None:
     """Measure the calibration of a user's predictions."""
-    _overrides(rest, allowed="nothing")
+    read_overrides(rest, allowed="nothing")
     from reflectune.api import calibration
     from reflectune.data.files.predictions import read_predictions
 
     predictions = read_predictions(Path(arguments.predictions))
-    _emit(calibration(predictions.confidence, predictions.correct), arguments.output)
+    emit(calibration(predictions.confidence, predictions.correct), arguments.output)
 
 
 def questions(arguments: Namespace, rest: Sequence[str]) -> None:
     """Print a source's questions."""
-    question_set = validated(QuestionSet, with_overrides({"source": arguments.source}, _overrides(rest)))
+    question_set = validated(QuestionSet, with_overrides({"source": arguments.source}, read_overrides(rest)))
     from reflectune.data.questions.read import as_json, read_questions
 
     for question in read_questions(question_set):
@@ -113,7 +104,7 @@ def questions(arguments: Namespace, rest: Sequence[str]) -> None:
 
 def _recipe(arguments: Namespace, rest: Sequence[str]) -> Recipe:
     paths: list[str] = []
-    overrides = _overrides(rest, paths)
+    overrides = read_overrides(rest, paths)
     config = arguments.config
     if paths and is_run(Path(paths[0])):
         if config:
@@ -131,32 +122,5 @@ def _recipe(arguments: Namespace, rest: Sequence[str]) -> Recipe:
 
 def _judge(arguments: Namespace, rest: Sequence[str]) -> JudgeSettings:
     values = {"judge": {"model": arguments.judge, "dtype": arguments.dtype}}
-    recipe: Recipe = validated(Recipe, with_overrides(values, _overrides(rest, allowed="judge.")))
+    recipe: Recipe = validated(Recipe, with_overrides(values, read_overrides(rest, allowed="judge.")))
     return recipe.judge
-
-
-def _overrides(words: Sequence[str], paths: list[str] | None = None, allowed: str = "") -> dict[str, Any]:
-    """Read `--key VALUE` and `--key=VALUE`. Other words go into `paths`, where a command takes any."""
-    overrides: dict[str, Any] = {}
-    remaining = iter(words)
-    for word in remaining:
-        if paths is not None and not word.startswith("-"):
-            paths.append(word)
-            continue
-        if not word.startswith(f"--{allowed}"):
-            raise UserError(f"Unknown argument {word}; see this command's --help.")
-        key, equals, value = word[2:].partition("=")
-        if not equals and (value := next(remaining, "--")).startswith("--"):
-            raise UserError(f"{word} needs a value; a switch takes true or false.")
-        overrides[key.replace("-", "_")] = parse_value(value)
-    return overrides
-
-
-def _emit(result: object, output: str | None) -> None:
-    if output is None:
-        print(json.dumps(result, indent=1))
-    elif Path(output).exists() and not Path(output).is_file():  # such as /dev/stdout, which must not be replaced
-        Path(output).write_text(json.dumps(result, indent=1) + "\n")
-    else:
-        write_json(Path(output), result)
-        log.info("Wrote %s", output)

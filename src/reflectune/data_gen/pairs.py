@@ -84,7 +84,7 @@ def _write_candidates(run: Run, models: ModelManager, questions: Sequence[Questi
     recipe, count = run.recipe, run.recipe.pairs.attempts
     teachers, tallies = (run.sample_based(name, rounded=True) for name in (recipe.summarize.teacher, "tally"))
     greedy, samples = run.samples("greedy"), run.samples("teacher")
-    attempts = write_one_pass(run, models, run.start_of("dpo"), questions, attempts=count) if count else None
+    attempts = write_one_pass(run, models, run.adapters.start_of("dpo"), questions, attempts=count) if count else None
     position = {question.key: index for index, question in enumerate(questions)}
 
     def unsampled_answer(question: Question) -> str | None:

@@ -32,7 +32,7 @@ def explain(run: Run) -> dict[str, Any]:
     graders = sorted({grader_name(question) for question in questions})
     for grader in graders:
         check_grader(grader)
-    checkpoint = run.base if settings.checkpoint == "base" else run.adapter(settings.checkpoint)
+    checkpoint = run.base if settings.checkpoint == "base" else run.adapters.named(settings.checkpoint)
     provenance = {
         "model": run.identity(checkpoint),
         "paraphraser": run.describe(settings.paraphraser or recipe.policy),

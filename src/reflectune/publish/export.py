@@ -39,7 +39,7 @@ def publish(
     _check_arguments(run_folder, base_id, repo, public)
     results = read_results(last_sweep(run_folder)) if (run_folder / "sweeps" / "latest.json").is_file() else None
     run, chosen = _choose(run_folder, checkpoint, results)
-    name, usage = _name_of(chosen, run_folder), chosen.usage or run.usage()
+    name, usage = _name_of(chosen, run_folder), chosen.usage or run.adapters.metadata()
     evaluation = evaluation_of(results, chosen, name)
     if checkpoint is None and evaluation is None:
         raise UserError(f"{name} has changed since the sweep chose it; sweep again, or name it with --checkpoint.")
@@ -112,7 +112,7 @@ def _choose(run_folder: Path, name: str | None, results: Results | None) -> tupl
     if (usage := folder and read_usage(folder)) and is_commit(usage.base_revision):  # the Hub's main may have moved
         overrides |= {"policy.model": usage.base_model, "policy.revision": usage.base_revision}
     run = Run(load_recipe(run_folder, overrides))
-    return run, replace(run.adapter(str(folder.resolve()) if folder else name), name=name)
+    return run, replace(run.adapters.named(str(folder.resolve()) if folder else name), name=name)
 
 
 def _name_of(checkpoint: Checkpoint, run_folder: Path) -> str:

@@ -12,10 +12,11 @@ from huggingface_hub.utils import httpx
 from reflectune.errors import UserError
 from reflectune.report.tables import KIND_NAMES, SPLIT_NAMES, interval
 from reflectune.settings.models import ModelSettings
+from reflectune.store.adapters import Trainer
 from reflectune.store.checkpoints import AdapterMetadata, Checkpoint, TrainerFolder
 from reflectune.store.portable import is_commit, public_name, scrubbed
 from reflectune.store.results import Results
-from reflectune.store.run import Run, Trainer
+from reflectune.store.run import Run
 
 _TRAINERS: tuple[Trainer, ...] = ("sft", "dpo", "grpo")
 _IN_EVERY_RECIPE = {"seed", "questions", "policy", "sample", "summarize", "lora"}
@@ -80,7 +81,7 @@ def training_of(run: Run, checkpoint: Checkpoint) -> TrainingFacts:
     stage = next((stage for stage in _TRAINERS if stage == folder.name), None)
     stored = TrainerFolder(folder, {}).stored_settings() if stage else None
     with suppress(UserError):  # as when the question files have moved
-        if stage and stored == run.training(stage).settings:
+        if stage and stored == run.adapters.training(stage).settings:
             sets = sorted({one.set for one in run.questions.train if one.text_key in (trained_on or ())})
             later = {"sft": set(), "dpo": {"sft", "judge", "pairs"}, "grpo": {"sft", "judge", "pairs"}}[stage]
             sections = _IN_EVERY_RECIPE | later | {stage}

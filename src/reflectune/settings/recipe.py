@@ -43,6 +43,7 @@ class Recipe(Settings):
     confidence: ConfidenceSettings = ConfidenceSettings()
     explain: ExplainSettings = ExplainSettings()
     sweep: SweepSettings = SweepSettings()
+    plugins: dict[str, dict[str, Any]] = Field(default_factory=dict)  # by class name, the arguments that build it
 
     @property
     def score_kinds(self) -> tuple[ScoreKind, ...]:

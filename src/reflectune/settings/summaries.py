@@ -29,16 +29,21 @@ class SampleSettings(AnswerPrompt):
     batch_size: int = Field(16, ge=1)  # questions
 
 
-class SummaryPrompt(Settings):
-    """How a model is asked for a one-pass summary. Adapters are trained on this prompt."""
-
+class _SummaryOptions(Settings):
     style: Style = "shares"
     instruction: str | None = None  # None: the one that suits the style
     examples: bool = False
     max_new_tokens: int = Field(96, ge=1)
 
 
-class SummarizeSettings(SummaryPrompt):
+class SummaryPrompt(_SummaryOptions):
+    """How a model is asked for a one-pass summary. Adapters are trained on this prompt."""
+
+    # With this, the prompt is the one for a plain answer, and plain answers come from the base model.
+    answering: AnswerPrompt | None = Field(None, exclude_if=lambda value: value is None)
+
+
+class SummarizeSettings(_SummaryOptions):
     """Who writes the training targets, and which optional baselines are written beside them."""
 
     teacher: Literal["tally", "sample_and_summarize"] = "tally"

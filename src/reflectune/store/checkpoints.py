@@ -70,6 +70,13 @@ class Checkpoint:
         return read_usage(self.folder) if self.folder else None
 
     @property
+    def answerer(self) -> "Checkpoint":
+        """What gives its plain answers. An adapter that summarizes under the answering prompt is off for those."""
+        if self.is_adapter and self.usage and self.usage.summary.answering:
+            return Checkpoint("base", self.model)
+        return self
+
+    @property
     def is_control(self) -> bool:
         """Whether it is a shuffled control, which is a rival of the best checkpoint and never a candidate."""
         return bool(self.usage and self.usage.shuffled)

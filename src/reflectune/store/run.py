@@ -1,9 +1,9 @@
-"""A run: a recipe and its folder. This module says what determines every table and adapter in it."""
+"""A run: a recipe and its folder. This module says what determines every table in it."""
 
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from reflectune.data.questions.question import Question
 from reflectune.data.questions.splits import QuestionPool, load_questions
@@ -14,14 +14,13 @@ from reflectune.inference.manager import ModelManager
 from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import Recipe
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
-from reflectune.store.checkpoints import AdapterMetadata, Checkpoint, TrainerFolder
+from reflectune.store.adapters import Adapters
+from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.manifest import read_manifest
 from reflectune.store.records import DpoRow, Samples, SampleSet, Score, SftRow, Summaries, key_of
-from reflectune.store.table import R, Table, differences
+from reflectune.store.table import R, Table
 from reflectune.summaries import prompts
 from reflectune.summaries.grouping import Grouper
-
-Trainer = Literal["sft", "dpo", "grpo"]
 
 
 class Run:
@@ -34,6 +33,7 @@ class Run:
         self.base = Checkpoint("base", recipe.policy)
         self.answer_prompt = AnswerPrompt(**recipe.sample.model_dump(include=set(AnswerPrompt.model_fields)))
         self.summary_prompt = SummaryPrompt(**recipe.summarize.model_dump(include=set(SummaryPrompt.model_fields)))
+        self.adapters = Adapters(self)
         self.revisions: dict[str, str] = {}
         self._tables: dict[Path, Table[Any]] = {}
 
@@ -41,6 +41,11 @@ class Run:
     def questions(self) -> QuestionPool:
         """The recipe's questions, by split."""
         return load_questions(self.recipe.questions)
+
+    @cached_property
+    def training_prompt(self) -> SummaryPrompt:
+        """The prompt that this recipe's adapters are trained on."""
+        return self.summary_prompt
 
     @property
     def evaluation_questions(self) -> list[Question]:
@@ -161,79 +166,8 @@ class Run:
             sft=self.sft_data().settings,
             scores=self.scores().settings,
             pairs={**self.recipe.pairs.model_dump(), "rank_by": self.recipe.rank_by},
-            start=self.start_of("dpo").adapter_digest,
+            start=self.adapters.start_of("dpo").adapter_digest,
         )
-
-    def training(self, stage: Trainer) -> TrainerFolder:
-        """Return where a trainer's adapters are or will be.
-
-        That is the variant's own folder, unless it has none and another variant has finished the same training.
-        """
-        own = TrainerFolder(self.folder / "adapters" / self.recipe.variant / stage, self._training_settings(stage))
-        if own.stored_settings() is None:
-            for folder in sorted(self.folder.glob(f"adapters/*/{stage}")):
-                other = TrainerFolder(folder, own.settings)
-                if other.final.exists() and other.stored_settings() == own.settings:
-                    return other
-        return own
-
-    def start_of(self, stage: Literal["dpo", "grpo"]) -> Checkpoint:
-        """Return what a preference trainer starts from, which is also its reference."""
-        start = getattr(self.recipe, stage).start
-        begun = sorted(self.folder.glob("adapters/*/sft/settings.json"))
-        if start == "base" or (start == "auto" and not begun):
-            return self.base
-        if start not in ("auto", "sft"):
-            return self.adapter(start)
-        sft = self.training("sft")
-        if sft.final.exists() and sft.stored_settings() == sft.settings:
-            return self.adapter(sft.folder.relative_to(self.folder / "adapters").as_posix())
-        cause = "There is no finished SFT adapter"
-        if begun:
-            nearest = sft if sft.stored_settings() else TrainerFolder(begun[0].parent, sft.settings)
-            if changes := differences(nearest.stored_settings(), sft.settings):
-                cause = f"The SFT adapter in {nearest.folder} was made with other settings ({'; '.join(changes[:3])})"
-        raise UserError(
-            f"{cause}; run `reflectune sft` with this recipe, or set {stage}.start to base or to a name like main/sft."
-        )
-
-    def adapter(self, name: str) -> Checkpoint:
-        """Return an adapter by its name in the run (`main/sft`, `main/dpo/step-20`) or by its folder."""
-        inside = self.folder / "adapters" / name
-        for folder in (inside / "final", inside, Path(name).expanduser()):
-            if (folder / "adapter_config.json").is_file():
-                local = self.recipe.policy.model_copy(update={"server": None})
-                checkpoint = Checkpoint(name, local, folder, is_adapter=True)
-                if checkpoint.usage and checkpoint.usage.base_revision != self.revision(local):
-                    raise UserError(
-                        f"{name} was trained on {checkpoint.usage.base_model} ({checkpoint.usage.base_revision}), "
-                        "which is not the recipe's policy; set policy.model and policy.revision to that."
-                    )
-                return checkpoint
-        raise UserError(f"There is no adapter {name} in {self.folder / 'adapters'}; train it first, or give a folder.")
-
-    def usage(self, step: int | None = None) -> AdapterMetadata:
-        """Return the usage file of an adapter trained under this recipe."""
-        policy = self.recipe.policy
-        return AdapterMetadata(
-            base_model=policy.model,
-            base_revision=self.revision(policy),
-            dtype=policy.dtype,
-            thinking=policy.thinking,
-            thinking_tokens=policy.thinking_tokens,
-            answer=self.answer_prompt,
-            summary=self.summary_prompt,
-            step=step,
-        )
-
-    def _training_settings(self, stage: Trainer) -> dict[str, Any]:
-        settings = {stage: getattr(self.recipe, stage).result_options(), "seed": self.recipe.seed}
-        start = None if stage == "sft" else self.start_of(stage).adapter_digest
-        settings |= {"start": start} if start else {"lora": self.recipe.lora.model_dump(mode="json")}
-        if stage == "grpo":
-            data = {"prompts": self.sft_data().settings, "scores": self.scores().settings}
-            return {**settings, "data": data, "limit": self.recipe.pairs.limit, "rank_by": self.recipe.rank_by}
-        return {**settings, "data": (self.sft_data() if stage == "sft" else self.dpo_data()).settings}
 
 
 def _digest_of(questions: Iterable[Question]) -> str:

@@ -90,6 +90,8 @@ def answer_messages(question: Question, prompt: AnswerPrompt) -> list[Message]:
 
 def summary_messages(question: Question, prompt: SummaryPrompt, name: str = "basic") -> list[Message]:
     """Ask for a one-pass summary: `basic`, `few_shot` (always with example turns) or `cot`."""
+    if prompt.answering and name == "basic":
+        return answer_messages(question, prompt.answering)
     form = _FORMS[prompt.style]
     turns = [(text, _example_summary(answers, prompt.style)) for text, _, answers in _EXAMPLES]
     if name == "cot":

@@ -16,6 +16,6 @@ def dpo(run: Run) -> dict[str, Any]:
         from reflectune.train.job import TrainJob
         from reflectune.train.trainers import DpoTrainer
 
-        fit(TrainJob(run, training, run.recipe.dpo, run.start_of("dpo")), DpoTrainer, data)
+        fit(TrainJob(run, training, run.recipe.dpo, run.adapters.start_of("dpo")), DpoTrainer, data)
 
     return train_once(run, "dpo", data.require, train)

@@ -7,10 +7,11 @@ from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 from reflectune.errors import UserError
+from reflectune.store.adapters import Trainer
 from reflectune.store.atomic import read_json, sole_writer, write_json
 from reflectune.store.checkpoints import TrainerFolder
 from reflectune.store.processes import barrier, main_first, world_size
-from reflectune.store.run import Run, Trainer
+from reflectune.store.run import Run
 from reflectune.store.table import differences
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def train_once(
     run: Run, stage: Trainer, require: Callable[[], None], fit: Callable[[TrainerFolder], None]
 ) -> dict[str, Any]:
     """Call `fit` unless the adapter is finished, and return its figures. `require` checks that its data is there."""
-    training = run.training(stage)
+    training = run.adapters.training(stage)
     if _finished(training):
         log.info("%s is finished already.", training.final)
     else:

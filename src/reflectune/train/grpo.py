@@ -26,7 +26,10 @@ def grpo(run: Run) -> dict[str, Any]:
             recipe.judge, kind=recipe.rank_by, length_cost=recipe.grpo.length_cost, seed=recipe.seed
         )
         fit(
-            TrainJob(run, training, recipe.grpo, run.start_of("grpo")), GrpoTrainer, grpo_rows(run), reward_funcs=reward
+            TrainJob(run, training, recipe.grpo, run.adapters.start_of("grpo")),
+            GrpoTrainer,
+            grpo_rows(run),
+            reward_funcs=reward,
         )
 
     return train_once(run, "grpo", require, train)

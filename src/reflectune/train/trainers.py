@@ -48,7 +48,7 @@ class TrainerMixin:
 
     def keep(self, saved: Path, target: Path) -> bool:
         """Make a checked snapshot of a saved adapter, unless it is all zero."""
-        usage = self.job.run.usage(self.state.global_step)
+        usage = self.job.run.adapters.metadata(self.state.global_step)
         usage.unknown_start = self.job.start.has_unknown_past
         on_shuffled = self.job.settings.section == "sft" and self.job.run.recipe.summarize.shuffle_shares
         usage.shuffled = on_shuffled or self.job.start.is_control

@@ -93,12 +93,12 @@ def _expand(run: Run, pattern: str) -> list[str]:
 
 def _open(run: Run, name: str) -> Checkpoint:
     if not Path(name).is_absolute() and (run.folder / "adapters" / name).is_dir():
-        return run.adapter(name)
+        return run.adapters.named(name)
     folder = local_folder(name)
     if (folder / "final" / "adapter_config.json").is_file():
         folder /= "final"
     if (folder / "adapter_config.json").is_file():
-        return Checkpoint(name, run.adapter(str(folder.absolute())).model, folder, is_adapter=True)
+        return Checkpoint(name, run.adapters.named(str(folder.absolute())).model, folder, is_adapter=True)
     model = run.recipe.policy.model_copy(update={"model": str(folder), "revision": None, "server": None})
     return Checkpoint(name, model, folder)
 

@@ -1,12 +1,11 @@
 """The figures of one system on one set of questions."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any, Literal
 
-from reflectune.confidence.calibrator import Evidence
 from reflectune.data.questions.question import Question
 from reflectune.settings.summaries import ScoreKind
-from reflectune.stats.calibration import RiskPoint, calibration, paired_calibration, reliability, risk_coverage
 from reflectune.stats.derived import gap_closed, spearman_within
 from reflectune.stats.intervals import (
     Estimate,
@@ -16,11 +15,7 @@ from reflectune.stats.intervals import (
     proportion,
     proportion_difference,
 )
-from reflectune.store.results import Curves, Outcome
-
-Named = tuple[str, str | None, Estimate]  # metric, confidence method, estimate
-Columns = dict[str, list[float | None]]  # confidences by method
-_NOT_PLOTTED = ("eagle_argmax", "last_layer", "base_rate")
+from reflectune.store.results import Comparison, Outcome
 
 
 def outcome_figures(
@@ -61,49 +56,20 @@ def outcome_differences(
             kind,
             paired_difference([row.gain.get(kind) for row in ours], [row.gain.get(kind) for row in theirs], seed),
         )
-    yield "total_variation", _negated(difference(lambda row: row.check.total_variation if row.check else None))
+    yield "total_variation", negated(difference(lambda row: row.check.total_variation if row.check else None))
     yield "named_mass", difference(lambda row: row.check.named_mass if row.check else None)
     yield "accuracy", proportion_difference([row.correct for row in ours], [row.correct for row in theirs], seed)
 
 
-def confidence_figures(columns: Columns, correct: Sequence[bool], seed: int) -> Iterator[Named]:
-    """Yield each method's calibration figures."""
-    for method, column in columns.items():
-        found = calibration(column, correct, seed)
-        yield from ((metric, method, getattr(found, metric)) for metric in ("ece", "auroc", "brier"))
-        yield "ece_floor", method, Estimate(found.ece_floor, None, None, found.n)
-        yield "coverage", method, proportion([value is not None for value in column], seed)
-
-
-def confidence_differences(columns: Columns, correct: Sequence[bool], seed: int) -> Iterator[Named]:
-    """Yield calibrated EAGLE's paired differences from each other fitted method, above 0 where EAGLE is better."""
-    for method, column in columns.items() if "eagle_calibrated" in columns else ():
-        if method in ("combined", "base_rate") or (method.endswith("_calibrated") and method != "eagle_calibrated"):
-            found = paired_calibration(columns["eagle_calibrated"], column, correct, seed)
-            yield "auroc", method, found.auroc
-            yield "brier", method, _negated(found.brier)
-
-
-def curves(
-    name: str, system: str, columns: Columns, evidence: Sequence[Evidence], correct: Sequence[bool], seed: int
-) -> Curves:
-    """Return what the calibration plots are drawn from."""
-    depth = max((len(one.layers or ()) for one in evidence), default=0)
-    by_layer = ([one.layers[layer] if one.layers else None for one in evidence] for layer in range(depth))
-    plotted = [method for method in columns if method.removesuffix("_calibrated") not in _NOT_PLOTTED]
-    return Curves(
-        set=name,
-        system=system,
-        reliability={method: reliability(columns[method], correct) for method in plotted},
-        risk={method: _thinned(risk_coverage(columns[method], correct)) for method in plotted},
-        auroc_by_layer=[calibration(column, correct, seed).auroc for column in by_layer],
-    )
-
-
-def _thinned(points: list[RiskPoint]) -> list[RiskPoint]:
-    return points[:: -max(1, len(points) // 100)][::-1]  # a plot needs no more, and the last point stays
-
-
-def _negated(estimate: Estimate) -> Estimate:
+def negated(estimate: Estimate) -> Estimate:
     value, low, high = (None if end is None else -end for end in (estimate.value, estimate.high, estimate.low))
     return replace(estimate, value=value, low=low, high=high)
+
+
+def compared(estimate: Estimate, **where: Any) -> Comparison:
+    said: Literal["better", "worse", "cannot be told apart"] = "cannot be told apart"
+    if estimate.low is not None and estimate.low > 0:
+        said = "better"
+    elif estimate.high is not None and estimate.high < 0:
+        said = "worse"
+    return Comparison(**where, **asdict(estimate), verdict=said)

@@ -1,18 +1,17 @@
 """Turn a sweep's measurements into results: choose on the development split, and report on the test split."""
 
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any
 
-from reflectune.confidence.calibrator import Calibrator, fit_calibrator
 from reflectune.data.questions.question import Question
 from reflectune.eval.sweep import figures, outcome_cautions
 from reflectune.eval.sweep.checkpoints import CheckpointSelection, series_and_step
+from reflectune.eval.sweep.confidence_results import add_confidence_results, drop_unusable_calibrators
 from reflectune.eval.sweep.measure import RIVAL_CONTROLS, Measurements
 from reflectune.eval.sweep.verdict import cautions, verdict
-from reflectune.stats.intervals import Estimate, mean
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.manifest import library_versions
-from reflectune.store.results import ALL_SETS, Comparison, MetricValue, Results, System
+from reflectune.store.results import ALL_SETS, MetricValue, Results, System
 from reflectune.store.run import Run
 
 _CONTROLS = ("hedged_greedy", "borrowed", "repeated_greedy", "no_answer", "concatenate")
@@ -42,31 +41,16 @@ def build_results(run: Run, found: CheckpointSelection, measured: Measurements) 
         figures=[],
         comparisons=[],
         curves=[],
-        calibrators={name: _fit(run, measured, name, measured.questions) for name in measured.evidence},
+        calibrators={},
         provenance=_provenance(run, measured),
     )
     for name, questions in {overall: measured.questions, **sets}.items():
         for split in ("dev", "test"):
             if members := [question for question in questions if question.split == split]:
                 _add_outcomes(results, measured, name, members, recipe.seed)
-        for system in measured.evidence:
-            # Across sets one map serves all, or knowing the set would pass for knowing the answer.
-            own = results.calibrators[system] if name == overall else _fit(run, measured, system, questions)
-            calibrator = own if own.platt else results.calibrators[system]
-            if calibrator.platt and not own.platt:
-                results.warnings.append(
-                    f"{name} has too few development questions that {system} gets right and wrong for a fit of its "
-                    "own. Its calibrated rows and its base_rate come from all sets, so beating base_rate shows little."
-                )
-            _add_confidences(results, measured, name, system, questions, calibrator, recipe.seed)
+    add_confidence_results(run, results, measured, {overall: measured.questions, **sets})
     results.warnings[:0] = [*cautions(results), *found.warnings, *_outcome_cautions(run, measured)]
-    for checkpoint in found.checkpoints:
-        usage = checkpoint.usage
-        asked_otherwise = usage and (usage.answer, usage.thinking) != (run.answer_prompt, recipe.policy.thinking)
-        if asked_otherwise and results.calibrators.pop(checkpoint.name, None):
-            results.warnings.append(
-                f"The calibration of {checkpoint.name} is not saved, since `ask` uses another answer prompt."
-            )
+    drop_unusable_calibrators(run, results, found)
     results.verdict = verdict(results)
     return results
 
@@ -101,59 +85,9 @@ def _add_outcomes(results: Results, measured: Measurements, name: str, members: 
         ours, theirs = ([side[one] for one in members] for side in (measured.outcomes[system], rivals[rival]))
         for metric, estimate in figures.outcome_differences(ours, theirs, results.kinds, seed):
             if estimate.n and (rival, metric) != ("repeated_greedy", "neutral"):  # that is the row of greedy again
-                results.comparisons.append(_compared(estimate, **where, system=system, against=rival, metric=metric))
-
-
-def _add_confidences(
-    results: Results,
-    measured: Measurements,
-    name: str,
-    system: str,
-    questions: list[Question],
-    calibrator: Calibrator,
-    seed: int,
-) -> None:
-    """Only test questions are reported: on the development split the maps and CSL's heads have seen the answers."""
-    tested = _graded(measured, system, questions, "test")
-    if not tested:
-        return
-    evidence, correct = [measured.evidence[system][one] for one in tested], list(tested.values())
-    rows = [calibrator.confidences(one) for one in evidence]
-    for question, row in zip(tested, rows, strict=True):
-        measured.outcomes[system][question].confidence = row  # the question's own set comes last, and stays
-    columns = {method: [row[method] for row in rows] for method in rows[0]}
-    where: dict[str, Any] = {"set": name, "split": "test", "system": system}
-    named = list(figures.confidence_figures(columns, correct, seed))
-    if "eagle" in columns:
-        named.append(("digit_mass", None, mean([one.digit_mass for one in evidence], seed)))
-    results.figures += [
-        MetricValue(**where, metric=metric, method=method, **asdict(one)) for metric, method, one in named
-    ]
-    if system in ("base", results.best):
-        results.curves.append(figures.curves(name, system, columns, evidence, correct, seed))
-        for metric, rival, estimate in figures.confidence_differences(columns, correct, seed):
-            results.comparisons.append(
-                _compared(estimate, **where, method="eagle_calibrated", against=rival, metric=metric)
-            )
-
-
-def _fit(run: Run, measured: Measurements, system: str, questions: list[Question]) -> Calibrator:
-    dev = _graded(measured, system, questions, "dev")
-    return fit_calibrator([measured.evidence[system][one] for one in dev], list(dev.values()), run.recipe.confidence)
-
-
-def _graded(measured: Measurements, system: str, questions: list[Question], split: str) -> dict[Question, bool]:
-    verdicts = ((one, measured.outcomes[system][one].correct) for one in questions if one.split == split)
-    return {question: correct for question, correct in verdicts if correct is not None}
-
-
-def _compared(estimate: Estimate, **where: Any) -> Comparison:
-    said: Literal["better", "worse", "cannot be told apart"] = "cannot be told apart"
-    if estimate.low is not None and estimate.low > 0:
-        said = "better"
-    elif estimate.high is not None and estimate.high < 0:
-        said = "worse"
-    return Comparison(**where, **asdict(estimate), verdict=said)
+                results.comparisons.append(
+                    figures.compared(estimate, **where, system=system, against=rival, metric=metric)
+                )
 
 
 def _systems(run: Run, measured: Measurements) -> list[System]:
