@@ -27,11 +27,14 @@ class Question:
     set: str = ""
     split: Split | None = None
     grader: str | None = None  # None: the usual grader of the format
+    system: str = ""
+    history: tuple[tuple[str, str], ...] = ()  # the (role, content) turns before the question
 
     @cached_property
     def key(self) -> str:
-        """Identify the question's records: its text, context and choices together."""
-        return digest(self.question, self.context, self.choices)
+        """Identify the question's records: its text, context and choices together, and its chat if it has one."""
+        chat = (self.system, self.history) if self.system or self.history else ()
+        return digest(self.question, self.context, self.choices, *chat)
 
     @cached_property
     def text_key(self) -> str:

@@ -1,0 +1,53 @@
+"""Chats in OpenAI's `messages` form: the last user turn is the question."""
+
+from typing import Any
+
+from reflectune.data.files.text import shown, whole_text
+from reflectune.data.questions.question import Question
+from reflectune.errors import UserError
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+def read_chat(messages: Any) -> tuple[Question, str | None]:
+    """Return a chat's last user turn as a question, and the assistant's reply to it, if the chat ends with one.
+
+    System messages are joined wherever they stand, and so are neighbouring turns of one role, since many chat
+    templates take one system message and then only alternating turns.
+    """
+    turns = chat_turns(messages)
+    system = "\n\n".join(text for role, text in turns if role == "system" and text)
+    dialogue: list[tuple[str, str]] = []
+    for role, text in turns:
+        if dialogue and dialogue[-1][0] == role:
+            dialogue[-1] = (role, f"{dialogue[-1][1]}\n\n{text}".strip())
+        elif role != "system":
+            dialogue.append((role, text))
+    reply = dialogue.pop()[1] if dialogue and dialogue[-1][0] == "assistant" else None
+    if not dialogue or not dialogue[-1][1]:
+        raise UserError("the messages ask nothing; put the question in the last message with the role user")
+    return Question(dialogue[-1][1], system=system, history=tuple(dialogue[:-1])), reply
+
+
+def chat_turns(messages: Any) -> list[tuple[str, str]]:
+    """Return each message as (role, text), where the role is system, user or assistant."""
+    if not isinstance(messages, list | tuple) or not all(isinstance(message, dict) for message in messages):
+        raise UserError(f'{shown(messages)} is no list of messages; write [{{"role": "user", "content": "..."}}]')
+    return [_turn(number, message) for number, message in enumerate(messages, 1)]
+
+
+def _turn(number: int, message: dict[str, Any]) -> tuple[str, str]:
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise UserError(f"message {number} has the role {shown(role)}; use system, user or assistant")
+    if message.get("tool_calls") or message.get("function_call"):
+        raise UserError(f"message {number} calls a tool, which is not supported; give text alone")
+    texts = [_text_part(part) for part in content] if isinstance(content, list) else [content]
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError(f"the content of message {number} is {shown(content)}; give text, or a list of text parts")
+    return _ROLES[role], whole_text("\n".join(map(str, texts)).strip())
+
+
+def _text_part(part: Any) -> Any:
+    is_text = isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text")
+    return part.get("text") if is_text else None
