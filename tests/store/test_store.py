@@ -1,6 +1,7 @@
 """Tables of records, and the identity of models."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from reflectune.errors import UserError
 from reflectune.inference import identity
 from reflectune.settings.models import ModelSettings
+from reflectune.store.fill import fill_table, write_output
 from reflectune.store.manifest import read_manifest
 from reflectune.store.table import Record, Table
 
@@ -85,3 +87,81 @@ def test_a_table_that_an_editor_saved_without_its_last_newline_is_added_to(tmp_p
     notes.add([Note(key="b", text="2")])
     notes.merge()
     assert [note.text for note in table(tmp_path)] == ["1", "2"]
+
+
+def notes_of(**texts):
+    return [Note(key=key, text=text) for key, text in texts.items()]
+
+
+@pytest.mark.parametrize("line_end", [b"\n\n", b"\r\n", b"\n \t\r\n"])
+def test_blank_lines_and_other_line_ends_change_nothing(tmp_path, line_end):
+    notes = table(tmp_path)
+    notes.write_whole(notes_of(a="1", b="2"))
+    notes.path.write_bytes(notes.path.read_bytes().replace(b"\n", line_end))
+    table(tmp_path).require()
+    assert list(table(tmp_path)) == notes_of(a="1", b="2")
+
+
+def test_a_record_that_lacks_a_field_is_named(tmp_path):
+    notes = table(tmp_path)
+    notes.write_whole(notes_of(a="1", b="2"))
+    notes.path.write_text(notes.path.read_text().replace(',"text":"2"', ""))
+    with pytest.raises(UserError, match=r"^Line 2 of .*records.jsonl is damaged \(text: field required\)"):
+        table(tmp_path)["b"]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: text.splitlines()[0], lambda text: text[:-5], lambda text: text.replace("2", "3")]
+)
+def test_a_whole_table_that_was_cut_or_edited_is_refused_until_it_is_written_again(tmp_path, damage):
+    notes = table(tmp_path)
+    notes.write_whole(notes_of(a="1", b="2"))
+    written = notes.content_digest()
+    notes.path.write_text(damage(notes.path.read_text()))
+    with pytest.raises(UserError, match=r"records.jsonl was cut or edited.*reflectune sample"):
+        notes.require()
+    assert notes.content_digest() != written
+    notes.write_whole(notes_of(a="1", b="2"))
+    notes.require()
+    (notes.folder / "digest.json").unlink()  # as in a folder of format 1
+    notes.require()
+    assert notes.content_digest() == written
+
+
+@pytest.mark.parametrize("write", [Table.write_whole, write_output])
+def test_the_same_content_is_not_written_again(tmp_path, write):
+    def files():
+        return {path: path.stat().st_ino for path in tmp_path.rglob("*.json*")}
+
+    write(table(tmp_path), notes_of(b="1", a="2"))
+    before = files()
+    write(table(tmp_path), notes_of(b="1", a="2"))
+    assert files() == before
+
+
+def test_an_output_replaces_its_keys_keeps_the_others_and_mends_damage(tmp_path):
+    reader = table(tmp_path)
+    write_output(table(tmp_path), notes_of(b="old", c="3"))
+    assert reader["c"].text == "3"
+    reader.path.write_text(reader.path.read_text() + '{"key": "d", "te')
+    write_output(table(tmp_path), notes_of(b="new", a="one"))
+    assert reader["b"].text == "new"  # another record lies at its old offset now
+    assert list(table(tmp_path)) == notes_of(a="one", b="new", c="3")
+
+
+def test_outputs_written_at_once_lose_nothing(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda key: write_output(table(tmp_path), [Note(key=key, text=key)]), "abcdefghijklmnop"))
+    assert "".join(note.text for note in table(tmp_path)) == "abcdefghijklmnop"
+
+
+def test_each_missing_key_is_made_once(tmp_path):
+    made = []
+
+    def make(batch):
+        made.extend(batch)
+        return [Note(key=text.lower(), text=text) for text in batch]
+
+    fill_table("", table(tmp_path), ["a", "B", "A"], make, 2, str.lower)
+    fill_table("", table(tmp_path), ["b", "c"], make, 2, str.lower)
+    assert made == ["a", "B", "c"]

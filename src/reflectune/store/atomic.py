@@ -1,5 +1,6 @@
 """Writes that leave the old file or the whole new one, and locks that name the other writer."""
 
+import filecmp
 import json
 import os
 import uuid
@@ -14,7 +15,7 @@ from reflectune.errors import UserError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, if_changed: bool = False) -> Iterator[BinaryIO]:
     """Open a hidden file that takes the place of `path` once it is whole and on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
@@ -22,6 +23,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with draft.open("wb") as file:
             yield file
             file.flush()
+            if if_changed and path.exists() and filecmp.cmp(draft, path, shallow=False):
+                return
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
@@ -48,10 +51,10 @@ def read_json(path: Path) -> Any:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
+def sole_writer(folder: Path, *, wait: bool = False) -> Iterator[None]:
     """Hold a folder's lock. The system frees it when its holder dies, so there is never a stale one to remove."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", blocking=False)
+    lock = FileLock(folder / ".lock", blocking=wait)
     try:
         lock.acquire()
     except Timeout:

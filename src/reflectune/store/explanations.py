@@ -4,10 +4,9 @@ Parsing and arithmetic are redone from these tables each time. So a changed sett
 it changes, and no figure can be stale.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 from reflectune.data.questions.question import Question
 from reflectune.explanations.study import Models, study
@@ -18,11 +17,10 @@ from reflectune.scoring.grading import grade
 from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.explained import Explained
-from reflectune.store.processes import run_sharded
+from reflectune.store.fill import fill_table
 from reflectune.store.run import Run
-from reflectune.store.table import R, Record, Table
+from reflectune.store.table import Record
 
-T = TypeVar("T")
 _PAIRS = 1024  # NLI pairs in a batch: enough to sort by length, and under a minute of a CPU to redo after a crash
 
 
@@ -77,13 +75,15 @@ class _StoredWriter:
             return []
         table = self.run.table("explanations/replies", _Replies, "explain", model=self.run.identity(self.checkpoint))
 
-        def make(keys: Sequence[str], batch: Sequence[Request]) -> list[_Replies]:
-            replies = self.manager.writer(self.checkpoint).generate(batch)
-            return [_Replies(key=key, replies=own) for key, own in zip(keys, replies, strict=True)]
+        def key(request: Request) -> str:
+            return digest(vars(request))
 
-        label, keys = f"replies of {self.checkpoint.name}", [digest(vars(request)) for request in requests]
-        records = _stored(label, table, keys, requests, make, self.run.recipe.explain.batch_size)
-        return [record.replies for record in records]
+        def make(batch: Sequence[Request]) -> list[_Replies]:
+            replies = self.manager.writer(self.checkpoint).generate(batch)
+            return [_Replies(key=key(request), replies=own) for request, own in zip(batch, replies, strict=True)]
+
+        fill_table(f"replies of {self.checkpoint.name}", table, requests, make, self.run.recipe.explain.batch_size, key)
+        return [table[key(request)].replies for request in requests]
 
 
 def _entailment(run: Run, manager: ModelManager, pairs: Sequence[tuple[str, str]]) -> list[float]:
@@ -91,11 +91,12 @@ def _entailment(run: Run, manager: ModelManager, pairs: Sequence[tuple[str, str]
         return []
     table = run.table("explanations/entailment", _Number, "explain", nli=run.describe(run.recipe.nli))
 
-    def make(keys: Sequence[str], batch: Sequence[tuple[str, str]]) -> list[_Number]:
-        return [_Number(key=key, value=value) for key, value in zip(keys, manager.entailment(list(batch)), strict=True)]
+    def make(batch: Sequence[tuple[str, str]]) -> list[_Number]:
+        values = manager.entailment(list(batch))
+        return [_Number(key=_key(pair), value=value) for pair, value in zip(batch, values, strict=True)]
 
-    records = _stored("entailment", table, [digest(*pair) for pair in pairs], pairs, make, _PAIRS)
-    return [record.value for record in records if record.value is not None]
+    fill_table("entailment", table, pairs, make, _PAIRS, _key)
+    return [value for pair in pairs if (value := table[_key(pair)].value) is not None]
 
 
 def _logprobs(
@@ -103,35 +104,19 @@ def _logprobs(
 ) -> list[float | None]:
     table = run.table("explanations/logprobs", _Number, "explain", model=run.identity(checkpoint))
 
-    def make(keys: Sequence[str], batch: Sequence[tuple[list[Message], str]]) -> list[_Number]:
+    def make(batch: Sequence[tuple[list[Message], str]]) -> list[_Number]:
         from reflectune.inference.logprobs import answer_logprobs
 
         lm = manager.model(checkpoint.model, checkpoint.adapter)
         found = answer_logprobs(lm, [prompt for prompt, _ in batch], [answer for _, answer in batch])
-        return [_Number(key=key, value=sum(own) if own else None) for key, own in zip(keys, found, strict=True)]
+        return [_Number(key=_key(one), value=sum(own) if own else None) for one, own in zip(batch, found, strict=True)]
 
-    keys = [digest(*trial) for trial in trials]
-    return [record.value for record in _stored("erasure", table, keys, trials, make, run.recipe.explain.batch_size)]
+    fill_table("erasure", table, trials, make, run.recipe.explain.batch_size, _key)
+    return [table[_key(trial)].value for trial in trials]
 
 
-def _stored(
-    label: str,
-    table: Table[R],
-    keys: Sequence[str],
-    items: Sequence[T],
-    make: Callable[[Sequence[str], Sequence[T]], Sequence[R]],
-    batch_size: int,
-) -> list[R]:
-    """Return each item's record. Those that the table lacks are made once, shared among the processes."""
-    by_key = dict(zip(keys, items, strict=True))
-    run_sharded(
-        label,
-        [table],
-        lambda: [key for key in by_key if key not in table],
-        lambda batch: table.add(make(batch, [by_key[key] for key in batch])),
-        batch_size,
-    )
-    return [table[key] for key in keys]
+def _key(parts: Sequence[object]) -> str:
+    return digest(*parts)
 
 
 def _without_thinking(checkpoint: Checkpoint) -> Checkpoint:

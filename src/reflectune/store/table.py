@@ -1,17 +1,20 @@
 """Tables of JSON Lines records, each in a folder named by a fingerprint of all that determines its records."""
 
+import hashlib
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from reflectune.errors import UserError
 from reflectune.hashing import digest
-from reflectune.store.atomic import read_json, replacing, write_json
+from reflectune.store.atomic import read_json, replacing, sole_writer, write_json
 
 
 class Record(BaseModel):
@@ -38,18 +41,20 @@ class Table(Generic[R]):
         self._stem = stem
         self._record = record
         self._made_by = made_by
-        self._index: dict[str, tuple[Path, int]] = {}
-        self._indexed: list[tuple[Path, int]] | None = None
+        self._digest_path = self.folder / "digest.json"
+        self._index: dict[str, tuple[str, int, int]] = {}  # a line's file, offset and length
+        self._indexed: list[tuple[Path, int, int, int]] | None = None
 
     def refresh(self) -> None:
         """Take in what any process has written since the last look."""
         try:
             # Pending files are listed first: a merge between the two looks then hides nothing.
             pending = sorted(self.folder.glob("pending/*.jsonl"))
-            files = [(path, path.stat().st_size) for path in [*self.folder.glob(self.path.name), *pending]]
+            found = [(path, path.stat()) for path in [*self.folder.glob(self.path.name), *pending]]
+            files = [(path, stat.st_ino, stat.st_size, stat.st_mtime_ns) for path, stat in found]
             if files != self._indexed:
-                self._index = {}
-                for path, _ in files:
+                self._index, self._indexed = {}, None
+                for path, _ in found:
                     self._index_file(path)
                 self._indexed = files
         except FileNotFoundError:
@@ -63,11 +68,23 @@ class Table(Generic[R]):
     def __getitem__(self, key: str) -> R:
         if key not in self:
             raise KeyError(key)
+        file, offset, length = self._index[key]
+        fault = "it changed while it was read"
         try:
-            return self._record.model_validate_json(_line_at(*self._index[key]))
-        except FileNotFoundError:  # another launch has merged the pending file
-            self.refresh()
+            record = self._record.model_validate_json(_read(file, offset, length))
+            if record.key == key:
+                return record
+        except FileNotFoundError:
+            pass
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = ": ".join([*map(str, first["loc"][:1]), first["msg"].lower()])
+        before = self._indexed
+        self.refresh()
+        if self._indexed != before:  # another launch has merged or rewritten the file
             return self[key]
+        number = _read(file, 0, offset).count(b"\n") + 1
+        raise UserError(f"Line {number} of {file} is damaged ({fault}); delete it to have it made again.")
 
     def __iter__(self) -> Iterator[R]:
         self.refresh()
@@ -83,9 +100,49 @@ class Table(Generic[R]):
             self._write(self.folder / "pending" / f"{uuid.uuid4().hex}.jsonl", records)
 
     def write_whole(self, records: Iterable[R]) -> None:
-        """Store a table that is made in one go, such as a training set."""
-        self._write(self.path, records)
-        self.refresh()
+        """Store a table that is made in one go, such as a training set, with the digest that `require` checks.
+
+        A file that has this content already is left alone.
+        """
+        content = hashlib.sha256()
+        with sole_writer(self.folder, wait=True), replacing(self.path, if_changed=True) as file:
+            for line in map(_line, records):
+                content.update(line)
+                file.write(line)
+            self._write_settings()
+            with replacing(self._digest_path, if_changed=True) as beside:  # first, so no table is without one
+                beside.write(json.dumps({"sha256": content.hexdigest()}).encode() + b"\n")
+        self._indexed = None
+
+    def upsert(self, records: Iterable[R]) -> None:
+        """Write derived records as an output: they replace those of the same keys, and damaged lines are dropped.
+
+        Other variants may do so at the same time. A file that has this content already is left alone.
+        """
+        new = {record.key: _line(record) for record in records}
+        if not new:
+            return
+        with sole_writer(self.folder, wait=True):
+            earlier = self.path.read_bytes() if self.path.exists() else b""
+            lines: dict[str, bytes] = {}
+            for line in earlier.splitlines():
+                with suppress(ValidationError):
+                    lines[Record.model_validate_json(line).key] = line + b"\n"
+            content = b"".join(line for _, line in sorted((lines | new).items()))
+            self._write_settings()
+            if content != earlier:
+                with replacing(self.path) as file:
+                    file.write(content)
+            shutil.rmtree(self.folder / "pending", ignore_errors=True)
+        self._indexed = None
+
+    def content_digest(self) -> str:
+        """Return the SHA-256 of `records.jsonl`, whatever blank lines and line ends an editor has left in it."""
+        content = hashlib.sha256()
+        with self.path.open("rb") as file:
+            for line in _lines(file):
+                content.update(line)
+        return content.hexdigest()
 
     def merge(self) -> None:
         """Append the pending records to `records.jsonl` in the order of their keys. Needs the folder's lock."""
@@ -95,45 +152,52 @@ class Table(Generic[R]):
         with replacing(self.path) as merged:
             if self.path.exists():
                 with self.path.open("rb") as earlier:
-                    merged.writelines(line.rstrip(b"\n") + b"\n" for line in earlier)  # an editor may drop the last
-            for _, (path, offset) in sorted(self._index.items()):
-                if path != self.path:
-                    merged.write(_line_at(path, offset))
+                    merged.writelines(_lines(earlier))
+            for _, place in sorted(self._index.items()):
+                if place[0] != str(self.path):
+                    merged.write(_read(*place))
         shutil.rmtree(self.folder / "pending")
         for draft in self.folder.glob(".*.tmp"):
             draft.unlink()
 
     def require(self, keys: Iterable[str] | None = None) -> None:
-        """Stop with cause and cure unless the table has these records or, without keys, has been written whole."""
+        """Stop with cause and fix unless the table has these records or, without keys, is as it was written whole."""
+        what = f"{self._stem.parent.name}/{self._stem.name}"
+        fix = f"run `reflectune {self._made_by}` with this recipe first"
+        checkable = keys is None and self.path.exists() and self._digest_path.exists()  # format 1 kept no digest
+        if checkable and read_json(self._digest_path) != {"sha256": self.content_digest()}:
+            raise UserError(f"{self.path} was cut or edited after it was written; {fix}.")
         self.refresh()
         missing = int(not self.path.exists()) if keys is None else sum(key not in self for key in keys)
         if not missing:
             return
-        what = f"{self._stem.parent.name}/{self._stem.name}"
-        cure = f"run `reflectune {self._made_by}` with this recipe first"
         if self._index:
-            raise UserError(f"{self.folder} lacks {missing} of the recipe's questions; {cure}.")
+            raise UserError(f"{self.folder} lacks {missing} of the recipe's questions; {fix}.")
         others = [read_json(path) for path in self._stem.parent.glob(f"{self._stem.name}-*/settings.json")]
         if changes := min((differences(other, self.settings) for other in others), key=len, default=None):
             raise UserError(
                 f"The run's {what} data was made with other settings ({'; '.join(changes[:3])}); "
-                f"pass those settings, or {cure}."
+                f"pass those settings, or {fix}."
             )
-        raise UserError(f"{self._stem.parent.parent} has no {what} data yet; {cure}.")
+        raise UserError(f"{self._stem.parent.parent} has no {what} data yet; {fix}.")
 
     def _write(self, path: Path, records: Iterable[R]) -> None:
         with replacing(path) as file:
-            file.writelines(record.model_dump_json().encode() + b"\n" for record in records)
-            if not (self.folder / "settings.json").exists():
-                write_json(self.folder / "settings.json", self.settings)
+            file.writelines(map(_line, records))
+            self._write_settings()
+
+    def _write_settings(self) -> None:
+        if not (self.folder / "settings.json").exists():
+            write_json(self.folder / "settings.json", self.settings)
 
     def _index_file(self, path: Path) -> None:
-        offset = 0
+        name, offset = str(path), 0
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    self._index.setdefault(json.loads(line)["key"], (path, offset))
-                except (ValueError, KeyError, TypeError):
+                    if not line.isspace():
+                        self._index.setdefault(Record.model_validate_json(line).key, (name, offset, len(line)))
+                except ValidationError:
                     raise UserError(f"Line {number} of {path} is damaged; delete it to have it made again.") from None
                 offset += len(line)
 
@@ -148,7 +212,17 @@ def differences(stored: Any, wanted: Any, key: str = "") -> list[str]:
     return [] if stored == wanted else [f"{short} was {stored!r:.60}, is now {wanted!r:.60}"]
 
 
-def _line_at(path: Path, offset: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.readline()
+def _line(record: Record) -> bytes:
+    return record.model_dump_json().encode() + b"\n"
+
+
+def _lines(file: Iterable[bytes]) -> Iterator[bytes]:
+    return (line.rstrip() + b"\n" for line in file if not line.isspace())
+
+
+def _read(path: str, offset: int, length: int) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)  # a buffered file would cost more than parsing the record
+    try:
+        return os.pread(descriptor, length, offset)
+    finally:
+        os.close(descriptor)
