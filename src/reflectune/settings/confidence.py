@@ -1,10 +1,26 @@
-"""Settings of the confidence methods that ask a model about an answer: EAGLE, P(true) and CSL."""
+"""The registry of confidences, and their settings."""
 
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
+from reflectune.registry import Registry
 from reflectune.settings.base import Settings, requires_placeholders
+
+ESTIMATORS = Registry(
+    "confidence",
+    "(question: str, answer: str) -> float | None",
+    eagle="reflectune.confidence.eagle:Eagle",
+    self_consistency="reflectune.confidence.agreement:SelfConsistency",
+    p_true="reflectune.confidence.p_true:PTrue",
+    likelihood="reflectune.confidence.likelihood:Likelihood",
+    csl="reflectune.confidence.csl:Csl",
+    stated="reflectune.confidence.agreement:Stated",
+    sequence_probability="reflectune.confidence.likelihood:SequenceProbability",
+    semantic_entropy="reflectune.confidence.entropy:SemanticEntropy",
+    answer_entropy="reflectune.confidence.entropy:AnswerEntropy",
+    probe="reflectune.confidence.probe:Probe",
+)
 
 
 class RatedExample(Settings):
