@@ -11,6 +11,7 @@ from pathlib import Path
 from reflectune.errors import UserError
 from reflectune.inference.identity import files_digest
 from reflectune.publish.card import model_card
+from reflectune.publish.llama_cpp import GGUF_FILE, GgufType, write_gguf
 from reflectune.publish.release import Release, base_file, base_licence, evaluation_of, training_of
 from reflectune.recipe import load_recipe
 from reflectune.store.atomic import read_json, write_json, write_text
@@ -31,12 +32,14 @@ def publish(
     output: Path | None = None,
     checkpoint: str | None = None,
     merge: bool = False,
+    gguf: GgufType | None = None,
     base_id: str | None = None,
     repo: str | None = None,
     public: bool = False,
 ) -> str:
     """Export the last sweep's best checkpoint, or a named one, and return the folder, or the URL after an upload."""
     _check_arguments(run_folder, base_id, repo, public)
+    merge = merge or gguf is not None
     results = read_results(last_sweep(run_folder)) if (run_folder / "sweeps" / "latest.json").is_file() else None
     run, chosen = _choose(run_folder, checkpoint, results)
     name, usage = _name_of(chosen, run_folder), chosen.usage or run.adapters.metadata()
@@ -62,6 +65,7 @@ def publish(
         name=name,
         repo=repo,
         merged=merge,
+        gguf=gguf,
         trained_here=chosen.usage is not None,
         rank=read_json(Path(str(chosen.adapter)) / "adapter_config.json").get("r") or 1,
         usage=usage.model_copy(update={"base_model": base}),
@@ -149,7 +153,8 @@ def _write(folder: Path, checkpoint: Checkpoint, release: Release) -> None:
     read_weights(source)  # refuses empty and non-finite weights
     if release.merged:
         model = from_pretrained(AutoModelForCausalLM, settings, dtype=resolve_dtype(settings.dtype))
-        attach(model, source).merge_and_unload(safe_merge=True).save_pretrained(folder)
+        model = attach(model, source).merge_and_unload(safe_merge=True)
+        model.save_pretrained(folder)
         if licence := base_file(settings, "LICENSE"):
             shutil.copyfile(licence, folder / "LICENSE")
     else:
@@ -158,6 +163,8 @@ def _write(folder: Path, checkpoint: Checkpoint, release: Release) -> None:
         write_json(folder / "adapter_config.json", read_json(source / "adapter_config.json") | base)
     chat = load_chat(settings, thinking=usage.thinking)
     chat.tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(chat.tokenizer.chat_template, dict))
+    if release.gguf:
+        write_gguf(model, chat.tokenizer, folder / GGUF_FILE, release.gguf)
     for path in folder.glob("*config.json"):  # transformers notes there where it loaded from
         kept = {key: one for key, one in read_json(path).items() if not re.fullmatch(r"_?name_or_path|.*_file", key)}
         write_json(path, kept)

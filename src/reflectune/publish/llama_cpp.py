@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from reflectune.errors import UserError
 
+GGUF_FILE = "model.gguf"
 GgufType = Literal["float32", "float16"]
 # llama.cpp knows a way to split text only by its name. The keys are the tokenizer's steps.
 _PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}

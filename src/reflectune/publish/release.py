@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download, metadata_load
 from huggingface_hub.utils import httpx
 
 from reflectune.errors import UserError
+from reflectune.publish.llama_cpp import GgufType
 from reflectune.report.tables import KIND_NAMES, SPLIT_NAMES, interval
 from reflectune.settings.models import ModelSettings
 from reflectune.store.adapters import Trainer
@@ -39,6 +40,7 @@ class Release:
     name: str
     repo: str | None
     merged: bool
+    gguf: GgufType | None
     trained_here: bool  # if not, `usage` holds the prompts that a sweep would ask it with
     rank: int
     usage: AdapterMetadata
