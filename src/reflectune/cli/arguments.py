@@ -16,6 +16,10 @@ _STAGES = {
 }
 # Each has `add_command(commands)`, whose parser's `handler` takes the arguments and the words that are left over.
 _MODULES = ("ask", "serve", "confidence", "calibrate", "grade")
+_SWITCHES = {
+    "--verbose": "print every table, and the libraries' own messages",
+    "--debug": "show the traceback of an error",
+}
 _OVERRIDES = "Any recipe key can be set as --section.key VALUE, such as --dpo.beta 0.05 or --run_dir runs/mine."
 
 
@@ -27,6 +31,14 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}; see `{self.prog} --help`.\n")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"reflectune {version('reflectune')}")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     """Return the parser. What it does not know is left over as recipe overrides, and as a stage's paths."""
     parser = _Parser(
@@ -34,6 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Teach a language model to say which answers it would give and how often, and measure whether "
         "that is true.",
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, handler: str, summary: str, *, recipe: bool = False, paths: str = "") -> Any:
@@ -47,8 +60,13 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--variant", metavar="NAME", help="train beside the run's other adapters, under this name")
         return sub
 
-    run = command("run", "run", "run every stage of a recipe", recipe=True)
+    run = command("run", "run", "run every stage of a recipe", recipe=True, paths="[RUN]")
     run.add_argument("--dry-run", action="store_true", help="check the recipe, data and models, and estimate the work")
+    run.add_argument(
+        "--shuffled-control",
+        action="store_true",
+        help="repeat the run's SFT with other questions' shares, and compare its adapters with that control",
+    )
     for name, summary in _STAGES.items():
         command(name, "stage", summary, recipe=True)
     command("sweep", "stage", "evaluate and compare checkpoints", recipe=True, paths="[RUN] [CHECKPOINT ...]")
@@ -58,6 +76,13 @@ def build_parser() -> argparse.ArgumentParser:
     publish.add_argument("--checkpoint", metavar="NAME", help="such as main/dpo (default: the last sweep's best)")
     publish.add_argument("--output", metavar="DIR", help="default: export/NAME in the run folder")
     publish.add_argument("--merge", action="store_true", help="export a full model in place of an adapter")
+    publish.add_argument(
+        "--gguf",
+        nargs="?",
+        const="float16",
+        choices=("float16", "float32"),
+        help="merge, and also write model.gguf for llama.cpp (Llama-family models)",
+    )
     publish.add_argument("--base-id", metavar="HUB_ID", help="the Hub id of a base model that was a local folder")
     publish.add_argument("--repo", metavar="HUB_ID", help="also upload to this repository")
     publish.add_argument(
@@ -76,10 +101,11 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--run", metavar="RUN", help="use this run's samples, not the shipped distributions")
     check.add_argument("--limit", type=int, metavar="N", help="use at most this many questions")
     embedder = "sentence-transformers/all-MiniLM-L6-v2"
-    check.add_argument("--embedder", default=embedder, metavar="MODEL", help="the rival that uses embedding distance")
+    check.add_argument("--embedder", default=embedder, metavar="MODEL", help="for the embedding-distance baseline")
+    score.add_argument("--judge", required=True, metavar="MODEL")
+    check.add_argument("--judge", metavar="MODEL", help="default with --run: that run's judge, with its settings")
     for sub in (score, check):
-        sub.add_argument("--judge", required=True, metavar="MODEL")
-        sub.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
+        sub.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"))
         sub.epilog = "Other judge settings are set as in a recipe, such as --judge.temperature 5."
 
     calibration = command("calibration", "calibration", "compute ECE, AUROC and Brier of your own predictions")
@@ -90,4 +116,8 @@ def build_parser() -> argparse.ArgumentParser:
     questions = command("questions", "questions", "print questions as they are read, one JSON object a line")
     questions.add_argument("source", help="a file, folder, preset or Hub dataset")
     questions.epilog = "Options are those of a recipe's question set, such as --columns.question TEXT or --split test."
+
+    for sub in (parser, *commands.choices.values()):  # unset unless given, so they count before a command or after it
+        for flag, summary in _SWITCHES.items():
+            sub.add_argument(flag, action="store_true", default=argparse.SUPPRESS, help=summary)
     return parser

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 def run(arguments: Namespace, rest: Sequence[str]) -> None:
     """Run every stage of the recipe, or say what that would take."""
     recipe = _recipe(arguments, rest)
+    if arguments.shuffled_control:
+        recipe = _shuffled_control(recipe)
     if arguments.dry_run:
         from reflectune.dry_run import dry_run
 
@@ -49,6 +51,7 @@ def publish(arguments: Namespace, rest: Sequence[str]) -> None:
     from reflectune.publish.export import publish
 
     options = {name: getattr(arguments, name) for name in ("checkpoint", "merge", "base_id", "repo", "public")}
+    options |= {"gguf": arguments.gguf} if arguments.gguf else {}
     print(publish(run_folder, output=arguments.output and Path(arguments.output), **options))
 
 
@@ -71,12 +74,14 @@ def score(arguments: Namespace, rest: Sequence[str]) -> None:
 
 def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
     """Run the discrimination test on a judge."""
-    judge = _judge(arguments, rest)
+    if not (arguments.judge or arguments.run):
+        raise UserError("Name the judge to check: a model as --judge, or a run folder as --run for that run's judge.")
     if arguments.run and not is_run(Path(arguments.run)):
         raise UserError(f"{arguments.run} is not a run folder; give one in which `reflectune sample` has finished.")
+    recipe = load_recipe(arguments.run) if arguments.run else None
+    judge = _judge(arguments, rest, recipe)
     from reflectune.eval.check_judge import check_judge, print_check
 
-    recipe = load_recipe(arguments.run) if arguments.run else None
     result = check_judge(judge, arguments.embedder, recipe, arguments.limit)
     print_check(result)
     if arguments.output:
@@ -120,7 +125,22 @@ def _recipe(arguments: Namespace, rest: Sequence[str]) -> Recipe:
     return load_recipe(config, overrides)
 
 
-def _judge(arguments: Namespace, rest: Sequence[str]) -> JudgeSettings:
-    values = {"judge": {"model": arguments.judge, "dtype": arguments.dtype}}
+def _shuffled_control(recipe: Recipe) -> Recipe:
+    """Return a variant that differs only in its targets' shares. It stops after SFT, since pairs hold true shares."""
+    variant = "shuffled" if recipe.variant == "main" else f"{recipe.variant}-shuffled"
+    named = recipe.sweep.checkpoints
+    changes = {
+        "variant": variant,
+        "stages": ["sample", "summarize", "sft", "sweep", "report"],
+        "summarize.shuffle_shares": True,
+        "sweep.checkpoints": [*named, f"{variant}/sft"] if named else [],
+    }
+    control: Recipe = validated(Recipe, with_overrides(recipe.model_dump(mode="json"), changes))
+    return control
+
+
+def _judge(arguments: Namespace, rest: Sequence[str], run: Recipe | None = None) -> JudgeSettings:
+    judge = run.judge.model_dump(mode="json") if run and not arguments.judge else {"model": arguments.judge}
+    values = {"judge": judge | ({"dtype": arguments.dtype} if arguments.dtype else {})}
     recipe: Recipe = validated(Recipe, with_overrides(values, read_overrides(rest, allowed="judge.")))
     return recipe.judge
