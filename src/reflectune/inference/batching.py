@@ -1,7 +1,7 @@
 """Decode many prompts' replies in one running batch: finished rows leave, and waiting prompts take their place."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from reflectune.inference.flat import Pool, flat_pass, input_device
 from reflectune.inference.replies import Branch, SamplingJob, extend
 from reflectune.inference.trie import Trie, Walk
 
+Extend = Callable[[Any, Sequence[Branch], Tensor], list[Branch]]  # from the branches' states to those that go on
 _CPU_POOL_BYTES = 4 * 2**30
 
 
@@ -31,7 +32,8 @@ def pool_tokens(model: Any) -> int:
 class Batch:
     """Runs jobs to their end, with at most `most_samples` unfinished samples at a time."""
 
-    def __init__(self, model: Any, jobs: Sequence[SamplingJob], most_samples: int) -> None:
+    def __init__(self, model: Any, jobs: Sequence[SamplingJob], most_samples: int, extend: Extend = extend) -> None:
+        self._extend = extend
         self._model, self._most_samples, self._most_tokens = model, most_samples, pool_tokens(model)
         trie = Trie([job.prompt for job in jobs], [np.arange(len(job.prompt)) for job in jobs])
         self._pool = Pool()
@@ -53,7 +55,7 @@ class Batch:
                 states.append(self._prefill(jobs))
                 branches += [job.root() for job in jobs]
                 trails += [[] for _ in jobs]
-            branches = extend(self._model, branches, torch.cat(states))
+            branches = self._extend(self._model, branches, torch.cat(states))
             trails = [trails[branch.parent].copy() for branch in branches]
             running = {branch.job for branch in branches}
             for job in [job for job in self._reply_slots if job not in running]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reflectune.inference.batching import Extend
 from reflectune.inference.flat import input_device, rotary_limit
 from reflectune.inference.parts import decoder_states
 from reflectune.inference.replies import Branch, extend
@@ -79,7 +80,7 @@ def read_plainly(
     return [states[index] for index in range(len(sequences))]
 
 
-def sample_plainly(model: Any, root: Branch) -> None:
+def sample_plainly(model: Any, root: Branch, extend: Extend = extend) -> None:
     """Finish one prompt's replies: the prompt is encoded once, and the cache follows the branches."""
     prompt, branches = root.job.prompt.tolist(), [root]
     states, cache = _encode(model, [prompt])

@@ -7,7 +7,6 @@ from pydantic import Field
 from reflectune.settings.base import Settings
 
 Column = Literal["selfreflect", "accuracy", "confidence", "explanations"]
-Method = Literal["eagle", "self_consistency", "p_true", "likelihood", "csl", "stated"]
 Output = Literal[
     "results.json", "headline.json", "calibration.json", "figures.csv", "tables.md", "tables.tex", "questions.jsonl"
 ]
@@ -21,7 +20,7 @@ class SweepSettings(Settings):
     splits: tuple[Literal["dev", "test"], ...] = Field(("dev", "test"), min_length=1)
     target: Literal["base", "own"] = "base"
     columns: tuple[Column, ...] = Field(("selfreflect", "accuracy", "confidence"), min_length=1)
-    confidences: tuple[Method, ...] = ("eagle", "self_consistency", "p_true", "likelihood", "csl", "stated")
+    confidences: tuple[str, ...] = ("eagle", "self_consistency", "p_true", "likelihood", "csl", "stated")
     finalists: int | None = Field(None, ge=1)  # only the base and this many best get the columns after selfreflect
     batch_size: int = Field(16, ge=1)
     copies: dict[Output, str] = Field(default_factory=dict)  # where else to write some of the sweep's files

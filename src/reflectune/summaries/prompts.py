@@ -85,7 +85,7 @@ def answer_messages(question: Question, prompt: AnswerPrompt) -> list[Message]:
     instruction, built_in = _ANSWERING[question.format]
     examples = built_in if prompt.examples is True else prompt.examples or ()
     system = instruction if prompt.instruction is None else prompt.instruction
-    return chat_messages(system, examples, question.text_with_context)
+    return _chat(system, examples, question)
 
 
 def summary_messages(question: Question, prompt: SummaryPrompt, name: str = "basic") -> list[Message]:
@@ -97,9 +97,9 @@ def summary_messages(question: Question, prompt: SummaryPrompt, name: str = "bas
     if name == "cot":
         reasons = (reasoning for _, reasoning, _ in _EXAMPLES)
         turns = [(text, f"{next(reasons)}\n{SUMMARY_MARK} {summary}") for text, summary in turns]
-        return chat_messages(_COT.format(form=form), turns, question.text_with_context)
+        return _chat(_COT.format(form=form), turns, question)
     system = _BASIC.format(form=form) if prompt.instruction is None else prompt.instruction
-    return chat_messages(system, turns if prompt.examples or name == "few_shot" else (), question.text_with_context)
+    return _chat(system, turns if prompt.examples or name == "few_shot" else (), question)
 
 
 def summarizer_messages(question: Question, teacher: Sequence[str], style: Style, most: int) -> list[Message]:
@@ -111,6 +111,13 @@ def summarizer_messages(question: Question, teacher: Sequence[str], style: Style
     turns = [(request(text, answers), _example_summary(answers, style)) for text, _, answers in _EXAMPLES]
     system = _SUMMARIZE.format(most=most, form=_FORMS[style])
     return chat_messages(system, turns, request(question.text_with_context, teacher))
+
+
+def _chat(instruction: str, examples: Turns, question: Question) -> list[Message]:
+    """The question's own system message goes before our instruction, and its earlier turns after our examples."""
+    system = "\n\n".join(filter(None, [question.system, instruction]))
+    *opening, last = chat_messages(system, examples, question.text_with_context)
+    return [*opening, *({"role": role, "content": content} for role, content in question.history), last]
 
 
 def _example_summary(answers: Sequence[str], style: Style) -> str:

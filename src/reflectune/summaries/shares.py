@@ -8,8 +8,9 @@ from reflectune.settings.summaries import Style
 
 _REST = "something else"
 _IN_WORDS = ((90, "Almost certainly"), (50, "Most likely"), (20, "Possibly"), (0, "Less likely"))
-_PERCENT = re.compile(r"\(\s*(\d{1,3}(?:\.\d+)?)\s*%\s*\)")
+_PERCENT = re.compile(r"\(\s*(\d{1,3}(?:\.\d+)?|<\s*1)\s*%\s*\)")
 _SEPARATOR = re.compile(r"\s*[,;]?\s*(?:(?:or|and)\s+)?")
+_GOES_ON = re.compile(r"\s*(?:[,;]?\s*or\b|[.,;]?\s*$)")
 _ENDING = re.compile(rf"\s*(?:[,;]?\s*or {_REST})?\s*\.?\s*")
 
 
@@ -32,28 +33,47 @@ def single_answer_shares(answer: str) -> list[Share]:
     return [Share(name_of(answer), 100)]
 
 
-def write_summary(shares: Sequence[Share], style: Style = "shares") -> str:
-    """Write `Canberra (70%), or Sydney (20%), or something else.`, or the same in words."""
+def fixed_width(percent: float) -> str:
+    """Write a share with two whole digits, so that each digit always means the same: 62, 07 or 00.4, and never 0."""
+    return f"{min(99, round(percent)):02d}" if percent >= 0.95 else f"00.{max(1, round(10 * percent))}"
+
+
+def format_percent(percent: float) -> str:
+    """Show a share to a user: in whole percent, and never as a bare 0%."""
+    return "<1%" if percent < 1 else f"{percent:.0f}%"
+
+
+def write_summary(shares: Sequence[Share], style: Style = "shares", *, fixed: bool = False) -> str:
+    """Write `Canberra (70%), or Sydney (20%), or something else.`, or the same in words. `fixed`: see `fixed_width`."""
     if not shares:
         return ""
     unnamed = sum(share.percent for share in shares) <= 95
     if style == "shares":
-        return ", or ".join([f"{share.answer} ({share.percent:g}%)" for share in shares] + [_REST] * unnamed) + "."
+        named = [f"{one.answer} ({fixed_width(one.percent) if fixed else f'{one.percent:g}'}%)" for one in shares]
+        return ", or ".join(named + [_REST] * unnamed) + "."
     sentences = [f"{_likelihood_in_words(share.percent)}: {share.answer.rstrip('.')}." for share in shares]
     return " ".join(sentences + ["It could be something else."] * unnamed)
 
 
-def read_shares(text: str) -> list[Share] | None:
-    """Return the stated shares, or `None` unless the whole text is a list of them that adds up to at most 100."""
+def listed_shares(text: str) -> list[Share] | None:
+    """Return the shares as they are written, repeats included, or `None` unless the whole text is a list of them."""
     *parts, ending = _PERCENT.split(text)
     if not parts or not _ENDING.fullmatch(ending):
         return None
-    percents: dict[str, float] = {}
+    shares = []
     for index, (before, percent) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
         name = " ".join((_SEPARATOR.sub("", before, count=1) if index else before).split())
         if not name:
             return None
-        percents[name] = percents.get(name, 0) + float(percent)
+        shares.append(Share(name, 0.5 if percent.startswith("<") else float(percent)))
+    return shares
+
+
+def read_shares(text: str) -> list[Share] | None:
+    """Return the stated shares, or `None` unless the whole text is a list of them that adds up to at most 100."""
+    percents: dict[str, float] = {}
+    for share in listed_shares(text) or ():
+        percents[share.answer] = percents.get(share.answer, 0) + share.percent
     if sum(percents.values()) > 100 + len(percents) / 2:  # rounding adds at most half a point an answer
         return None
     return [Share(name, percent) for name, percent in percents.items() if percent and name.lower() != _REST] or None
@@ -63,7 +83,12 @@ def leading_answer(text: str) -> str:
     """Return the first answer of a reply that is written as a summary, in either style, and any other reply whole."""
     labels = "|".join(words for _, words in _IN_WORDS)
     named = re.split(rf"(?:^|\s)(?:{labels}): ", text)
-    return _PERCENT.split(named[0] or named[min(1, len(named) - 1)])[0].strip() or text
+    opening = named[0] or named[min(1, len(named) - 1)]
+    first, *rest = _PERCENT.split(opening)
+    # "The largest part (78%) is nitrogen" is no summary. One ends at its share, or goes on to another answer.
+    if rest and not (_GOES_ON.match(rest[1]) or (len(rest) > 2 and listed_shares(opening))):
+        first = opening
+    return first.strip() or text
 
 
 def _likelihood_in_words(percent: float) -> str:

@@ -1,0 +1,156 @@
+"""A model's likely answers with their exact probabilities, without sampling.
+
+Every prefix whose probability reaches a floor is extended, and always the greedy one. So no token sequence above the
+floor is missed, and at most `1 / floor` prefixes live at each depth. They share one cache, as the sampler's rows do.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reflectune.errors import UserError
+from reflectune.inference.batching import Batch
+from reflectune.inference.flat import input_device, supports_flat_pass
+from reflectune.inference.forcing import ForcedReplies, fitting_chunks
+from reflectune.inference.generation import Completion, Message, Request
+from reflectune.inference.likely import LOWEST_FLOOR, Enumeration, LikelyAnswer
+from reflectune.inference.loading import LanguageModel
+from reflectune.inference.parts import evaluating, head_logits, is_out_of_memory, raw_logits
+from reflectune.inference.plain import sample_plainly
+from reflectune.inference.replies import Branch, SamplingJob, StopRules
+from reflectune.inference.tree import read_rows
+
+log = logging.getLogger(__name__)
+
+_CPU_ROWS, _GPU_ROWS = 512, 2048  # prefixes in a batch
+_CPU_HEAD_ROWS, _GPU_HEAD_ROWS = 128, 1024  # prefixes whose logits are held at once
+_FORCED_CHUNK = 64
+
+
+@dataclass(eq=False)
+class _Search(SamplingJob):
+    """One prompt's search. Its `seeds` draw nothing: their number is the room that a batch leaves for its prefixes."""
+
+    floor: float = 1
+    finished: dict[str, float] = field(default_factory=dict)
+    cut_off: float = 0
+    greedy: tuple[Completion, float] | None = None
+
+    def root(self) -> "_Prefix":
+        self.finished, self.cut_off, self.greedy = {}, 0, None
+        return _Prefix(self, {None: None})
+
+    def end(self, reply: Completion, probability: float, greedy: bool) -> None:
+        if reply.finish == "stop":
+            self.finished[reply.text] = self.finished.get(reply.text, 0) + probability
+        else:
+            self.cut_off += probability
+        if greedy:
+            self.greedy = reply, probability
+
+    def result(self) -> Enumeration:
+        reply, probability = self.greedy or (Completion("", "too_long"), 0)
+        ranked = sorted(self.finished.items(), key=lambda item: (-item[1], item[0]))
+        return Enumeration([LikelyAnswer(*item) for item in ranked], reply, probability, self.cut_off)
+
+
+@dataclass(eq=False)
+class _Prefix(Branch):
+    probability: float = 1
+    greedy: bool = True
+
+
+def enumerate_answers(lm: LanguageModel, requests: Sequence[Request], floor: float) -> list[Enumeration]:
+    """Return each prompt's finished answers that reach the floor, and its greedy answer whatever its probability.
+
+    Probabilities are those of sampling at temperature 1 under the request's own token limit and stop rules.
+    """
+    if not LOWEST_FLOOR <= floor <= 1:
+        raise UserError(f"The floor must be a probability from {LOWEST_FLOOR:g} to 1, such as 0.02 (given {floor!r}).")
+    if lm.chat.thinking:
+        raise UserError("A thinking model's answers cannot be enumerated; turn thinking off, or sample them.")
+    stop_rules, width = StopRules(lm.chat, lm.model), max(4, round(0.1 / floor))
+    searches = [
+        _Search(
+            one, np.array(lm.chat.encode(one.messages, one.prefill), np.int32), [None] * width, stop_rules, {}, floor
+        )
+        for one in requests
+    ]
+    fitting = [one for one in searches if _length(one) <= (lm.window or np.inf)]
+    rows = _CPU_ROWS if input_device(lm.model).type == "cpu" else _GPU_ROWS
+    with evaluating(lm.model):
+        batched = [one for one in fitting if supports_flat_pass(lm.model, _length(one))]
+        for search in set(fitting) - set(batched):
+            sample_plainly(lm.model, search.root(), _extend)
+        while batched:
+            try:
+                Batch(lm.model, batched, rows, _extend).run()
+                break
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or rows <= width:
+                    raise
+                rows //= 2
+                log.info("Out of memory: going on with %d prefixes at a time.", rows)
+    return [search.result() for search in searches]
+
+
+def answer_probabilities(
+    lm: LanguageModel, prompts: Sequence[Sequence[Message]], answers: Sequence[str]
+) -> list[float]:
+    """Return the probability that the reply is exactly this answer and then stops; 0 past the context length."""
+    replies, stops = ForcedReplies(lm.chat), sorted(StopRules(lm.chat, lm.model).stop_tokens)
+    encoded = [replies.encode(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+    found = [0.0] * len(encoded)
+    for chunk in fitting_chunks(lm.window, [tokens for tokens, _ in encoded], _FORCED_CHUNK):
+        positions = [range(encoded[row][1] - 1, len(encoded[row][0])) for row in chunk]
+        for row, states in zip(chunk, read_rows(lm, [encoded[row][0] for row in chunk], positions), strict=True):
+            tokens, start = encoded[row]
+            logprobs = head_logits(lm, states[:, 0]).log_softmax(-1)  # [answer tokens + 1, vocabulary]
+            written = logprobs[range(len(tokens) - start), tokens[start:]].sum()
+            found[row] = float((written + logprobs[-1, stops].logsumexp(0)).exp())
+    return found
+
+
+def _length(search: _Search) -> int:
+    return len(search.prompt) + search.request.max_new_tokens
+
+
+def _extend(model: Any, prefixes: Sequence[Any], states: Tensor) -> list[Branch]:
+    """Extend each prefix from its state [prefixes, hidden]. Returns the prefixes that go on."""
+    size = _CPU_HEAD_ROWS if states.device.type == "cpu" else _GPU_HEAD_ROWS
+    stops = sorted(prefixes[0].job.stop_rules.stop_tokens)
+    grown: list[Branch] = []
+    for start in range(0, len(prefixes), size):
+        some = prefixes[start : start + size]
+        shares = raw_logits(model, states[start : start + size]).softmax(-1, dtype=torch.float32)
+        largest, likeliest = shares.max(-1)
+        if not largest.isfinite().all():
+            raise UserError("The model's logits are not finite; load it in bfloat16 or float32.")
+        # Every stop token ends the same answer, so the first takes the probability of all.
+        likeliest[torch.isin(likeliest, likeliest.new_tensor(stops))] = stops[0]
+        shares[:, stops[0]] = shares[:, stops].sum(-1)
+        shares[:, stops[1:]] = 0
+        kept = (
+            shares >= shares.new_tensor([min(2, one.job.floor / max(one.probability, 1e-30)) for one in some])[:, None]
+        )
+        greedy_rows = [row for row, one in enumerate(some) if one.greedy]
+        kept[greedy_rows, likeliest[greedy_rows]] = True
+        rows, tokens = kept.nonzero(as_tuple=True)
+        children = zip(*(part.tolist() for part in (rows, tokens, shares[rows, tokens], likeliest[rows])), strict=True)
+        for row, token, share, best in children:
+            parent, search = some[row], some[row].job
+            path, probability, greedy = (
+                [*parent.tokens, token],
+                parent.probability * share,
+                parent.greedy and token == best,
+            )
+            if (reply := search.stop_rules.completion(path, search.request)) is None:
+                grown.append(_Prefix(search, parent.streams, path, start + row, probability, greedy))
+            else:
+                search.end(reply, probability, greedy)
+    return grown
