@@ -23,6 +23,7 @@ class Chat:
             )
         self.tokenizer = tokenizer
         self.thinking = thinking
+        self.amended = False
         # Llama 3.2 templates print today's date unless given one, which would change every score overnight.
         self.template_options = {"enable_thinking": thinking, "date_string": "26 Jul 2024"}
         # Tags such as <think> steer templates without being marked as special.

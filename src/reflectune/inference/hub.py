@@ -4,7 +4,8 @@ from pathlib import Path
 
 from reflectune.errors import UserError, first_line
 
-_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.py"]
+_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.py", "adapter_model.bin"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 def local_folder(name: str) -> Path:
@@ -19,3 +20,13 @@ def local_folder(name: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         raise UserError(f"{name} is neither a folder nor a Hub id that you can read ({first_line(error)}).") from error
+
+
+def has_vocabulary(adapter: Path) -> bool:
+    """Tell whether a whole tokenizer was saved with an adapter."""
+    return any((adapter / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def has_tokenizer(adapter: Path | None) -> bool:
+    """Tell whether an adapter brings a tokenizer or a chat template of its own."""
+    return adapter is not None and (has_vocabulary(adapter) or (adapter / "chat_template.jinja").is_file())

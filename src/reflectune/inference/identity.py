@@ -60,7 +60,14 @@ def files_digest(paths: Iterable[Path], *, whole: bool = False) -> str:
 
 def adapter_digest(folder: Path) -> str:
     """Digest an adapter's configuration and all of its weights."""
-    for name in ADAPTER_FILES:
-        if not (folder / name).is_file():
-            raise UserError(f"{folder} is not a whole PEFT adapter: it has no {name}.")
-    return files_digest((folder / name for name in ADAPTER_FILES), whole=True)
+    paths = (folder / ADAPTER_FILES[0], adapter_weights(folder))
+    for path in paths:
+        if not path.is_file():
+            raise UserError(f"{folder} is not a whole PEFT adapter: it has no {path.name}.")
+    return files_digest(paths, whole=True)
+
+
+def adapter_weights(folder: Path) -> Path:
+    """Return the file of an adapter's weights. Like PEFT, take the older .bin only where it stands alone."""
+    usual, older = folder / ADAPTER_FILES[1], folder / "adapter_model.bin"
+    return older if older.is_file() and not usual.is_file() else usual

@@ -5,13 +5,22 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from reflectune.errors import UserError, first_line
 from reflectune.inference.chat import Chat
+from reflectune.inference.hub import has_vocabulary
 
 if TYPE_CHECKING:  # the scorer and the sampler also run where pydantic is not installed
     from reflectune.settings.models import DType, ModelSettings
@@ -32,10 +41,12 @@ class LanguageModel:
 
 
 def local_device() -> torch.device:
-    """Return this process's GPU, or the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    return torch.device("cpu")
+    """Return this process's GPU, or the CPU. The GPU becomes the current one, so that a bare "cuda" means it too."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
 
 
 def resolve_dtype(name: DType) -> torch.dtype:
@@ -43,7 +54,7 @@ def resolve_dtype(name: DType) -> torch.dtype:
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
-    if torch.cuda.is_available():
+    if local_device().type == "cuda":
         faster = torch.cuda.is_bf16_supported(including_emulation=False)
     else:  # Intel's AVX-512 has bfloat16 too, but at little over half the speed of its float32
         cpu = torch.cpu.get_capabilities()
@@ -64,9 +75,44 @@ def from_pretrained(loader: Any, settings: ModelSettings, **options: Any) -> Any
         raise UserError(f"Cannot load {settings.model}: {cure}. ({first_line(error)})") from error
 
 
-def load_chat(settings: ModelSettings, *, thinking: bool = False) -> Chat:
-    """Load a model's tokenizer and template, and no weights."""
-    return Chat(from_pretrained(AutoTokenizer, settings), thinking=thinking)
+def load_chat(settings: ModelSettings, *, thinking: bool = False, adapter: Path | None = None) -> Chat:
+    """Load a model's tokenizer and template, and no weights. Those that an adapter brings come first."""
+    if adapter is not None and has_vocabulary(adapter):
+        # Trusting a base model's code is not trusting an adapter's.
+        own = settings.model_copy(update={"model": str(adapter), "revision": None, "trust_remote_code": False})
+        tokenizer = _load_tokenizer(settings if _names_code(adapter) else own)
+    else:
+        tokenizer = _load_tokenizer(settings)
+    if adapter is not None and (template := adapter / "chat_template.jinja").is_file():
+        tokenizer.chat_template = template.read_text(encoding="utf-8", errors="replace")
+    elif adapter is not None and not tokenizer.chat_template:
+        tokenizer.chat_template = _load_tokenizer(settings).chat_template
+    return Chat(tokenizer, thinking=thinking)
+
+
+def _names_code(adapter: Path) -> bool:
+    config = adapter / "tokenizer_config.json"
+    return config.is_file() and b'"auto_map"' in config.read_bytes()
+
+
+def _load_tokenizer(settings: ModelSettings) -> Any:
+    # Where mistral-common is installed, transformers would pick its tokenizer, which has no template.
+    return from_pretrained(AutoTokenizer, settings, mistral_format=False)
+
+
+def model_class(settings: ModelSettings) -> Any:
+    """Return the auto class that loads a model. Some text models come only inside a multimodal wrapper."""
+    config = from_pretrained(AutoConfig, settings)
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return AutoModelForCausalLM
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not getattr(config, "is_encoder_decoder", False):
+        return AutoModelForImageTextToText
+    raise UserError(f"{settings.model} is a {config.model_type} model, not a causal language model; name a chat model.")
+
+
+def load_weights(settings: ModelSettings, **options: Any) -> Any:
+    """Load a causal language model, or the multimodal wrapper that holds it, with these `from_pretrained` options."""
+    return from_pretrained(model_class(settings), settings, **options)
 
 
 def weight_options(settings: ModelSettings) -> dict[str, Any]:
@@ -82,14 +128,17 @@ def weight_options(settings: ModelSettings) -> dict[str, Any]:
     return {"dtype": dtype, "quantization_config": quantization}
 
 
-def load_model(settings: ModelSettings, *, thinking: bool = False) -> LanguageModel:
-    """Load a model in evaluation mode. Without a `device_map` it goes whole onto this process's device."""
-    chat = load_chat(settings, thinking=thinking)
+def load_model(settings: ModelSettings, *, thinking: bool = False, adapter: Path | None = None) -> LanguageModel:
+    """Load a model in evaluation mode. Without a `device_map` it goes whole onto this process's device.
+
+    Of `adapter`, only the tokenizer and template are taken.
+    """
+    chat = load_chat(settings, thinking=thinking, adapter=adapter)
     options = weight_options(settings)
     placed_while_loading = settings.device_map is not None or settings.load_in_4bit
     if placed_while_loading:
         options["device_map"] = settings.device_map or {"": local_device()}
-    model = from_pretrained(AutoModelForCausalLM, settings, **options)
+    model = load_weights(settings, **options)
     if not placed_while_loading:
         model.to(local_device())
     return LanguageModel(model.eval().requires_grad_(False), chat)

@@ -1,12 +1,14 @@
-"""The probability that a model gives to each token of a given answer."""
+"""The probability that a model gives to the tokens of a given answer, to given options, and to what may come next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from reflectune.inference.forcing import ForcedReplies, fitting_chunks
 from reflectune.inference.generation import Message
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from reflectune.inference.loading import LanguageModel
 
 _CHUNK = 64  # answers whose states are held at once
@@ -42,3 +44,36 @@ def answer_logprobs(
         for row, values in zip(spoken, torch.cat(parts).split([len(read) for read in positions]), strict=True):
             found[row] = values.tolist()
     return found
+
+
+def option_logprobs(
+    lm: "LanguageModel", prompts: Sequence[Sequence[Message]], options: Sequence[str]
+) -> list[list[float] | None]:
+    """Return for each prompt the log-probability of the token that tells each option apart. None: too long."""
+    replies = ForcedReplies(lm.chat)
+    tokens = replies.options(options)
+    found: list[list[float] | None] = [None] * len(prompts)
+    for row, logprobs in _following(lm, [replies.before_options(prompt, options) for prompt in prompts]):
+        found[row] = logprobs[tokens].tolist()
+    return found
+
+
+def next_tokens(lm: "LanguageModel", prefixes: Sequence[Sequence[int]], min_prob: float) -> list[dict[int, float]]:
+    """Return the tokens that follow each prefix with at least `min_prob`. A prefix that is too long has none."""
+    found: list[dict[int, float]] = [{} for _ in prefixes]
+    for row, logprobs in _following(lm, prefixes):
+        probabilities = logprobs.exp()
+        likely = (probabilities >= min_prob).nonzero()[:, 0]
+        found[row] = dict(zip(likely.tolist(), probabilities[likely].tolist(), strict=True))
+    return found
+
+
+def _following(lm: "LanguageModel", prefixes: Sequence[Sequence[int]]) -> Iterator[tuple[int, "Tensor"]]:
+    """Yield the index of each prefix that fits, and the next token's log-probabilities: [vocabulary]."""
+    import torch
+
+    from reflectune.inference.tree import head_logits, read_rows
+
+    for rows in fitting_chunks(lm.window, prefixes, _HEAD_ROWS):
+        states = torch.cat(read_rows(lm, [prefixes[row] for row in rows], [[-1]] * len(rows)))[:, 0]
+        yield from zip(rows, head_logits(lm, states).log_softmax(-1), strict=True)

@@ -1,13 +1,18 @@
 """Keep one language model in memory at a time, load it only when there is work, and swap adapters on it."""
 
 import gc
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from reflectune.inference.generation import Generator, Thinking
+from reflectune.inference.backend import Backend
+from reflectune.inference.generation import Generator
+from reflectune.inference.hub import has_tokenizer
+from reflectune.inference.local import LocalBackend
 from reflectune.settings.models import GeneratorSettings, ModelSettings, NliSettings
 
 if TYPE_CHECKING:
+    from reflectune.inference.chat import Chat
     from reflectune.inference.loading import LanguageModel
 
 
@@ -28,52 +33,76 @@ class ModelManager:
         self._nli_settings = nli
         self._nli: Any = None
         self._weights: dict[str, Any] | None = None
-        self._model: LanguageModel | None = None
+        self._model: Any = None
         self._adapter: Path | None = None
         self._wrapper: Any = None
-        self._servers: dict[ModelSettings, Generator] = {}
+        self._chats: dict[tuple[Path | None, bool], Chat] = {}  # by adapter, and by whether it thinks
+        self._servers: dict[ModelSettings, Any] = {}
 
     def model(self, settings: ModelSettings, adapter: Path | None = None, *, thinking: bool = False) -> "LanguageModel":
-        """Return the model with exactly this adapter on it, or with none. It is valid until the next call."""
-        from reflectune.inference.chat import Chat
+        """Return the model with exactly this adapter at work, or with none. It is valid until the next call.
+
+        Going between one adapter and none is cheap: the adapter stays in place, and is only switched off and on.
+        """
         from reflectune.inference.loading import LanguageModel, load_model
 
         weights = settings.model_dump(include=set(ModelSettings.model_fields))
-        if self._wrapper is not None and (adapter != self._adapter or weights != self._weights):
-            from reflectune.inference.adapters import detach
-
-            if not detach(self._wrapper):
-                self.release()
-            self._wrapper = None
-        if self._model is None or weights != self._weights:
+        if weights != self._weights:
             self.release()
-            self._model, self._weights = load_model(settings, thinking=thinking), weights
-        if self._model.chat.thinking != thinking:
-            self._model = LanguageModel(self._model.model, Chat(self._model.chat.tokenizer, thinking=thinking))
-        if adapter is not None and self._wrapper is None:
-            from reflectune.inference.adapters import attach
+        if self._wrapper is not None and adapter != self._adapter:
+            self._set_aside(for_good=adapter is not None)
+        if self._model is None:
+            loaded = load_model(settings, thinking=thinking, adapter=adapter)
+            self._model, self._weights, self._chats = loaded.model, weights, {}
+            self._chats[adapter if has_tokenizer(adapter) else None, thinking] = loaded.chat
+        if adapter is not None:
+            from reflectune.inference.adapters import attach, switch
 
-            self._weights = None  # a failed attempt may leave layers behind, so the model counts only after it
-            self._wrapper, self._adapter, self._weights = attach(self._model.model, adapter), adapter, weights
-        return self._model
+            if self._wrapper is None:
+                self._weights = None  # a failed attempt may leave layers behind, so the model counts only after it
+                self._wrapper, self._adapter, self._weights = attach(self._model, adapter), adapter, weights
+            switch(self._wrapper, on=True)
+        return LanguageModel(self._model, self._chat(settings, adapter, thinking))
+
+    def _set_aside(self, *, for_good: bool) -> None:
+        """Make the model its base again. Where the adapter has rewritten base weights, that takes a new load."""
+        from reflectune.inference.adapters import detach, switch
+
+        if not self._wrapper.leaves_base_intact:
+            self.release()
+        elif for_good:
+            detach(self._wrapper)
+            self._wrapper = None
+            self._chats = {key: chat for key, chat in self._chats.items() if key[0] is None}
+        else:
+            switch(self._wrapper, on=False)
+
+    def _chat(self, settings: ModelSettings, adapter: Path | None, thinking: bool) -> "Chat":
+        from reflectune.inference.loading import load_chat
+
+        key = (adapter if has_tokenizer(adapter) else None, thinking)
+        if key not in self._chats:
+            self._chats[key] = load_chat(settings, thinking=thinking, adapter=adapter)
+        return self._chats[key]
+
+    def backend(self, checkpoint: ModelSource, needs: Collection[str] = ()) -> Backend:
+        """Return a checkpoint's server if that supports all `needs`, or else its weights, which load on first use."""
+        settings, adapter = checkpoint.model, checkpoint.adapter
+        if settings.server is not None:
+            if settings not in self._servers:
+                from reflectune.inference.loading import load_chat
+                from reflectune.inference.server import Server
+
+                self._servers[settings] = Server(settings, load_chat(settings, thinking=settings.thinking))
+            server: Backend = self._servers[settings]
+            if server.supports >= set(needs):
+                return server
+        room = settings.thinking_tokens if settings.thinking else 0
+        return LocalBackend(lambda thinking: self.model(settings, adapter, thinking=thinking), room)
 
     def writer(self, checkpoint: ModelSource) -> Generator:
         """Return what generates a checkpoint's text: its server, or the sampler on local weights."""
-        generator = self._generator(checkpoint)
-        return Thinking(generator, checkpoint.model.thinking_tokens) if checkpoint.model.thinking else generator
-
-    def _generator(self, checkpoint: ModelSource) -> Generator:
-        settings = checkpoint.model
-        if settings.server is None:
-            from reflectune.inference.sampler import Sampler
-
-            return Sampler(self.model(settings, checkpoint.adapter, thinking=settings.thinking))
-        if settings not in self._servers:
-            from reflectune.inference.loading import load_chat
-            from reflectune.inference.server import Server
-
-            self._servers[settings] = Server(settings, load_chat(settings, thinking=settings.thinking))
-        return self._servers[settings]
+        return self.backend(checkpoint)
 
     def entailment(self, pairs: list[tuple[str, str]]) -> list[float]:
         """Return the probability that each premise entails its hypothesis."""

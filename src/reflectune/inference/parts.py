@@ -1,5 +1,6 @@
 """The parts of a transformers causal LM that are used on their own: its blocks, its final norm and its head."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -28,6 +29,15 @@ def final_norm_of(model: Any) -> nn.Module:
         if isinstance(norm := getattr(model.get_decoder(), name, None), nn.Module):
             return norm
     raise UserError(f"Cannot find the final norm of {type(model).__name__}; read its last layer alone.")
+
+
+def non_text_modules(model: Any) -> str | None:
+    """Return a pattern for all modules but the text model's and its head, or None where a model holds nothing else."""
+    if model.config.get_text_config() is model.config:
+        return None
+    kept = (model.get_decoder(), model.get_output_embeddings())
+    names = [re.escape(name) for name, module in model.named_modules() if any(module is one for one in kept)]
+    return rf"(?!({'|'.join(names)})(\.|$)).*"
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -77,10 +77,13 @@ def _window_of(settings: GeneratorSettings) -> int | None:
 class Server:
     """A `Generator` behind HTTP. Its first use checks that the server obeys the temperature."""
 
+    supports: frozenset[str] = frozenset()
+
     def __init__(self, settings: GeneratorSettings, chat: Chat) -> None:
         if settings.server is None:
             raise UserError(f"{settings.model} has no server; set server.url.")
         self._server, self._chat = settings.server, chat
+        self._room = settings.thinking_tokens if settings.thinking else 0
         self._model = self._server.model or settings.model
         self._key = os.environ.get(self._server.api_key_env, "").strip()
         self._where = "The server at " + re.sub(r"(?<=//)[^/]*@|\?.*", "", self._server.url)
@@ -101,6 +104,7 @@ class Server:
         """Return, for each request, one completion for each of its seeds."""
         if not requests:
             return []
+        requests = [replace(one, max_new_tokens=one.max_new_tokens + self._room) for one in requests]
         together = self._samples_together
         wanted = [(row, slot) for row, request in enumerate(requests) for slot in range(len(request.seeds))]
         replies: dict[tuple[int, int], _Reply] = {}
