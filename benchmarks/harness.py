@@ -27,6 +27,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Random weights in these shapes need no download. The tiny one only shows that a script runs.
 SHAPES = {
     "random-7b": (152064, 3584, 18944, 28, 28, 4),  # Qwen2.5-7B
+    "random-small": (4096, 1024, 2816, 4, 8, 2),  # heads of the same size, so the same attention kernels
     "random-tiny": (2048, 32, 64, 2, 4, 2),
 }
 # A baseline takes whichever is faster. In bfloat16 on a CPU that is often the plain one.
@@ -71,11 +72,25 @@ def load(options: argparse.Namespace, texts: Iterable[str]) -> LanguageModel:
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=words[0], pad_token=words[0], chat_template=_CHATML
     )
+    spread = max(0.02, sizes["hidden_size"] ** -0.5)  # so that the context matters in a narrow model too
     torch.manual_seed(0)
     with torch.device(options.device):
-        config = transformers.Qwen2Config(**sizes, eos_token_id=0, pad_token_id=0)
+        config = transformers.Qwen2Config(**sizes, eos_token_id=0, pad_token_id=0, initializer_range=spread)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     return LanguageModel(model.eval().requires_grad_(False), Chat(tokenizer))
+
+
+@contextmanager
+def short_answers(lm: LanguageModel) -> Iterator[None]:
+    """Make a random model favour a few words and stop after about three, so that its answers repeat."""
+    head = lm.model.get_output_embeddings()
+    bias = -2.5 * torch.arange(head.out_features, device=head.weight.device).sub(2).clamp(min=1).log()
+    bias[0], bias[1:3] = -0.5, -100  # the end of a turn; the other control tokens
+    head.bias = torch.nn.Parameter(bias.to(head.weight), requires_grad=False)
+    try:
+        yield
+    finally:
+        head.bias = None
 
 
 def judge_settings(max_clozes: int | None = None) -> Any:
@@ -140,12 +155,12 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def report(options: argparse.Namespace, results: dict[str, Any]) -> None:
-    """Print the results with what they were measured on."""
+def setting(options: argparse.Namespace) -> dict[str, Any]:
+    """Return what results were measured on."""
     processor = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    results = results | {
+    return {
         "model": model_name(options),
         "dtype": str(resolve_dtype(options.dtype)).removeprefix("torch."),
         "threads": torch.get_num_threads(),
@@ -161,7 +176,11 @@ def report(options: argparse.Namespace, results: dict[str, Any]) -> None:
             "transformers": transformers.__version__,
         },
     }
-    text = json.dumps(results, default=asdict)
+
+
+def report(options: argparse.Namespace, results: dict[str, Any]) -> None:
+    """Print the results with what they were measured on."""
+    text = json.dumps(results | setting(options), default=asdict)
     print(text if options.json else "\n".join(_outline(json.loads(text))))
 
 
