@@ -133,7 +133,7 @@ def test_an_adapter_folder_holds_the_adapter_its_usage_and_its_questions(finishe
         for folder, step in ((training.snapshot(1), 1), (training.final, 2)):
             names = ["adapter_config.json", "adapter_model.safetensors", "reflectune.json", "trained_on.json"]
             assert sorted(path.name for path in folder.iterdir()) == names
-            assert finished.adapter(str(folder)).usage == finished.usage(step)
+            assert finished.adapters.named(str(folder)).usage == finished.adapters.metadata(step)
             assert json.loads((folder / "trained_on.json").read_text()) == keys
             assert all("lora_" in name and tensor.dtype == torch.float32 for name, tensor in weights(folder).items())
 
@@ -184,7 +184,7 @@ def test_an_adapter_inherits_the_unknown_past_of_its_start(finished, again):
     (run.adapters.training("sft").final / "trained_on.json").unlink()
     dpo(run)
     assert run.adapters.named("main/dpo").has_unknown_past
-    assert not finished.adapter("main/dpo").has_unknown_past
+    assert not finished.adapters.named("main/dpo").has_unknown_past
 
 
 def test_an_option_set_to_null_is_another_setting(again):
@@ -211,7 +211,7 @@ def test_another_beta_is_refused_in_place_and_trains_as_a_variant(finished, agai
     run = again(dpo__beta=0.5, variant="strong")
     assert dpo(run)["adapter"] == "adapters/strong/dpo/final"
     assert run.dpo_data().folder.name == finished.dpo_data().folder.name
-    digests = [one.adapter(name).adapter_digest for one, name in ((finished, "main/dpo"), (run, "main/dpo"))]
+    digests = [one.adapters.named(name).adapter_digest for one, name in ((finished, "main/dpo"), (run, "main/dpo"))]
     assert digests[0] == digests[1] != run.adapters.named("strong/dpo").adapter_digest
 
 

@@ -19,7 +19,7 @@ def test_the_names_read_from_source_are_those_of_trls_config(name):
 
     fields = {field.name for field in dataclasses.fields(getattr(trl, f"{name.upper()}Config"))}
     assert set(trl_options(name)) == fields
-    assert set(type(section(name)).model_fields) - fields <= {"start", "length_cost"}
+    assert set(type(section(name)).model_fields) - fields <= {"start", "length_cost", "loss", "seeds"}
 
 
 @pytest.mark.parametrize(

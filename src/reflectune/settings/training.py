@@ -7,8 +7,16 @@ from typing import Any, ClassVar, Self
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from reflectune.errors import UserError
+from reflectune.registry import Registry
 from reflectune.settings.base import Settings
 from reflectune.settings.trl_options import trl_options
+
+DEFAULT_LOSS = "cross_entropy"
+LOSSES = Registry(
+    "SFT loss",
+    "(batch: LossInputs) -> Tensor",
+    cross_entropy="reflectune.train.losses:cross_entropy",
+)
 
 # Options that the recipe or the launcher sets elsewhere, as patterns, each with what to do instead.
 _OWNED = {
@@ -17,7 +25,6 @@ _OWNED = {
     "use_cpu": "the device is found by itself, and CUDA_VISIBLE_DEVICES= hides the GPUs",
     "(bf|fp)16.*": "set policy.dtype",
     "model_init_kwargs|trust_remote_code": "set the model's options under policy",
-    "seed": "set seed at the recipe's top level",
     "report_to": "set report_to at the recipe's top level",
     "push_to_hub|hub_.*": "upload with `reflectune publish`",
     "(do_|per_device_)?eval.*|do_.*|load_best_model_at_end|metric_for_best_model|greater_is_better": (
@@ -49,6 +56,11 @@ class LoraSettings(Settings):
     lora_alpha: int = Field(32, ge=1)
     lora_dropout: float = Field(0, ge=0, lt=1)
     target_modules: str | tuple[str, ...] = "all-linear"
+    layers: float = Field(1, gt=0, le=1)  # the upper fraction of the blocks that is adapted
+
+    def result_options(self) -> dict[str, Any]:
+        """The options that determine the adapter."""
+        return self.model_dump(mode="json", exclude={"layers"} if self.layers == 1 else None)
 
 
 class TrainerSettings(Settings):
@@ -57,6 +69,7 @@ class TrainerSettings(Settings):
     model_config = ConfigDict(extra="allow")
     section: ClassVar[str]
 
+    seed: int | None = Field(None, ge=0, lt=2**32)  # of the new weights and the rows' order; None: the recipe's
     learning_rate: float = Field(2e-5, gt=0)
     num_train_epochs: float = Field(1, gt=0)
     per_device_train_batch_size: int = Field(8, ge=1)
@@ -68,7 +81,8 @@ class TrainerSettings(Settings):
 
     def result_options(self) -> dict[str, Any]:
         """The options that determine the adapter, without those that only say how to log or save."""
-        return {key: value for key, value in self.model_dump(mode="json").items() if not _INCIDENTAL.fullmatch(key)}
+        options = self.model_dump(mode="json", exclude={"seed", "loss"})  # the store names these in its own way
+        return {key: value for key, value in options.items() if not _INCIDENTAL.fullmatch(key)}
 
     @model_validator(mode="after")
     def _check_trl_options(self) -> Self:
@@ -96,6 +110,15 @@ class SftSettings(TrainerSettings):
     learning_rate: float = Field(2e-4, gt=0)
     num_train_epochs: float = Field(2, gt=0)
     max_length: int | None = Field(None, ge=2)  # None: the model's window
+    loss: str = DEFAULT_LOSS
+
+    @model_validator(mode="after")
+    def _check_loss(self) -> Self:
+        extra = self.model_extra or {}
+        trl_loss = extra.get("loss_type", "nll") != "nll" or extra.get("label_smoothing_factor")
+        if LOSSES.check(self.loss) != DEFAULT_LOSS and trl_loss:
+            raise UserError("sft.loss replaces TRL's loss; unset sft.loss_type and sft.label_smoothing_factor.")
+        return self
 
 
 class DpoSettings(TrainerSettings):

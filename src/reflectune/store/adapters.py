@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from reflectune.errors import UserError
+from reflectune.settings.training import DEFAULT_LOSS, LOSSES
 from reflectune.store.checkpoints import AdapterMetadata, Checkpoint, TrainerFolder
 from reflectune.store.table import differences
 
@@ -86,9 +87,16 @@ class Adapters:
         )
 
     def _training_settings(self, stage: Trainer) -> dict[str, Any]:
-        settings = {stage: getattr(self._run.recipe, stage).result_options(), "seed": self._run.recipe.seed}
+        recipe = self._run.recipe
+        section = getattr(recipe, stage)
+        settings = {stage: section.result_options(), "seed": recipe.seed if section.seed is None else section.seed}
+        if stage == "sft" and (loss := recipe.sft.loss) != DEFAULT_LOSS:
+            settings["sft"] |= {
+                "loss": LOSSES.identity(loss),
+                "loss_options": recipe.plugins.get(loss.rpartition(":")[2], {}),
+            }
         start = None if stage == "sft" else self.start_of(stage).adapter_digest
-        settings |= {"start": start} if start else {"lora": self._run.recipe.lora.model_dump(mode="json")}
+        settings |= {"start": start} if start else {"lora": recipe.lora.result_options()}
         if stage == "grpo":
             data = {"prompts": self._run.sft_data().settings, "scores": self._run.scores().settings}
             return {

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from transformers.utils import logging as transformers_logging
 from reflectune.errors import UserError
 from reflectune.inference.adapters import read_weights
 from reflectune.inference.loading import from_pretrained, local_device, resolve_dtype, weight_options
+from reflectune.inference.parts import blocks_of
 from reflectune.settings.training import TrainerSettings
 from reflectune.store.checkpoints import Checkpoint, TrainerFolder
 from reflectune.store.processes import world_size
@@ -54,7 +56,7 @@ class TrainJob:
         dtype = resolve_dtype(recipe.policy.dtype)
         if dtype == torch.float16 and not on_gpu:
             raise UserError("Training in float16 needs a GPU; set policy.dtype to auto.")
-        given = self.settings.model_dump(exclude={"start", "length_cost"})
+        given = self.settings.model_dump(exclude={"start", "length_cost", "loss", "seed"})
         checkpointing = given.pop("gradient_checkpointing")
         defaults = {
             "activation_checkpointing": on_gpu if checkpointing is None else checkpointing,
@@ -66,7 +68,7 @@ class TrainJob:
             defaults["pad_to_multiple_of"] = None  # TRL pads to 128 for cuDNN's sake, which can double a CPU's work
         ours = {
             "output_dir": str(self.resume_folder),
-            "seed": recipe.seed,
+            "seed": self.training.settings["seed"],
             "report_to": recipe.report_to if isinstance(recipe.report_to, str) else list(recipe.report_to),
             "use_cpu": not on_gpu,
             "bf16": dtype == torch.bfloat16,
@@ -91,7 +93,10 @@ class TrainJob:
             options["attn_implementation"] = "eager"
         model = from_pretrained(AutoModelForCausalLM, policy, **options)
         if self.start.adapter is None:
-            shape = self.run.recipe.lora.model_dump(mode="json")
+            lora = self.run.recipe.lora
+            shape = lora.model_dump(mode="json", exclude={"layers"}) | {
+                "exclude_modules": _lower_blocks(model, lora.layers)
+            }
             return model, LoraConfig(**shape, task_type="CAUSAL_LM", revision=policy.revision)
         read_weights(self.start.adapter)
         # ZeRO-3 gathers parameters of one dtype only, and keeps float32 copies of the trained ones itself.
@@ -100,6 +105,16 @@ class TrainJob:
         )
         check_fit(self.start.adapter, model)
         return model, None
+
+
+def _lower_blocks(model: Any, adapted: float) -> str | None:
+    """Return a pattern for the modules below the upper fraction `adapted` of the blocks."""
+    if adapted == 1:
+        return None
+    blocks = blocks_of(model)
+    name = next(name for name, module in model.named_modules() if module is blocks)
+    lower = range(len(blocks) - max(1, round(adapted * len(blocks))))
+    return rf"{re.escape(name)}\.({'|'.join(map(str, lower))})\..*" if lower else None
 
 
 def zero_stage(config: Any) -> int:

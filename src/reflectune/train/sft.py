@@ -14,7 +14,7 @@ def sft(run: Run) -> dict[str, Any]:
     def train(training: TrainerFolder) -> None:
         from reflectune.train.fit import fit
         from reflectune.train.job import TrainJob
-        from reflectune.train.trainers import SftTrainer
+        from reflectune.train.sft_trainer import SftTrainer
 
         fit(TrainJob(run, training, run.recipe.sft, run.base), SftTrainer, data)
 

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
+from peft import PeftModel
 from transformers import PrinterCallback, TrainerCallback
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer
 
 from reflectune.errors import UserError
 from reflectune.store.processes import main_first
 from reflectune.train.job import TrainJob
 from reflectune.train.resume import mark_whole, writing
+from reflectune.train.shared_prefix import obstacle, share_prefixes
 from reflectune.train.snapshots import keep_snapshot, save_adapter
 from reflectune.train.tokens import Encoded, Encoder
 
@@ -26,16 +28,20 @@ class TrainerMixin:
 
     config_class: ClassVar[Any]
     encode: ClassVar[Callable[[Encoder, Any], Encoded]]
+    shares_prefixes: ClassVar[bool] = False  # whether its model sees only batches that are padded on the right
     args: Any
     model: Any
     state: Any
 
     def __init__(self, job: TrainJob, trained_on: set[str], **options: Any) -> None:
+        if self.shares_prefixes:
+            _share_prefixes(**options)
         super().__init__(**options)
         self.job = job
         self.trained_on = trained_on
         self.remove_callback(PrinterCallback)  # type: ignore[attr-defined]
         self.add_callback(_Progress(job.settings.section))  # type: ignore[attr-defined]
+        self.add_callback(_ShortBackward())  # type: ignore[attr-defined]
 
     @classmethod
     def configure(cls, job: TrainJob) -> Any:
@@ -73,24 +79,36 @@ class TrainerMixin:
                 mark_whole(checkpoint, self.args)
 
 
-class SftTrainer(TrainerMixin, SFTTrainer):
-    """Supervised training on rows that carry their labels."""
-
-    config_class = SFTConfig
-    encode = Encoder.sft
-
-    def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
-        return super()._prepare_dataset(dataset, *args, **options) if args[1].packing else dataset
-
-
 class DpoTrainer(TrainerMixin, DPOTrainer):
     """DPO on pairs that are tokenized already."""
 
     config_class = DPOConfig
     encode = Encoder.dpo
+    shares_prefixes = True
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
         return dataset
+
+
+def _share_prefixes(model: Any, args: Any, train_dataset: Any, peft_config: Any, **_: Any) -> None:
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    dropout = peft_config.lora_dropout if peft_config else 0
+    if cause := obstacle(base, args, dropout, max(train_dataset.unique("length"))):
+        log.info("Each row is encoded on its own, which is slower: a shared opening is not exact with %s.", cause)
+    else:
+        share_prefixes(base)
+
+
+class _ShortBackward(TrainerCallback):
+    """Ends the backward pass at the lowest adapted block.
+
+    Activation checkpointing asks for the embeddings' gradient, which only its reentrant form needs.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **others: Any) -> None:
+        options = args.activation_checkpointing_kwargs or {}
+        if args.activation_checkpointing and not options.get("use_reentrant", bool(options)):
+            model.disable_input_require_grads()
 
 
 class _Progress(TrainerCallback):
