@@ -17,6 +17,7 @@ from plain_scoring import Tuning, plain_scores
 from workloads import QUESTIONS, SHORT, request
 
 from reflectune.inference.attention import last_tokens
+from reflectune.inference.enumeration import enumerate_answers
 from reflectune.inference.generation import Request
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.plain import sample_plainly
@@ -82,8 +83,6 @@ def answer_logprob(lm: LanguageModel, asked: Request, text: str) -> float:
 
 def enumeration(lm: LanguageModel, requests: list[Request]) -> tuple[Values, Values]:
     """The probabilities of the likely answers."""
-    from reflectune.inference.enumeration import enumerate_answers
-
     with short_answers(lm):
         found = enumerate_answers(lm, [replace(one, seeds=[None]) for one in requests], 0.01)
         fast = {(row, one.text): np.log(one.probability) for row, own in enumerate(found) for one in own.answers}

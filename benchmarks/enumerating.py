@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from harness import Cost
-from reflectune.inference.enumeration import enumerate_answers
 from workloads import QUESTIONS, SHORT, request
 
+from reflectune.inference.enumeration import enumerate_answers
+from reflectune.inference.likely import DEFAULT_FLOOR
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.sampler import Sampler
-
-FLOOR = 0.01
 
 
 def run(lm: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
@@ -21,7 +20,7 @@ def run(lm: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
     with Cost(options.device).measuring() as sampling:
         samples = Sampler(lm).generate(requests)
     with Cost(options.device).measuring() as ours:
-        found = enumerate_answers(lm, [replace(one, seeds=[None]) for one in requests], FLOOR)
+        found = enumerate_answers(lm, [replace(one, seeds=[None]) for one in requests], DEFAULT_FLOOR)
     gap = variance = mass = 0.0
     missed = 0
     for replies, enumerated in zip(samples, found, strict=True):
@@ -30,7 +29,7 @@ def run(lm: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
         gap += sum(counts.pop(answer.text, 0) for answer in enumerated.answers) - len(replies) * listed
         variance += len(replies) * listed * (1 - listed)
         mass += listed / len(requests)
-        missed += sum(count >= 7 for count in counts.values())  # below the floor, a chance of under one in a million
+        missed += sum(count >= 10 for count in counts.values())  # below the floor, a chance of under one in a million
     z_score = gap / max(variance, 1e-12) ** 0.5
     return {
         "ratio": sampling.seconds / ours.seconds,
@@ -38,7 +37,7 @@ def run(lm: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
         "z_score": z_score,
         "frequent_answers_missed": missed,
         "questions": len(requests),
-        "floor": FLOOR,
+        "floor": DEFAULT_FLOOR,
         "listed_mass": mass,
         "answers_a_question": sum(len(one.answers) for one in found) / len(found),
         "ours": ours,

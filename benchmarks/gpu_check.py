@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import agreement
+import enumerating
 import sampling
 import scoring
 import torch
@@ -100,8 +101,6 @@ class Parts:
         return sampling.run(self.large, self._with(questions=16 if self.on_gpu else 1), self.style)
 
     def enumeration(self) -> Result:
-        import enumerating
-
         with short_answers(self.large):
             return enumerating.run(self.large, self._with(questions=16 if self.on_gpu else 2))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from reflectune.inference import trie
 from reflectune.inference.generation import Request, chat_messages
 from reflectune.inference.sampler import Sampler
 from tests.tiny import tiny_model
@@ -50,3 +51,35 @@ def test_the_sampling_check_catches_a_narrowed_distribution(monkeypatch):
     same, narrowed = (sampling.generate(lm, requests, 200, top_k) for top_k in (0, 3))
     assert abs(sampling.z_scores(lm, requests, ours, same)["surprisal"]) < 4
     assert sampling.z_scores(lm, requests, ours, narrowed)["surprisal"] > 4
+
+
+@pytest.fixture
+def gpu_check(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    import gpu_check
+
+    return gpu_check
+
+
+@pytest.mark.slow
+def test_the_gpu_check_passes_on_a_cpu(gpu_check, tmp_path, capsys):
+    gpu_check.main(["--device", "cpu", "--output", str(tmp_path / "found.json")])
+    found = json.loads(capsys.readouterr().out)
+    assert found == json.loads((tmp_path / "found.json").read_text())
+    assert {name.split("/")[0] for name in found["parts"]} == set(gpu_check.PARTS)
+    assert all(part["agrees"] for name, part in found["parts"].items() if name != "cudnn")
+
+
+@pytest.mark.slow
+def test_the_gpu_check_records_wrong_attention_and_a_crash_and_goes_on(gpu_check, monkeypatch, capsys):
+    attend = trie._attend
+    monkeypatch.setattr(trie, "_attend", lambda q, k, v, bias, rule: attend(q * 0.8, k, v, bias, rule))
+    monkeypatch.setattr(gpu_check.Parts, "steps", lambda _: 1 / 0)
+    with pytest.raises(SystemExit, match="Failed"):
+        gpu_check.main(["--device", "cpu", "--parts", "steps", "agreement"])
+    found = json.loads(capsys.readouterr().out)
+    assert found["failed"] == [
+        "steps",
+        *(f"agreement/{name}" for name in ("logits", "scores", "samples", "enumeration")),
+    ]
+    assert "ZeroDivisionError" in found["parts"]["steps"]["error"]
