@@ -1,0 +1,86 @@
+"""A run folder and an export made by the first release's code are reported on, asked and resumed by today's."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import reflectune
+from reflectune.store.results import last_sweep, read_results
+from tests.runs import cli
+
+pytestmark = pytest.mark.slow
+RELEASE = "781b985"
+COSTLY = ("samples/*/records.jsonl", "adapters/main/*/*/adapter_model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The folder that holds `swept/run`, `swept/recipe.yaml`, `export` and `replies.json`, and a copy of the run."""
+    tree, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("released")
+    archive = ["git", "archive", "--output", tree / "code.tar", RELEASE, "src", "tests"]
+    if (
+        not shutil.which("git")
+        or subprocess.run(archive, cwd=Path(__file__).parents[2], capture_output=True).returncode
+    ):
+        pytest.skip(f"this checkout lacks commit {RELEASE}")
+    shutil.unpack_archive(tree / "code.tar", tree, filter="data")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tree / "src"), str(tree)])}
+    command = [sys.executable, Path(__file__).with_name("released_run.py"), folder]
+    done = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    shutil.copytree(folder / "swept/run", folder / "untouched")
+    return folder
+
+
+@pytest.fixture
+def run(released):
+    shutil.rmtree(released / "swept/run")
+    return shutil.copytree(released / "untouched", released / "swept/run")
+
+
+def costly_files(run):
+    return {path: (path.stat().st_ino, path.read_bytes()) for pattern in COSTLY for path in run.glob(pattern)}
+
+
+def test_its_sweep_is_reported_and_its_adapter_published(run, tmp_path):
+    assert cli("report", run) is None
+    assert "main/dpo" in (run / "report/index.html").read_text()
+    assert cli("publish", run, "--output", tmp_path / "export") is None
+    assert (tmp_path / "export/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("adapter", ["export", "untouched/adapters/main/dpo"])
+def test_its_adapters_reply_as_they_did(released, adapter):
+    reflector = reflectune.load(released / adapter, base=released / "swept/policy")
+    for then in json.loads((released / "replies.json").read_text()):
+        now = reflector.ask(then["question"])
+        assert (now.summary, now.answer, now.calibrated) == (then["summary"], then["answer"], True)
+        for name in ("confidence", "eagle", "combined"):
+            assert getattr(now, name) == pytest.approx(then[name], abs=1e-4)
+
+
+@pytest.mark.parametrize("config", ["recipe.yaml", "run"])
+def test_its_run_resumes_without_redoing_a_sample_or_an_adapter(run, config):
+    before, then = costly_files(run), read_results(last_sweep(run))
+    assert len(before) > 6
+    assert cli("run", "--config", run.parent / config) is None
+    assert costly_files(run) == before
+    now = read_results(last_sweep(run))
+    for system in ("main/sft", "main/dpo"):
+        for figure in (("accuracy",), ("as_written_gain",), ("auroc", "eagle")):
+            assert now.figure(system, *figure).value == pytest.approx(then.figure(system, *figure).value, abs=1e-5)
+
+
+def test_its_unfinished_run_goes_on_from_its_samples_and_its_sft_adapter(run):
+    for folder in (run / "adapters/main/dpo", run / "sweeps", *run.glob("data/dpo-*")):
+        shutil.rmtree(folder)
+    before = costly_files(run)
+    for stage in ("pairs", "dpo"):
+        assert cli(stage, run) is None
+    assert before.items() <= costly_files(run).items()
+    assert (run / "adapters/main/dpo/final/adapter_model.safetensors").is_file()
