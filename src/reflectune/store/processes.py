@@ -69,6 +69,18 @@ def from_main(names: list[str]) -> list[str]:
     return shared
 
 
+def from_all(value: T) -> list[T]:
+    """Return every process's JSON value, in the order of their ranks, on every process."""
+    if world_size() == 1:
+        return [value]
+    key = _next_key()
+    _store().set(f"{key}/{rank()}", json.dumps(value))
+    barrier()
+    values = [json.loads(_store().get(f"{key}/{other}")) for other in range(world_size())]
+    barrier()
+    return values
+
+
 def run_sharded(
     label: str,
     tables: Sequence[Table[Any]],
