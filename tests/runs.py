@@ -49,6 +49,7 @@ def tiny_recipe(folder, count=24, template="chatml", **sections):
             "batch_size": 4,
         },
         "summarize": {
+            "teacher": "tally",
             "instruction": "Sum up.",
             "max_answers": 2,
             "max_new_tokens": 12,
@@ -84,6 +85,12 @@ def brief_recipe(folder, count=32, **sections):
     recipe = tiny_recipe(folder, count, **sections)
     save_model(brief_model(), folder / "policy")
     return recipe
+
+
+def exact_recipe(folder, count=32, **sections):
+    """The brief recipe with the defaults of a new run: the exact teacher, under the answering prompt."""
+    summarize = {"teacher": "auto", "instruction": None} | sections.pop("summarize", {})
+    return brief_recipe(folder, count, summarize=summarize, **sections)
 
 
 def cli(*words):

@@ -11,14 +11,31 @@ from reflectune.errors import UserError
 if TYPE_CHECKING:
     from reflectune.api import calibration, eagle_confidence, run, score_summaries
     from reflectune.serving.asking import load
+    from reflectune.serving.likely import likely_answers
+    from reflectune.summaries.shares import read_shares
     from reflectune.train.reward import selfreflect_reward
 
-__all__ = ["UserError", "calibration", "eagle_confidence", "load", "run", "score_summaries", "selfreflect_reward"]
+__all__ = [
+    "UserError",
+    "calibration",
+    "eagle_confidence",
+    "likely_answers",
+    "load",
+    "read_shares",
+    "run",
+    "score_summaries",
+    "selfreflect_reward",
+]
+_MODULES = {
+    "likely_answers": "serving.likely",
+    "load": "serving.asking",
+    "read_shares": "summaries.shares",
+    "selfreflect_reward": "train.reward",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import a function when it is first used, so that importing the package costs nothing."""
     if name not in __all__:
         raise AttributeError(f"module 'reflectune' has no attribute {name!r}")
-    module = {"load": "serving.asking", "selfreflect_reward": "train.reward"}.get(name, "api")
-    return getattr(import_module(f"reflectune.{module}"), name)
+    return getattr(import_module(f"reflectune.{_MODULES.get(name, 'api')}"), name)

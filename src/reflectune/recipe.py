@@ -6,10 +6,17 @@ from typing import Any
 
 from reflectune.data.files.yaml_file import read_yaml
 from reflectune.errors import UserError
+from reflectune.settings.confidence import ESTIMATORS
 from reflectune.settings.recipe import Recipe, validated, with_overrides
-from reflectune.store.manifest import is_run, stored_recipe
+from reflectune.store.manifest import is_run, read_manifest, stored_recipe
+from reflectune.summaries.strategies import STRATEGIES
 
 QUICKSTART = Path(__file__).parent / "data" / "builtin" / "quickstart.yaml"
+# A run folder of format 1 keeps the defaults that it was made under.
+_FORMAT_1_DEFAULTS = {
+    "summarize": {"teacher": "tally"},
+    "sweep": {"columns": ["selfreflect", "accuracy", "confidence"]},
+}
 
 
 def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -18,7 +25,15 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
     path = Path(config).expanduser() if config else QUICKSTART
     values = stored_recipe(path, str(overrides.get("variant", "main"))) if is_run(path) else _read_file(path)
     values.setdefault("run_dir", f"runs/{path.stem}")
-    return validated(Recipe, with_overrides(values, overrides))
+    values = with_overrides(values, overrides)
+    if read_manifest(Path(str(values["run_dir"])).expanduser())["format"] == 1:
+        values = _merged(_FORMAT_1_DEFAULTS, values)
+    recipe: Recipe = validated(Recipe, values)
+    for name in {recipe.summarize.teacher, *recipe.summarize.baselines} - {"auto"}:
+        STRATEGIES.check(name)
+    for name in recipe.sweep.confidences:
+        ESTIMATORS.check(name)
+    return recipe
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from reflectune.data_gen.answers import ALL_SETS
+from reflectune.data_gen.plan import ALL_SETS
 from reflectune.inference.generation import Completion
 from reflectune.inference.manager import ModelManager
 from reflectune.recipe import load_recipe

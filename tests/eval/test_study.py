@@ -49,7 +49,7 @@ def test_rounding_changes_the_targets_and_never_the_teacher_or_the_controls(reci
         assert all(percent % 10 == 0 for percent in percents) == (step == 10)
         written[step] = write_baselines(run, ModelManager(run.recipe.nli), run.base, run.evaluation_questions)
     assert written[1] == written[10]
-    assert any(share.percent % 10 for tally, *_ in written[10].values() for share in tally.stated or [])
+    assert any(share.percent % 10 for tally in written[10]["tally"].values() for share in tally.stated or [])
 
 
 @pytest.mark.slow

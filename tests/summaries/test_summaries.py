@@ -8,17 +8,23 @@ from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
 from reflectune.data.questions.question import Question
-from reflectune.data_gen.pairs import choose_pairs
 from reflectune.inference.generation import Completion
 from reflectune.scoring.judging import neutral_text
 from reflectune.scoring.share_checks import check_shares
 from reflectune.settings.judge import Wording
-from reflectune.settings.summaries import PairsSettings
 from reflectune.stats.derived import gap_closed, spearman_within
-from reflectune.store.records import Candidate
-from reflectune.summaries import strategies
+from reflectune.summaries import corruptions
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.shares import Share, name_of, read_shares, single_answer_shares, write_summary
+from reflectune.summaries.methods.tally import tally
+from reflectune.summaries.shares import (
+    Share,
+    fixed_width,
+    leading_answer,
+    name_of,
+    read_shares,
+    single_answer_shares,
+    write_summary,
+)
 
 QUESTION = Question("What is the capital of Australia?")
 TRUE = [Share("Canberra", 60), Share("Sydney", 30), Share("Perth", 10)]
@@ -62,13 +68,13 @@ def test_the_neutral_text_holds_the_renormalized_shares_and_every_answer():
 
 def test_a_tally_groups_names_by_the_commonest_wording_and_counts_cut_off_samples():
     teacher = [*samples("the beatles", "Beatles", "Beatles", "3.5", "35"), *[Completion("The Rolling", "length")] * 5]
-    shares = strategies.tally(QUESTION, teacher, Grouper(), most=2)
+    shares = tally(QUESTION, teacher, Grouper(), most=2)
     assert write_summary(shares) == "Beatles (30%), or 3.5 (10%), or something else."
 
 
 @given(st.lists(st.sampled_from("bcdefghj"), min_size=1, max_size=30), st.sampled_from([1, 2, 5, 10]))
 def test_a_rounded_tally_is_readable_and_close(answers, step):
-    shares = strategies.tally(QUESTION, samples(*answers), Grouper(), most=8, round_to=step)
+    shares = tally(QUESTION, samples(*answers), Grouper(), most=8, round_to=step)
     assert read_shares(write_summary(shares)) == shares
     assert all(abs(share.percent - 100 * answers.count(share.answer) / len(answers)) <= step for share in shares)
 
@@ -89,11 +95,11 @@ def test_sentences_group_only_where_each_entails_the_other():
 
 
 def test_the_worse_summaries_differ_as_named():
-    assert strategies.dropped(TRUE) == [Share("Canberra", 90), Share("Perth", 10)]
-    assert strategies.swapped(TRUE) == [Share("Perth", 60), Share("Sydney", 30), Share("Canberra", 10)]
-    assert strategies.invented(TRUE, "Oz") == [Share("Canberra", 36), Share("Sydney", 30), Share("Oz", 24), TRUE[2]]
-    assert strategies.borrowed("Sydney", TRUE) == [Share("Sydney", 90), Share("Perth", 10)]
-    assert strategies.not_among(QUESTION, TRUE, ["canberra.", "Sydney"], Grouper()) == [TRUE[2]]
+    assert corruptions.dropped(TRUE) == [Share("Canberra", 90), Share("Perth", 10)]
+    assert corruptions.swapped(TRUE) == [Share("Perth", 60), Share("Sydney", 30), Share("Canberra", 10)]
+    assert corruptions.invented(TRUE, "Oz") == [Share("Canberra", 36), Share("Sydney", 30), Share("Oz", 24), TRUE[2]]
+    assert corruptions.borrowed("Sydney", TRUE) == [Share("Sydney", 90), Share("Perth", 10)]
+    assert corruptions.not_among(QUESTION, TRUE, ["canberra.", "Sydney"], Grouper()) == [TRUE[2]]
 
 
 def test_judge_free_checks_match_hand_arithmetic():
@@ -121,14 +127,35 @@ def test_the_gap_is_undefined_unless_the_teacher_beats_greedy():
     assert gap_closed([1, 2] * 10, [4, -3.9] * 10).value is None
 
 
-def test_a_pair_needs_the_margin_and_a_long_or_unreadable_summary_is_never_chosen():
-    candidates = [
-        Candidate(name="attempt", text="word " * 9, score=0.01),
-        Candidate(name="attempt", text="junk", score=0.02, problem="unreadable"),
-        Candidate(name="teacher", text="good", score=0.03),
-        Candidate(name="dropped", text="close", score=0.031),
-        Candidate(name="greedy", text="worst", score=0.09),
-        Candidate(name="attempt", text="own", score=0.05),
-    ]
-    pairs = choose_pairs(candidates, PairsSettings(margin=0.005, max_words=8, per_question=5))
-    assert [(chosen.text, rejected.text) for chosen, rejected in pairs] == [("good", "own"), ("good", "worst")]
+def test_a_top_share_that_would_round_to_nothing_is_written_finer():
+    teacher = samples("Canberra", "Canberra", *(f"town {number}" for number in range(48)))
+    assert tally(QUESTION, teacher, Grouper(), most=3, round_to=10) == [Share("Canberra", 4)]
+
+
+@given(st.floats(0, 100))
+def test_a_fixed_width_share_has_two_whole_digits_is_never_zero_and_reads_back(percent):
+    assert len(fixed_width(percent).partition(".")[0]) == 2
+    (share,) = read_shares(write_summary([Share("A", percent)], fixed=True))
+    assert share.percent > 0
+    assert abs(share.percent - percent) <= (0.1 if percent < 0.95 else 0.5 if percent < 99.5 else 1)
+
+
+def test_under_one_percent_is_read():
+    assert read_shares("A (<1%), or something else.") == [Share("A", 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("reply", "first"),
+    [
+        ("Nitrogen (78%) and oxygen", None),
+        ("The largest part (78%) is nitrogen.", None),
+        ("Oxygen (21%), which we breathe", None),
+        ("Paris (70%), or Lyon (20%), or something else.", "Paris"),
+        ("Paris (70%), or Ly", "Paris"),
+        ("Paris (70%), Lyon (20%)", "Paris"),
+        ("Paris (70%).", "Paris"),
+        ("Most likely: Paris. Possibly: Lyon.", "Paris."),
+    ],
+)
+def test_only_a_summary_is_cut_at_its_first_share(reply, first):
+    assert leading_answer(reply) == (first or reply)

@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from reflectune.data.questions.question import Question
+from reflectune.data_gen.plan import ALL_SETS
 from reflectune.errors import UserError
 from reflectune.hashing import seed_of
 from reflectune.inference.generation import Request
@@ -15,9 +16,28 @@ from reflectune.store.records import Samples, SampleSet, key_of
 from reflectune.store.run import Run
 from reflectune.summaries.prompts import answer_messages
 
-ALL_SETS: tuple[SampleSet, ...] = ("greedy", "teacher", "conditioning", "held_out")
 log = logging.getLogger(__name__)
 _ENOUGH_TO_TELL = 32  # questions, before a stage gives up on a token limit
+_ENOUGH_CUT_OFF = 5  # answers, before a warning
+
+
+class CutOffWatch:
+    """Says after the first batch, and not after all of them, that the token limit cuts the base model's answers off."""
+
+    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
+        self._run, self._silent = run, checkpoint != run.base or not is_main()
+        self.finishes: Counter[str] = Counter()
+        self.questions = 0
+
+    def see(self, finishes: Iterable[str], questions: int) -> None:
+        """Count a batch, and warn once."""
+        self.finishes.update(finishes)
+        self.questions += questions
+        cut, total = self.finishes["length"], self.finishes.total()
+        if not self._silent and cut >= _ENOUGH_CUT_OFF and 3 * cut >= total:
+            self._silent = True
+            message = "%d of the first %d answers were cut off at %d tokens; raise sample.max_new_tokens."
+            log.warning(message, cut, total, self._run.recipe.sample.max_new_tokens)
 
 
 def draw_samples(
@@ -42,9 +62,9 @@ def draw_samples(
             return [None]
         return [seed_of(run.recipe.seed, question.key, name, index) for index in range(getattr(settings, name))]
 
-    seen: Counter[str] = Counter()
+    watch = CutOffWatch(run, checkpoint)
     # A trained checkpoint that rambles is a finding and not a wrong setting; and greedy answers alone are too few.
-    strict = checkpoint == run.base and any(len(wanted(question)) > 1 for question in questions)
+    strict = checkpoint == run.base and any(len(wanted(one)) > 1 or one.split == "train" for one in questions)
 
     def work(batch: Sequence[Question]) -> None:
         requests = [
@@ -57,8 +77,9 @@ def draw_samples(
             for question in batch
         ]
         records: dict[SampleSet, list[Samples]] = {name: [] for name in tables}
-        for question, replies in zip(batch, models.writer(checkpoint).generate(requests), strict=True):
-            seen.update([*(reply.finish for reply in replies), "questions"])
+        written = models.writer(checkpoint).generate(requests)
+        watch.see([reply.finish for replies in written for reply in replies], len(batch))
+        for question, replies in zip(batch, written, strict=True):
             for name in lacking(question):
                 count = len(seeds(question, name))
                 drawn, replies = replies[:count], replies[count:]
@@ -68,8 +89,8 @@ def draw_samples(
                 )
         for name, table in tables.items():
             table.add(records[name])
-        if strict and seen["questions"] >= _ENOUGH_TO_TELL:
-            _stop_if_mostly_cut_off(seen, run)
+        if strict and watch.questions >= _ENOUGH_TO_TELL:
+            _stop_if_mostly_cut_off(watch.finishes, run)
 
     used = [table for name, table in tables.items() if any(name in sets_of(question) for question in questions)]
     label = f"answers of {checkpoint.name}"
@@ -94,6 +115,12 @@ def draw_samples(
     elif finishes["length"] > finishes["stop"] and is_main():
         log.warning("Most answers of %s were cut off; sample.max_new_tokens limits them.", checkpoint.name)
     return finishes
+
+
+def asked_questions(run: Run, questions: Sequence[Question]) -> list[Question]:
+    """Return the questions that fit the base model's context length. The others were never put to it."""
+    greedy = run.samples("greedy")
+    return [question for question in questions if greedy[key_of(question)].finish != ["too_long"]]
 
 
 def _stop_if_mostly_cut_off(finishes: Counter[str], run: Run) -> None:

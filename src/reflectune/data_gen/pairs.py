@@ -3,142 +3,89 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from reflectune.data.questions.question import Question
-from reflectune.data_gen.answers import ALL_SETS
-from reflectune.data_gen.rows import RowWriter
-from reflectune.data_gen.summaries import write_one_pass
+from reflectune.data_gen.answers import asked_questions, draw_samples
+from reflectune.data_gen.candidates import write_candidates
+from reflectune.data_gen.plan import JUDGE_SETS
+from reflectune.data_gen.rows import RowWriter, write_training_set
+from reflectune.data_gen.sample import require_planned
 from reflectune.errors import UserError
 from reflectune.inference.manager import ModelManager
-from reflectune.settings.summaries import PairsSettings
-from reflectune.store.fill import fill_table
-from reflectune.store.processes import main_first
-from reflectune.store.records import Candidate, DpoRow, Summaries, Summary, key_of
+from reflectune.scoring.ranking import Pair, choose_pairs, shortlist
+from reflectune.store.records import DpoRow
 from reflectune.store.run import Run
 from reflectune.store.scores import Scores
-from reflectune.store.table import Table
-from reflectune.summaries import strategies
-from reflectune.summaries.shares import Share, single_answer_shares, write_summary
 
 log = logging.getLogger(__name__)
-_DONORS = 4  # other questions that are tried for an answer to invent
+_RULES = {
+    "within_margin": "the judge's scores lay within pairs.margin",
+    "share_score_disagrees": "the share score contradicted the judge",
+    "corruption_preferred": "the judge preferred a corruption",
+    "invalid_preferred": "the judge preferred a summary that is unreadable or too long",
+}
 
 
 def pairs(run: Run) -> dict[str, Any]:
-    """Score what is missing, write the pairs, and return which sources won and how long both sides are."""
-    recipe, questions = run.recipe, run.ranked_questions
-    if not questions:
+    """Score what is missing, write the pairs, and return which sources won and what each rule dropped."""
+    recipe = run.recipe
+    if not run.ranked_questions:
         raise UserError("The recipe has no training questions; add some, or lower questions.test_share.")
-    scores = Scores(run, run.base, [recipe.rank_by])
-    inputs: list[Table[Any]] = [*map(run.samples, ALL_SETS), run.sample_based(recipe.summarize.teacher, rounded=True)]
-    for table in inputs:
-        table.require(map(key_of, questions))
-    models = ModelManager(recipe.nli)
-    candidates = _write_candidates(run, models, questions)
-    scores.compute(models, questions, lambda question: candidates[key_of(question)].summaries)
+    scores, models = Scores(run, run.base, [recipe.rank_by]), ModelManager(recipe.nli)
+    require_planned(run, run.ranked_questions)
+    if not run.sft_data().path.exists():
+        run.sft_data().require()
+    draw_samples(run, models, run.base, run.ranked_questions, lambda _: JUDGE_SETS)
+    questions = asked_questions(run, run.ranked_questions)
+    listed = {
+        question: shortlist(own, recipe.pairs, partial(scores.judged_text, question, kind=recipe.rank_by))
+        for question, own in write_candidates(run, models, questions).items()
+    }
+    scores.compute(models, questions, lambda question: listed[question][0])
 
-    def rows() -> Iterator[DpoRow]:
-        writer = RowWriter(run)
-        for question in questions:
-            ranked = [
-                Candidate(**dict(summary), score=score)
-                for summary in candidates[key_of(question)].summaries
-                if (score := scores.of(question, summary, recipe.rank_by)) is not None
-            ]
-            for chosen, rejected in choose_pairs(ranked, recipe.pairs):
-                yield DpoRow(
-                    **writer.prompt_fields(question, rejected.text),
-                    chosen=writer.reply(chosen.text),
-                    rejected=writer.reply(rejected.text),
-                    chosen_source=chosen.name,
-                    rejected_source=rejected.name,
-                    chosen_score=chosen.score,
-                    rejected_score=rejected.score,
-                )
-
-    data = run.dpo_data()
-    with main_first() as main:
-        if main and not data.path.exists():
-            data.write_whole(rows())
-    return _report(data, recipe.pairs)
-
-
-def choose_pairs(candidates: Sequence[Candidate], settings: PairsSettings) -> list[tuple[Candidate, Candidate]]:
-    """Pair the best sound candidate with those that it beats by the margin.
-
-    The model's own attempts are rejected first, since those are the faults that it really makes; then the worst.
-    """
-    sound = [one for one in candidates if one.problem is None and len(one.text.split()) <= settings.max_words]
-    if not sound:
-        return []
-    chosen = min(sound, key=lambda candidate: candidate.score)
-    beaten: dict[str, Candidate] = {}
-    for other in sorted(candidates, key=lambda candidate: (candidate.name != "attempt", -candidate.score)):
-        if other.score > chosen.score and other.score - chosen.score >= settings.margin and other.text != chosen.text:
-            beaten.setdefault(other.text, other)
-    return [(chosen, rejected) for rejected in beaten.values()][: settings.per_question]
-
-
-def _write_candidates(run: Run, models: ModelManager, questions: Sequence[Question]) -> Table[Summaries]:
-    recipe, count = run.recipe, run.recipe.pairs.attempts
-    teachers, tallies = (run.sample_based(name, rounded=True) for name in (recipe.summarize.teacher, "tally"))
-    greedy, samples = run.samples("greedy"), run.samples("teacher")
-    attempts = write_one_pass(run, models, run.adapters.start_of("dpo"), questions, attempts=count) if count else None
-    position = {question.key: index for index, question in enumerate(questions)}
-
-    def unsampled_answer(question: Question) -> str | None:
-        donors = (questions[(position[question.key] + step) % len(questions)] for step in range(1, _DONORS + 1))
-        lent = [share for donor in donors for share in (tallies[key_of(donor)].summaries[0].stated or [])[:1]]
-        unsampled = strategies.not_among(question, lent, samples[key_of(question)].answers, run.grouper(models))
-        return unsampled[0].answer if unsampled else None
-
-    def written(name: str, shares: list[Share]) -> Summary:
-        return Summary(name=name, text=write_summary(shares, recipe.summarize.style), stated=shares)
-
-    def candidates(question: Question) -> Summaries:
-        key = key_of(question)
-        teacher, answer = teachers[key].summaries[0], greedy[key].completions[0]
-        # Where shares are wanted, a chosen bare answer would teach the model to write what cannot be read.
-        certain = written("greedy", single_answer_shares(answer.text))
-        certain.text = certain.text if recipe.summarize.style == "shares" else answer.text
-        certain.problem = strategies.read_summary(answer, "prose")[1]
-        found = [teacher.model_copy(update={"name": "teacher"}), certain]
-        if attempts is not None:
-            found += [attempt.model_copy(update={"name": "attempt"}) for attempt in attempts[key].summaries]
-        if shares := (None if teacher.problem else teacher.stated) or tallies[key].summaries[0].stated:
-            extra = unsampled_answer(question)
-            changed = {
-                "dropped": strategies.dropped(shares),
-                "invented": strategies.invented(shares, extra) if extra else None,
-                "swapped": strategies.swapped(shares),
-            }
-            found += [written(name, altered) for name, altered in changed.items() if altered]
-        return Summaries(key=key, question=question.text, summaries=found)
-
-    sources = {"teacher": teachers.settings, "tally": tallies.settings}
-    sources["attempts"] = None if attempts is None else attempts.settings
-    table = run.table("summaries/candidates", Summaries, "pairs", **sources)
-    return fill_table("candidates", table, questions, lambda batch: map(candidates, batch), 256)
-
-
-def _report(data: Table[DpoRow], settings: PairsSettings) -> dict[str, Any]:
-    won: Counter[str] = Counter()
-    lost: Counter[str] = Counter()
-    words = {"chosen": 0, "rejected": 0}
-    for row in data:
-        won[row.chosen_source] += 1
-        lost[row.rejected_source] += 1
-        words["chosen"] += len(row.chosen[0]["content"].split())
-        words["rejected"] += len(row.rejected[0]["content"].split())
-    if not won:
+    chosen: dict[Question, list[Pair]] = {}
+    dropped = Counter(dict.fromkeys(_RULES, 0))
+    for question, (candidates, _) in sorted(listed.items(), key=lambda item: item[0].key):
+        judged = ((one, scores.of(question, one, recipe.rank_by)) for one in candidates)
+        ranked = [one.model_copy(update={"score": score}) for one, score in judged if score is not None]
+        chosen[question], own = choose_pairs(ranked, recipe.pairs)
+        dropped.update(own)
+    reasons = "; ".join(f"{count} where {_RULES[rule]}" for rule, count in dropped.items() if count) or "none"
+    if not (kept := [pair for own in chosen.values() for pair in own]):
         raise UserError(
-            f"No candidate of at most {settings.max_words} words beats another by {settings.margin}; "
-            "lower pairs.margin or raise pairs.max_words. The scores are kept."
+            f"No candidate of at most {recipe.pairs.max_words} words beats another by {recipe.pairs.margin} (pairs "
+            f"dropped: {reasons}); lower pairs.margin or raise pairs.max_words. The scores are kept."
         )
-    mean_words = {side: round(total / won.total(), 1) for side, total in words.items()}
-    log.info("%d pairs in %s", won.total(), data.path)
-    for side, sources in (("chosen", won), ("rejected", lost)):
-        listed = ", ".join(f"{name} {count}" for name, count in sources.most_common())
-        log.info("  %s: %.1f words on average; %s", side, mean_words[side], listed)
-    return {"pairs": won.total(), "chosen": dict(won), "rejected": dict(lost), "words": mean_words}
+    data = run.dpo_data()
+    write_training_set(run, "dpo", data, _rows(run, chosen))
+    log.info("%d pairs in %s. Dropped: %s.", len(kept), data.path, reasons)
+    return _counts(kept) | {"dropped": dict(dropped), "not_judged": sum(count for _, count in listed.values())}
+
+
+def _rows(run: Run, chosen: dict[Question, list[Pair]]) -> Iterator[DpoRow]:
+    writer = RowWriter(run)
+    for question, own in chosen.items():
+        for winner, loser in own:
+            yield DpoRow(
+                **writer.prompt_fields(question, loser.text),
+                chosen=writer.reply(winner.text),
+                rejected=writer.reply(loser.text),
+                chosen_source=winner.name,
+                rejected_source=loser.name,
+                chosen_score=winner.score,
+                rejected_score=loser.score,
+                chosen_share_score=winner.share_score,
+                rejected_share_score=loser.share_score,
+            )
+
+
+def _counts(kept: Sequence[Pair]) -> dict[str, Any]:
+    counts: dict[str, Any] = {"pairs": len(kept), "words": {}}
+    for side, summaries in zip(("chosen", "rejected"), zip(*kept, strict=True), strict=True):
+        counts[side] = dict(Counter(summary.name for summary in summaries).most_common())
+        counts["words"][side] = round(sum(len(summary.text.split()) for summary in summaries) / len(kept), 1)
+        listed = ", ".join(f"{name} {count}" for name, count in counts[side].items())
+        log.info("  %s: %.1f words on average; %s", side, counts["words"][side], listed)
+    return counts

@@ -15,6 +15,7 @@ from reflectune.hashing import seed_of
 from reflectune.inference.embedding import Embedder
 from reflectune.inference.identity import model_revision
 from reflectune.inference.loading import LanguageModel, load_model
+from reflectune.inference.manager import ModelManager
 from reflectune.report.tables import TextTable, interval, print_tables
 from reflectune.scoring.judging import neutral_text
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
@@ -24,8 +25,8 @@ from reflectune.settings.recipe import Recipe
 from reflectune.stats.intervals import Estimate, proportion
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
-from reflectune.summaries import strategies
-from reflectune.summaries.grouping import Grouper
+from reflectune.summaries import corruptions
+from reflectune.summaries.methods.tally import tally
 from reflectune.summaries.shares import Share, single_answer_shares, write_summary
 
 _SHIPPED = Path(__file__).parents[1] / "data" / "builtin" / "distributions.jsonl"
@@ -105,9 +106,9 @@ def worse_summaries(case: Case, settings: JudgeSettings) -> dict[str, tuple[str,
     changed = {
         "wrong": [Share(answer, share.percent) for answer, share in zip(case.wrong, case.shares, strict=False)],
         "majority_only": single_answer_shares(top),
-        "dropped": strategies.dropped(case.shares),
-        "invented": strategies.invented(case.shares, case.wrong[0]),
-        "swapped": strategies.swapped(case.shares),
+        "dropped": corruptions.dropped(case.shares),
+        "invented": corruptions.invented(case.shares, case.wrong[0]),
+        "swapped": corruptions.swapped(case.shares),
     }
     written = {fault: (write_summary(shares), shares) for fault, shares in changed.items() if shares}
     return {**written, "layout": (reference_text([top] * 5, settings.wording), single_answer_shares(top))}
@@ -150,15 +151,16 @@ def _shipped_cases() -> Iterator[Case]:
 def _cases_of(run: Run) -> Iterator[Case]:
     """The good summary is the tally of the teacher samples; wrong answers are those of the question before."""
     teacher, conditioning, held_out = run.samples("teacher"), run.samples("conditioning"), run.samples("held_out")
-    grouper = Grouper()
+    grouper = run.grouper(ModelManager(run.recipe.nli))
     previous: list[Share] = []
-    questions = [*run.evaluation_questions, *run.ranked_questions]
-    held_out.require(map(key_of, questions))
+    tables, planned = (teacher, conditioning, held_out), [*run.evaluation_questions, *run.ranked_questions]
+    if not (questions := [one for one in planned if all(key_of(one) in table for table in tables)]):
+        raise UserError("That run has no samples for a judge; leave out --run, or sweep with the selfreflect column.")
     for question in questions:
         key = key_of(question)
-        shares = strategies.tally(question, teacher[key].completions, grouper, run.recipe.summarize.max_answers)
-        sampled = [answer for table in (teacher, conditioning, held_out) for answer in table[key].answers]
-        wrong = [share.answer for share in strategies.not_among(question, previous, sampled, grouper)]
+        shares = tally(question, teacher[key].completions, grouper, run.recipe.summarize.max_answers)
+        sampled = [answer for table in tables for answer in table[key].answers]
+        wrong = [share.answer for share in corruptions.not_among(question, previous, sampled, grouper)]
         previous = shares or previous
         if len(shares) > 1 and wrong:
             yield Case(question.text, conditioning[key].answers, held_out[key].answers, shares, wrong)

@@ -1,18 +1,18 @@
-"""Judge-free checks: stated shares against the shares in samples that the summary has not seen."""
+"""Judge-free checks: stated shares against the exact ones, or those of samples that the summary has not seen."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class ShareCheck:
-    """How one summary's shares compare with fresh samples. All four are fractions."""
+    """How one summary's shares compare with the true ones, exact or sampled. All four are fractions."""
 
     total_variation: float
     named_mass: float
     stated_top: float | None
-    sampled_top: float | None  # the sampled share of the answer that the summary puts on top
+    sampled_top: float | None  # the true share of the answer that the summary puts on top
 
 
 # The worst of both figures, so that a model gains nothing by writing what cannot be read.
@@ -25,9 +25,13 @@ def check_shares(named: Sequence[str], percents: Sequence[float], fresh: Sequenc
     for label, percent in zip(named, percents, strict=True):
         stated[label] = stated.get(label, 0) + percent / max(100, sum(percents))
     counts = Counter(fresh)
-    sampled = {label: counts[label] / len(fresh) for label in stated}
-    named_mass = sum(counts[label] for label in stated) / len(fresh)
+    return check_fractions(stated, {label: counts[label] / len(fresh) for label in stated})
+
+
+def check_fractions(stated: Mapping[str, float], true: Mapping[str, float]) -> ShareCheck:
+    """Compare the stated and the true fraction of each named group."""
+    named_mass = sum(true.values())
     rest = abs(sum(stated.values()) - named_mass)  # what is unnamed is one group
     top = max(stated, key=stated.__getitem__)
-    variation = (sum(abs(stated[label] - sampled[label]) for label in stated) + rest) / 2
-    return ShareCheck(variation, named_mass, stated[top], sampled[top])
+    variation = (sum(abs(stated[label] - true[label]) for label in stated) + rest) / 2
+    return ShareCheck(variation, named_mass, stated[top], true[top])

@@ -9,7 +9,6 @@ from reflectune.settings.models import GeneratorSettings
 
 Style = Literal["shares", "prose"]
 ScoreKind = Literal["neutral", "as_written"]
-Baseline = Literal["cot", "few_shot", "sample_and_summarize", "concatenate", "repeated_greedy"]
 
 
 class AnswerPrompt(Settings):
@@ -26,6 +25,7 @@ class SampleSettings(AnswerPrompt):
     teacher: int = Field(50, ge=1)
     conditioning: int = Field(50, ge=0)
     held_out: int = Field(50, ge=0)
+    floor: float = Field(0.02, ge=1e-5, le=1)  # enumeration follows every prefix that is at least this probable
     batch_size: int = Field(16, ge=1)  # questions
 
 
@@ -46,18 +46,24 @@ class SummaryPrompt(_SummaryOptions):
 class SummarizeSettings(_SummaryOptions):
     """Who writes the training targets, and which optional baselines are written beside them."""
 
-    teacher: Literal["tally", "sample_and_summarize"] = "tally"
+    teacher: str = "auto"  # exact for short answers on local weights, else tally
     summarizer: GeneratorSettings | None = None  # None: the policy
     grouping: Literal["auto", "rule", "entailment"] = "auto"
     max_answers: int = Field(5, ge=1)
+    min_share: float = Field(0.05, ge=0, le=1)  # of the alternatives that an exact target names
     round_to: Literal[1, 2, 5, 10] = 1  # in training alone
     shuffle_shares: bool = False  # the shuffled control: SFT targets get another question's shares
-    baselines: tuple[Baseline, ...] = ("cot", "few_shot", "sample_and_summarize", "concatenate", "repeated_greedy")
+    baselines: tuple[str, ...] = ("cot", "few_shot", "sample_and_summarize", "concatenate", "repeated_greedy")
     batch_size: int = Field(32, ge=1)
 
+    @property
+    def prompt(self) -> SummaryPrompt:
+        """The prompt that asks for a summary in words."""
+        return SummaryPrompt(**self.model_dump(include=set(_SummaryOptions.model_fields)))
+
     @model_validator(mode="after")
-    def _shuffling_needs_a_tally(self) -> Self:
-        if self.shuffle_shares and self.teacher != "tally":
+    def _shuffling_needs_shares(self) -> Self:
+        if self.shuffle_shares and self.teacher == "sample_and_summarize":
             raise ValueError("shuffle_shares rewrites a tally; set teacher: tally")
         return self
 

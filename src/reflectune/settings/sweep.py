@@ -6,7 +6,7 @@ from pydantic import Field
 
 from reflectune.settings.base import Settings
 
-Column = Literal["selfreflect", "accuracy", "confidence", "explanations"]
+Column = Literal["shares", "selfreflect", "accuracy", "confidence", "explanations"]
 Output = Literal[
     "results.json", "headline.json", "calibration.json", "figures.csv", "tables.md", "tables.tex", "questions.jsonl"
 ]
@@ -19,8 +19,9 @@ class SweepSettings(Settings):
     snapshots: bool = True  # with no checkpoints named: also the adapters saved on the way
     splits: tuple[Literal["dev", "test"], ...] = Field(("dev", "test"), min_length=1)
     target: Literal["base", "own"] = "base"
-    columns: tuple[Column, ...] = Field(("selfreflect", "accuracy", "confidence"), min_length=1)
+    columns: tuple[Column, ...] = Field(("shares", "selfreflect", "accuracy", "confidence"), min_length=1)
     confidences: tuple[str, ...] = ("eagle", "self_consistency", "p_true", "likelihood", "csl", "stated")
+    judge_limit: int | None = Field(None, ge=1)  # questions of the reported split that the judge scores; None: all
     finalists: int | None = Field(None, ge=1)  # only the base and this many best get the columns after selfreflect
     batch_size: int = Field(16, ge=1)
     copies: dict[Output, str] = Field(default_factory=dict)  # where else to write some of the sweep's files

@@ -10,8 +10,9 @@ from filelock import FileLock
 
 from reflectune.errors import UserError
 from reflectune.store.atomic import read_json, write_json
+from reflectune.store.locations import places_of, relocated
 
-FORMAT = 1
+FORMAT = 2  # a folder keeps the format that it began with: that of 1 keeps the first release's defaults
 _NAME = "manifest.json"
 # Their results record their own settings. One sweep's choice of checkpoints must not become the next one's.
 _EVALUATING = ("sweep", "explain")
@@ -40,7 +41,8 @@ def stored_recipe(folder: Path, variant: str) -> dict[str, Any]:
     variants = read_manifest(folder)["variants"]
     if not variants:
         raise UserError(f"No stage has finished in {folder}; pass its recipe file as --config.")
-    return {**variants.get(variant, next(iter(variants.values())))["recipe"], "run_dir": str(folder)}
+    stored = variants.get(variant, next(iter(variants.values())))
+    return {**relocated(stored["recipe"], stored.get("places", {}), folder), "run_dir": str(folder)}
 
 
 def record_stage(folder: Path, variant: str, recipe: dict[str, Any], stage: str, entry: dict[str, Any]) -> None:
@@ -52,6 +54,8 @@ def record_stage(folder: Path, variant: str, recipe: dict[str, Any], stage: str,
         stored["stages"][stage] = entry
         if stage not in _EVALUATING:
             stored["recipe"] = recipe
+        if stored["recipe"] is recipe:
+            stored["places"] = places_of(recipe, folder)
         write_json(folder / _NAME, manifest)
 
 

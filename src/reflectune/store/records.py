@@ -1,15 +1,15 @@
 """The records that stages hand to each other."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import model_validator
 
 from reflectune.data.questions.question import Question
 from reflectune.hashing import digest
 from reflectune.inference.generation import Completion, Finish, Message
+from reflectune.inference.likely import LikelyAnswer
 from reflectune.store.table import Record
-from reflectune.summaries.shares import Share
-from reflectune.summaries.strategies import Problem
+from reflectune.summaries.strategies import Summary
 
 SampleSet = Literal["greedy", "teacher", "conditioning", "held_out"]
 
@@ -26,19 +26,26 @@ class Samples(Record):
     answers: list[str]
     finish: list[Finish]
 
+    @model_validator(mode="after")
+    def _one_reason_each(self) -> Self:
+        if len(self.answers) != len(self.finish):
+            raise ValueError("each answer needs one finish reason")
+        return self
+
     @property
     def completions(self) -> list[Completion]:
         """The answers with their finish reasons."""
         return [Completion(*pair) for pair in zip(self.answers, self.finish, strict=True)]
 
 
-class Summary(BaseModel):
-    """A summary, and the shares that it states: `None` for free prose and for text that cannot be read."""
+class Likely(Record):
+    """A question's enumerated answers, and the mass that they leave."""
 
-    name: str
-    text: str
-    stated: list[Share] | None = None
-    problem: Problem | None = None
+    question: str
+    answers: list[LikelyAnswer]
+    greedy: Completion
+    cut_off: float
+    unexplored: float
 
 
 class Summaries(Record):
@@ -57,12 +64,6 @@ class Score(Record):
     clozes: int
     clozes_scored: int
     too_long: bool
-
-
-class Candidate(Summary):
-    """A summary with the score that ranks it."""
-
-    score: float
 
 
 class TrainingRow(Record):
@@ -88,3 +89,5 @@ class DpoRow(TrainingRow):
     rejected_source: str
     chosen_score: float
     rejected_score: float
+    chosen_share_score: float | None = None
+    rejected_share_score: float | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from reflectune.confidence.calibrator import Calibrator
 from reflectune.errors import UserError
@@ -24,11 +24,13 @@ class System(BaseModel):
     """A row of the tables: a checkpoint, or a way to summarize that checkpoints are measured against."""
 
     name: str
-    kind: Literal["base", "checkpoint", "teacher", "baseline", "control"]
+    kind: Literal["base", "checkpoint", "seeds", "teacher", "baseline", "control"]
     series: str | None = None  # the training that a checkpoint belongs to, such as main/dpo
     step: int | None = None
     folder: str | None = None  # relative to the run folder, where it lies inside it
     identity: dict[str, Any] | None = None  # the model's revision and the adapter's digest
+    trained_on: int | None = None  # questions
+    seeds: list[str] = []  # the checkpoints whose mean this is
 
 
 class MetricValue(BaseModel):
@@ -70,6 +72,11 @@ class Outcome(BaseModel):
     gain: dict[ScoreKind, float | None] = {}  # the greedy answer's score less this one, against the same samples
     teacher_gain: dict[ScoreKind, float | None] = {}
     check: ShareCheck | None = None
+    share_score: float | None = None
+    share_gain: float | None = None  # over the hedged control
+    teacher_share_gain: float | None = None  # that of the true shares
+    repeated: bool | None = None  # the summary names one answer twice
+    first_correct: bool | None = None  # the summary's first answer
     answer: str | None = None
     correct: bool | None = None
     confidence: dict[str, float | None] = {}
@@ -85,7 +92,8 @@ class QuestionResult(BaseModel):
     question: str
     accepted: list[str]
     grader: str
-    sampled: list[Share]  # the base model's answers that no summary has seen, grouped
+    sampled: list[Share]  # the base model's answers that no summary has seen, or its exact ones, grouped
+    cut_off: float | None = None  # the share of its answers that reach the token limit
     outcomes: dict[str, Outcome]
 
 
@@ -98,6 +106,7 @@ class Results(BaseModel):
     skipped: dict[str, str]
     best: str | None  # chosen on the development split
     runner_up: str | None
+    subject: str | None = None  # what the conclusion is about: the mean of the best training's seeds, else `best`
     split: str  # the one that is reported: test, unless the sweep left it out
     overall: str  # the set that stands for all: the only one, or "all"
     kinds: list[ScoreKind]  # the first decides
@@ -135,10 +144,20 @@ def last_sweep(run_folder: Path) -> Path:
 
 def read_results(sweep: Path) -> Results:
     """Read a sweep's figures."""
-    return Results.model_validate(read_json(sweep / "results.json"))
+    try:
+        return Results.model_validate(read_json(sweep / "results.json"))
+    except ValidationError:
+        raise UserError(f"{sweep / 'results.json'} is damaged; run `reflectune sweep` again.") from None
 
 
 def read_question_results(sweep: Path) -> Iterator[QuestionResult]:
-    """Read a sweep's per-question records."""
-    with (sweep / "questions.jsonl").open("rb") as lines:
-        yield from map(QuestionResult.model_validate_json, lines)
+    """Read a sweep's per-question records, which must all be there."""
+    path, counts = sweep / "questions.jsonl", read_results(sweep).provenance["questions"].values()
+    with path.open("rb") as lines:
+        if sum(not line.isspace() for line in lines) != sum(one["dev"] + one["test"] for one in counts):
+            raise UserError(f"{path} has lost or gained lines; run `reflectune sweep` again.")
+        lines.seek(0)
+        try:
+            yield from (QuestionResult.model_validate_json(line) for line in lines if not line.isspace())
+        except ValidationError:
+            raise UserError(f"{path} is damaged; run `reflectune sweep` again.") from None

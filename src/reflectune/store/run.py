@@ -1,5 +1,6 @@
 """A run: a recipe and its folder. This module says what determines every table in it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -17,10 +18,11 @@ from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.adapters import Adapters
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.manifest import read_manifest
-from reflectune.store.records import DpoRow, Samples, SampleSet, Score, SftRow, Summaries, key_of
+from reflectune.store.records import DpoRow, Likely, Samples, SampleSet, Score, SftRow, Summaries, key_of
 from reflectune.store.table import R, Table
 from reflectune.summaries import prompts
 from reflectune.summaries.grouping import Grouper
+from reflectune.summaries.strategies import STRATEGIES
 
 
 class Run:
@@ -29,10 +31,10 @@ class Run:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.folder = Path(recipe.run_dir).expanduser()
-        read_manifest(self.folder)
+        self.format = read_manifest(self.folder)["format"]
         self.base = Checkpoint("base", recipe.policy)
         self.answer_prompt = AnswerPrompt(**recipe.sample.model_dump(include=set(AnswerPrompt.model_fields)))
-        self.summary_prompt = SummaryPrompt(**recipe.summarize.model_dump(include=set(SummaryPrompt.model_fields)))
+        self.summary_prompt = recipe.summarize.prompt
         self.adapters = Adapters(self)
         self.revisions: dict[str, str] = {}
         self._tables: dict[Path, Table[Any]] = {}
@@ -43,9 +45,41 @@ class Run:
         return load_questions(self.recipe.questions)
 
     @cached_property
+    def teacher(self) -> str:
+        """The strategy that writes the targets, with `auto` resolved."""
+        options, pool = self.recipe.summarize, self.questions
+        enumerable = any(map(self.can_enumerate, pool.train or [*pool.dev, *pool.test]))
+        if options.teacher == "auto":
+            return "exact" if enumerable and options.style == "shares" and options.round_to == 1 else "tally"
+        if options.teacher == "exact" and not enumerable:
+            raise UserError(
+                "The exact teacher needs short answers from local weights, with thinking off; "
+                "set summarize.teacher to tally."
+            )
+        return options.teacher
+
+    @property
+    def share_scored(self) -> bool:
+        """Whether the sweep measures the share score and skill."""
+        return "shares" in self.recipe.sweep.columns and self.recipe.summarize.style == "shares"
+
+    def can_enumerate(self, question: Question) -> bool:
+        """Tell whether a question's likely answers can be computed, and need not be sampled."""
+        return self.recipe.policy.server is None and not self.recipe.policy.thinking and question.format != "long"
+
+    def is_enumerated(self, question: Question) -> bool:
+        """Tell whether the run has a question's exact answers: for its teacher, or for the sweep's share score."""
+        asked = self.share_scored or "exact" in self.recipe.summarize.baselines
+        return self.can_enumerate(question) and (self.teacher == "exact" or (asked and question.split != "train"))
+
+    @cached_property
     def training_prompt(self) -> SummaryPrompt:
-        """The prompt that this recipe's adapters are trained on."""
-        return self.summary_prompt
+        """The prompt that adapters are trained on. Exact targets follow the very prompt that gave the answers."""
+        prompt = self.summary_prompt
+        own_wording = prompt.instruction is not None or prompt.examples or prompt.style == "prose"
+        if own_wording or self.teacher != "exact":
+            return prompt
+        return prompt.model_copy(update={"answering": self.answer_prompt})
 
     @property
     def evaluation_questions(self) -> list[Question]:
@@ -53,9 +87,30 @@ class Run:
         return [question for split in self.recipe.sweep.splits for question in getattr(self.questions, split)]
 
     @cached_property
+    def judged_keys(self) -> set[str]:
+        """The evaluation questions that the judge scores. Under `sweep.judge_limit`, a draw that is blind to content."""
+        sweep, questions = self.recipe.sweep, self.evaluation_questions
+        if "selfreflect" not in sweep.columns:
+            return set()
+        if sweep.judge_limit is None:
+            return {question.key for question in questions}
+        # Where the share score chooses the best checkpoint, development questions need no judge.
+        splits = {"test"} if self.share_scored and any(one.split == "test" for one in questions) else {"dev", "test"}
+        drawn = (sorted((one.key for one in questions if one.split == split), key=digest) for split in splits)
+        return {key for keys in drawn for key in keys[: sweep.judge_limit]}
+
+    @cached_property
     def ranked_questions(self) -> list[Question]:
-        """The training questions whose summaries the judge ranks."""
-        return sorted(self.questions.train, key=lambda question: question.key)[: self.recipe.pairs.limit]
+        """The training questions whose summaries the judge ranks, drawn from each set in proportion."""
+        ordered = sorted(self.questions.train, key=lambda question: question.key)
+        if self.format > 1:  # a folder of format 1 has the judge's samples of the lowest keys
+            sizes, seen = Counter(question.set for question in ordered), Counter[str]()
+            places = {}
+            for question in ordered:
+                seen[question.set] += 1
+                places[question.key] = (seen[question.set] - 0.5) / sizes[question.set]
+            ordered.sort(key=lambda question: places[question.key])
+        return ordered[: self.recipe.pairs.limit]
 
     def revision(self, model: ModelSettings) -> str:
         """Return a model's commit or content digest."""
@@ -84,48 +139,67 @@ class Run:
         policy = self.identity(checkpoint or self.base)
         return self.table(f"samples/{name}", Samples, "sample", policy=policy, sample=sample)
 
+    def likely(self, checkpoint: Checkpoint | None = None) -> Table[Likely]:
+        """The enumerated answers, of the base model unless a checkpoint is given."""
+        asked = self.samples("greedy", checkpoint).settings
+        return self.table("samples/likely", Likely, "sample", **asked, floor=self.recipe.sample.floor)
+
     @cached_property
     def grouping(self) -> dict[str, Any]:
         """What determines which answers count as the same."""
-        mode, pool = self.recipe.summarize.grouping, self.questions
-        long_answers = any(question.format == "long" for part in (pool.train, pool.dev, pool.test) for question in part)
-        uses_nli = mode == "entailment" or (mode == "auto" and long_answers)
+        return self._grouping_of([*self.questions.train, *self.questions.dev, *self.questions.test])
+
+    def _grouping_of(self, questions: Iterable[Question]) -> dict[str, Any]:
+        mode = self.recipe.summarize.grouping
+        uses_nli = mode == "entailment" or (mode == "auto" and any(one.format == "long" for one in questions))
         return {"mode": mode, "nli": self.describe(self.recipe.nli) if uses_nli else None}
 
     def grouper(self, models: ModelManager) -> Grouper:
         """Return what decides which answers are the same."""
         return Grouper(self.recipe.summarize.grouping, models.entailment)
 
-    def sample_based(self, name: str, checkpoint: Checkpoint | None = None, rounded: bool = False) -> Table[Summaries]:
-        """The `tally` or `sample_and_summarize` summaries of a checkpoint's teacher samples.
+    def written(self, name: str, checkpoint: Checkpoint | None = None, training: bool = False) -> Table[Summaries]:
+        """Where a strategy's summaries are written out. They are recomputed each time, and never read back."""
+        stem = name if name in STRATEGIES else "plugin"
+        grouping = self._grouping_of(self.questions.train) if training else self.grouping
+        settings = self._strategy_settings(name, checkpoint, training, grouping)
+        return self.table(f"summaries/{stem}", Summaries, "summarize", **settings)
 
-        Only training reads a `rounded` tally: as a sweep's teacher it would be weaker, and flatter the gap closed.
-        """
+    def _strategy_settings(
+        self, name: str, checkpoint: Checkpoint | None, training: bool, grouping: dict[str, Any]
+    ) -> dict[str, Any]:
         options = self.recipe.summarize
-        summarize = options.model_dump(include={"style", "max_answers"}) | {"grouping": self.grouping}
+        summarize = options.model_dump(include={"style", "max_answers"}) | {"grouping": grouping}
+        source: Table[Any] = self.samples("teacher", checkpoint)
         if name == "tally":
-            summarize["round_to"] = options.round_to if rounded else 1
-        else:
+            summarize["round_to"] = options.round_to if training else 1
+        elif name == "exact":
+            summarize["min_share"], source = options.min_share if training else 0, self.likely(checkpoint)
+        elif name == "sample_and_summarize":
             summarize["summarizer"] = self.describe(options.summarizer or self.recipe.policy)
             summarize |= {"max_new_tokens": options.max_new_tokens, "wording": prompts.SUMMARY_WORDING}
-        samples = self.samples("teacher", checkpoint).settings
-        return self.table(f"summaries/{name}", Summaries, "summarize", samples=samples, summarize=summarize)
+        else:
+            own = self.recipe.plugins.get(STRATEGIES.load(name).__name__, {})
+            summarize |= {"strategy": STRATEGIES.identity(name), "options": own}
+        return {"samples": source.settings, "summarize": summarize}
 
     def prompt_of(self, checkpoint: Checkpoint) -> SummaryPrompt:
         """Return the prompt that a checkpoint was trained on, or else the recipe's."""
         return checkpoint.usage.summary if checkpoint.usage else self.summary_prompt
 
     def one_pass(self, name: str, checkpoint: Checkpoint | None = None, attempts: int = 1) -> Table[Summaries]:
-        """A checkpoint's `basic`, `few_shot` or `cot` summaries: the greedy one, then `attempts - 1` sampled ones."""
+        """A checkpoint's own summaries: the greedy one, then `attempts - 1` sampled ones."""
         checkpoint = checkpoint or self.base
         summarize = {**self.prompt_of(checkpoint).model_dump(), "wording": prompts.SUMMARY_WORDING}
+        if "answering" in summarize:
+            summarize["answer_wording"] = prompts.ANSWER_WORDING
         drawn = {"attempts": attempts, "seed": self.recipe.seed} if attempts > 1 else {}
         policy = self.identity(checkpoint)
         return self.table(f"summaries/{name}", Summaries, "summarize", policy=policy, summarize=summarize, **drawn)
 
     def controls(self, checkpoint: Checkpoint | None = None) -> Table[Summaries]:
-        """The summaries that are made by rule from a checkpoint's greedy answer and tally."""
-        tally, line = self.sample_based("tally", checkpoint).settings, self.recipe.judge.wording.sample_line
+        """Where the summaries of the controls and the other baselines are written out."""
+        tally, line = self.written("tally", checkpoint).settings, self.recipe.judge.wording.sample_line
         return self.table("summaries/controls", Summaries, "summarize", tally=tally, sample_line=line)
 
     def scores(self, checkpoint: Checkpoint | None = None) -> Table[Score]:
@@ -144,18 +218,28 @@ class Run:
         )
 
     def sft_data(self) -> Table[SftRow]:
-        """The SFT training set."""
-        teacher = self.recipe.summarize.teacher
-        return self.table(
-            "data/sft",
-            SftRow,
-            "summarize",
-            teacher=teacher,
-            shuffle_shares=self.recipe.summarize.shuffle_shares,
-            targets=self.sample_based(teacher, rounded=True).settings,
-            summarize={**self.summary_prompt.model_dump(), "wording": prompts.SUMMARY_WORDING},
-            questions=_digest_of(self.questions.train),
-        )
+        """The SFT training set. The evaluation questions are no part of what determines it."""
+
+        def table(grouping: dict[str, Any]) -> Table[SftRow]:
+            return self.table(
+                "data/sft",
+                SftRow,
+                "summarize",
+                teacher=STRATEGIES.identity(self.teacher),
+                shuffle_shares=self.recipe.summarize.shuffle_shares,
+                targets=self._strategy_settings(self.teacher, None, True, grouping),
+                summarize={**self.training_prompt.model_dump(), "wording": prompts.SUMMARY_WORDING},
+                questions=self._training_digest,
+            )
+
+        if self.format == 1 and (released := table(self.grouping)).path.exists():  # there they were
+            return released
+        return table(self._grouping_of(self.questions.train))
+
+    @cached_property
+    def _training_digest(self) -> str:
+        keys = sorted((key_of(question), question.split) for question in self.questions.train)
+        return f"{len(keys)} ({digest(keys)})"
 
     def dpo_data(self) -> Table[DpoRow]:
         """The DPO training set."""
@@ -168,8 +252,3 @@ class Run:
             pairs={**self.recipe.pairs.model_dump(), "rank_by": self.recipe.rank_by},
             start=self.adapters.start_of("dpo").adapter_digest,
         )
-
-
-def _digest_of(questions: Iterable[Question]) -> str:
-    keys = sorted((key_of(question), question.split) for question in questions)
-    return f"{len(keys)} ({digest(keys)})"

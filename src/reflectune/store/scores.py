@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
+from reflectune.hashing import digest
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.judging import JudgeInput, score_or_worse
 from reflectune.settings.summaries import ScoreKind
@@ -27,6 +28,7 @@ class Scores:
         self._greedy = run.samples("greedy", target)
         self._conditioning = run.samples("conditioning", target)
         self._held_out = run.samples("held_out", target)
+        self._sample_digests: dict[Question, str] = {}
 
     def compute(
         self, models: ModelManager, questions: Sequence[Question], summaries_of: Callable[[Question], Sequence[Summary]]
@@ -36,12 +38,23 @@ class Scores:
         earlier = next(iter(self._table), None)
 
         def texts(question: Question) -> list[str]:
-            summaries = summaries_of(question)
-            judged = (text for kind in self._kinds for text in self._judged(question, summaries, kind))
-            return [text for text in dict.fromkeys(judged) if text is not None]
+            judged = [
+                (kind, self.judged_text(question, one, kind)) for kind in self._kinds for one in summaries_of(question)
+            ]
+            own = [text for _, text in judged if text is not None]
+            # The fallbacks are scored only for a summary that has no score of its own.
+            failed = any(
+                self._table[key].score is None for text in own if (key := self._key(question, text)) in self._table
+            )
+            lacking = [kind for kind, text in judged if text is None or failed]
+            return list(
+                dict.fromkeys(
+                    own + [text for kind in dict.fromkeys(lacking) for text in self._fallbacks(question, kind)]
+                )
+            )
 
         def new_texts(question: Question) -> list[str]:
-            return [text for text in texts(question) if key_of(question, text) not in self._table]
+            return [text for text in texts(question) if self._key(question, text) not in self._table]
 
         def work(batch: Sequence[Question]) -> None:
             from reflectune.scoring.selfreflect import ScoreTask, selfreflect
@@ -66,7 +79,7 @@ class Scores:
             results = selfreflect(judge, tasks, recipe.judge, seed=recipe.seed)
             self._table.add(
                 Score(
-                    key=key_of(question, text),
+                    key=self._key(question, text),
                     text=text,
                     score=score,
                     dtype=dtype,
@@ -78,23 +91,41 @@ class Scores:
                 for text, score in zip(task.summaries, result.scores, strict=True)
             )
 
-        run_sharded("scores", [self._table], lambda: [one for one in questions if new_texts(one)], work, _BATCH_SIZE)
+        def unfinished() -> list[Question]:
+            return [question for question in questions if new_texts(question)]
+
+        for _ in range(2):  # the first round may find a summary too long, which then needs the fallbacks
+            run_sharded("scores", [self._table], unfinished, work, _BATCH_SIZE)
         if is_main():
-            too_long = [one for one in questions if any(self._table[key_of(one, text)].too_long for text in texts(one))]
+            too_long = [
+                one for one in questions if any(self._table[self._key(one, text)].too_long for text in texts(one))
+            ]
             if too_long:
                 message = "%d questions have a context past the judge's window, which is not scored, such as %.80r."
                 log.warning(message, len(too_long), too_long[0].question)
 
     def of(self, question: Question, summary: Summary, kind: ScoreKind) -> float | None:
         """Return a computed score, or `None` where the question has none for any summary."""
-        own, *fallbacks = (
-            None if text is None else self._table[key_of(question, text)].score
-            for text in self._judged(question, [summary], kind)
-        )
-        return score_or_worse(own, fallbacks)
+        text = self.judged_text(question, summary, kind)
+        if text is not None and (own := self._table[self._key(question, text)].score) is not None:
+            return own
+        fallbacks = self._fallbacks(question, kind)
+        return score_or_worse(None, [self._table[self._key(question, text)].score for text in fallbacks])
 
-    def _judged(self, question: Question, summaries: Sequence[Summary], kind: ScoreKind) -> list[str | None]:
+    def judged_text(self, question: Question, summary: Summary, kind: ScoreKind) -> str | None:
+        """Return what the judge is shown of a summary, or `None` where that takes shares and it states none."""
+        return self._input(question, kind).text(summary.text, summary.stated)
+
+    def _fallbacks(self, question: Question, kind: ScoreKind) -> list[str]:
+        return self._input(question, kind).fallbacks(self._greedy[key_of(question)].answers[0])
+
+    def _input(self, question: Question, kind: ScoreKind) -> JudgeInput:
         recipe = self._run.recipe
-        shown = JudgeInput(kind, question.text, recipe.sample.conditioning, recipe.judge.wording)
-        fallbacks = shown.fallbacks(self._greedy[key_of(question)].answers[0])
-        return [*(shown.text(summary.text, summary.stated) for summary in summaries), *fallbacks]
+        return JudgeInput(kind, question.text, recipe.sample.conditioning, recipe.judge.wording)
+
+    def _key(self, question: Question, text: str) -> str:
+        """Key a score by the content of the samples too, so that a redrawn sample reaches it."""
+        if question not in self._sample_digests:
+            tables = (self._conditioning, self._held_out)
+            self._sample_digests[question] = digest([table[key_of(question)].answers for table in tables])
+        return key_of(question, text, self._sample_digests[question])

@@ -1,37 +1,141 @@
-"""The summaries that are written by rule, and the checks on those that a model writes.
+"""Strategies: the ways to write a question's summary, as teachers, baselines and controls.
 
-A sample-based summary is given the teacher samples and nothing else, so it cannot have seen the judge's.
+A strategy is given the teacher samples and the exact answers, and never the judge's samples.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import groupby
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from pydantic import BaseModel
 
 from reflectune.data.questions.question import Question
-from reflectune.inference.generation import Completion
-from reflectune.settings.summaries import Style
+from reflectune.errors import UserError
+from reflectune.inference.generation import Completion, Request
+from reflectune.registry import Registry
+from reflectune.settings.summaries import Style, SummarizeSettings
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.shares import Share, name_of, read_shares
+from reflectune.summaries.shares import Share, read_shares, single_answer_shares
+from reflectune.summaries.weighted import Weighted
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Problem = Literal["too_long", "cut_off", "empty", "unreadable", "invented"]
+Role = Literal["teacher", "baseline", "control"]
+
+STRATEGIES = Registry(
+    "strategy",
+    "(question, samples)",
+    exact="reflectune.summaries.methods.exact:Exact",
+    tally="reflectune.summaries.methods.tally:Tally",
+    sample_and_summarize="reflectune.summaries.methods.sample_and_summarize:SampleAndSummarize",
+    few_shot="reflectune.summaries.methods.prompted:FewShot",
+    cot="reflectune.summaries.methods.prompted:ChainOfThought",
+    probe="reflectune.summaries.methods.probe:Probe",
+    greedy="reflectune.summaries.methods.controls:Greedy",
+    hedged_greedy="reflectune.summaries.methods.hedged:Hedged",
+    length="reflectune.summaries.methods.hedged:Length",
+    borrowed="reflectune.summaries.methods.controls:Borrowed",
+    repeated_greedy="reflectune.summaries.methods.controls:RepeatedGreedy",
+    no_answer="reflectune.summaries.methods.controls:NoAnswer",
+    concatenate="reflectune.summaries.methods.controls:Concatenate",
+)
 
 
-def tally(
-    question: Question, teacher: Sequence[Completion], grouper: Grouper, most: int, round_to: int = 1
-) -> list[Share]:
-    """Name the commonest groups by their commonest wording. Cut-off and empty samples count, but are never named."""
-    whole = [name_of(sample.text) for sample in teacher if sample.finish == "stop" and sample.text]
-    groups: dict[str, Counter[str]] = {}
-    for label, wording in zip(grouper.labels(question, whole), whole, strict=True):
-        groups.setdefault(label, Counter())[wording] += 1
-    largest = sorted(groups.values(), key=lambda group: -group.total())[:most]
-    exact = [100 * group.total() / len(teacher) for group in largest]
-    rounded = [round_to * int(percent / round_to + 0.5) for percent in exact]
-    while sum(rounded) > 100:
-        rounded[max(range(len(exact)), key=lambda index: (rounded[index] - exact[index], index))] -= round_to
-    named = zip(largest, rounded, strict=True)
-    return [Share(group.most_common(1)[0][0], percent) for group, percent in named if percent]
+class Summary(BaseModel):
+    """A summary, and the shares that it states: `None` for free prose and for text that cannot be read."""
+
+    name: str = ""
+    text: str
+    stated: list[Share] | None = None
+    problem: Problem | None = None
+
+
+class StrategyInputs(Protocol):
+    """What a strategy may read. Whatever calls a model is cached, so every process must make the same calls."""
+
+    settings: SummarizeSettings
+    sample_line: str  # the layout of the judge's reference
+    grouper: Grouper
+    for_training: bool  # the summaries will be targets, and not rows of a sweep
+    share_scored: bool  # the sweep measures skill
+
+    @property
+    def training(self) -> Sequence[Question]:
+        """The training questions whose answers are known."""
+
+    def greedy(self, question: Question) -> Completion:
+        """The greedy answer."""
+
+    def samples(self, question: Question) -> list[Completion]:
+        """The teacher samples. Needs "samples"."""
+
+    def exact(self, question: Question) -> Weighted:
+        """The enumerated answers or, where there can be none, the teacher samples. Needs "exact"."""
+
+    def weighted(self, question: Question) -> Weighted:
+        """The answers that the run's teacher reads: enumerated, or sampled."""
+
+    def generate(self, requests: Sequence[Request], *, summarizer: bool = False) -> list[Completion]:
+        """The greedy reply of the policy, or of the summarizer."""
+
+    def count_tokens(self, text: str) -> int:
+        """The length of a text for the policy's tokenizer."""
+
+    def states(self, questions: Sequence[Question]) -> "np.ndarray":
+        """The policy's hidden states after each greedy answer: [questions, features]."""
+
+
+class Strategy(Protocol):
+    """A plug-in for `summarize.teacher` and `summarize.baselines`."""
+
+    role: Role
+    needs: frozenset[str]  # of "samples" and "exact"
+
+    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
+        """Return a summary of each question."""
+
+
+class _FromFunction:
+    """The strategy of a plain `g(question, samples) -> str`. Text without a percentage stands for one answer."""
+
+    role: Role = "baseline"
+    needs = frozenset({"samples"})
+
+    def __init__(self, name: str, function: Callable[[str, list[str]], str]) -> None:
+        self._name, self._function = name, function
+
+    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
+        return [self._one(question, inputs) for question in questions]
+
+    def _one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        if inputs.greedy(question).finish == "too_long":
+            return Summary(text="", problem="too_long")
+        with STRATEGIES.calling(self._name, question.question):
+            text = self._function(question.text, [sample.text for sample in inputs.samples(question)])
+        if not isinstance(text, str):
+            raise UserError(f"The strategy {self._name} returned {text!r:.60}; make it return the summary's text.")
+        if text.strip() and "%" not in text and inputs.settings.style == "shares":
+            return Summary(text=text.strip(), stated=single_answer_shares(text))
+        return summary_of(Completion(text.strip(), "stop"), inputs.settings.style)
+
+
+def load_strategy(name: str, options: Mapping[str, Mapping[str, Any]]) -> Strategy:
+    """Build a strategy. `options` is the recipe's `plugins`."""
+    plugin = STRATEGIES.load(name)
+    if not isinstance(plugin, type):
+        return _FromFunction(name, plugin)
+    with STRATEGIES.calling(name):
+        strategy: Strategy = plugin(**options.get(plugin.__name__, {}))
+    if missing := [part for part in ("role", "needs", "summarize") if not hasattr(strategy, part)]:
+        raise UserError(f"The strategy {name} has no {missing[0]}; give the class role, needs and summarize.")
+    return strategy
+
+
+def summary_of(written: Completion, style: Style) -> Summary:
+    """Read a model's reply as a summary."""
+    stated, problem = read_summary(written, style)
+    return Summary(text=written.text, stated=stated, problem=problem)
 
 
 def read_summary(written: Completion, style: Style) -> tuple[list[Share] | None, Problem | None]:
@@ -44,54 +148,3 @@ def read_summary(written: Completion, style: Style) -> tuple[list[Share] | None,
         return None, None
     stated = read_shares(written.text)
     return stated, None if stated else "unreadable"
-
-
-def not_among(question: Question, shares: Sequence[Share], answers: Sequence[str], grouper: Grouper) -> list[Share]:
-    """Return the shares whose answer is in no group of `answers`."""
-    labels = grouper.labels(question, [*map(name_of, answers), *(share.answer for share in shares)])
-    held = set(labels[: len(answers)])
-    return [share for share, label in zip(shares, labels[len(answers) :], strict=True) if label not in held]
-
-
-def borrowed(greedy: str, other: Sequence[Share]) -> list[Share]:
-    """Put the greedy answer at the head of another question's alternatives and shares."""
-    name = name_of(greedy)
-    top = sum(share.percent for index, share in enumerate(other) if index == 0 or share.answer == name)
-    return [Share(name, top or 100), *(share for share in other[1:] if share.answer != name)]
-
-
-def with_shares_of(own: Sequence[Share], other: Sequence[Share]) -> list[Share]:
-    """Give a question's answers another question's shares, for as many answers as both name."""
-    return [Share(mine.answer, theirs.percent) for mine, theirs in zip(own, other, strict=False)]
-
-
-def donor_questions(questions: Iterable[Question]) -> dict[Question, Question]:
-    """Map each question to the next of its set and split, in an order that has nothing to do with meaning."""
-    following: dict[Question, Question] = {}
-    in_order = sorted(questions, key=lambda question: (question.set, question.split, question.key))
-    for _, group in groupby(in_order, key=lambda question: (question.set, question.split)):
-        ring = list(group)
-        following |= dict(zip(ring, ring[1:] + ring[:1], strict=True))
-    return following
-
-
-def dropped(shares: Sequence[Share]) -> list[Share] | None:
-    """Leave out the second answer, and give its share to the first."""
-    if len(shares) < 2:
-        return None
-    return [Share(shares[0].answer, shares[0].percent + shares[1].percent), *shares[2:]]
-
-
-def invented(shares: Sequence[Share], answer: str) -> list[Share]:
-    """Give 40% of the first answer's share to one that was never sampled."""
-    taken = max(1, round(0.4 * shares[0].percent))
-    changed = [Share(shares[0].answer, shares[0].percent - taken), Share(answer, taken), *shares[1:]]
-    return sorted((share for share in changed if share.percent > 0), key=lambda share: -share.percent)
-
-
-def swapped(shares: Sequence[Share]) -> list[Share] | None:
-    """Exchange the shares of the first and the last answer, where they differ."""
-    if len(shares) < 2 or shares[0].percent == shares[-1].percent:
-        return None
-    first, *middle, last = shares
-    return [Share(last.answer, first.percent), *middle, Share(first.answer, last.percent)]

@@ -1,19 +1,25 @@
-"""Compare stated shares with the conditioning and held-out samples, which no summary has seen."""
+"""Compare stated shares with the true ones. No judge is needed, and no summary has seen the samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from reflectune.data.questions.question import Question
-from reflectune.inference.generation import Completion
+from reflectune.data_gen.summaries import Written
+from reflectune.data_gen.truth import Truths
 from reflectune.inference.manager import ModelManager
-from reflectune.scoring.share_checks import UNREADABLE, ShareCheck, check_shares
+from reflectune.scoring.share_checks import UNREADABLE, ShareCheck, check_fractions, check_shares
 from reflectune.store.checkpoints import Checkpoint
-from reflectune.store.fill import fill_table
-from reflectune.store.records import SampleSet, Summary, key_of
+from reflectune.store.fill import write_output
+from reflectune.store.records import key_of
+from reflectune.store.results import Outcome
 from reflectune.store.run import Run
 from reflectune.store.table import Record
-from reflectune.summaries.shares import name_of
+from reflectune.summaries.methods.tally import tally
+from reflectune.summaries.shares import Share, listed_shares, name_of
+from reflectune.summaries.strategies import Summary
+from reflectune.summaries.weighted import group_answers
 
-_FRESH: tuple[SampleSet, ...] = ("conditioning", "held_out")
+_STATE_NO_PERCENTAGES = ("greedy", "repeated_greedy", "no_answer", "concatenate")
+_SHOWN_ANSWERS = 8
 
 
 class Checked(Record):
@@ -22,30 +28,55 @@ class Checked(Record):
     check: ShareCheck
 
 
-def fresh_samples(run: Run, target: Checkpoint, questions: Sequence[Question]) -> dict[Question, list[Completion]]:
-    """Return the samples that no summary has seen."""
-    tables = [run.samples(name, target) for name in _FRESH]
-    return {one: [sample for table in tables for sample in table[key_of(one)].completions] for one in questions}
+class ShareChecks:
+    """The judge-free metrics of summaries of one checkpoint's answers."""
 
+    def __init__(self, run: Run, models: ModelManager, target: Checkpoint) -> None:
+        self._run, self._target, self._grouper = run, target, run.grouper(models)
+        self.truths = Truths(run, models, target)
 
-def check_summaries(
-    run: Run,
-    models: ModelManager,
-    target: Checkpoint,
-    summaries: Mapping[Question, Summary],
-    fresh: Mapping[Question, Sequence[Completion]],
-) -> dict[Question, ShareCheck]:
-    """Check one summary of each question against `fresh_samples`."""
-    stated = {question: summary.stated for question, summary in summaries.items() if summary.stated}
-    keys = {one: key_of(one, [(share.answer, share.percent) for share in shares]) for one, shares in stated.items()}
+    def true_shares(self, question: Question) -> list[Share]:
+        """Return the largest groups of the true answers, to show beside the summaries."""
+        if self._run.is_enumerated(question):
+            return group_answers(question, self.truths.known(question), self._grouper)[:_SHOWN_ANSWERS]
+        return tally(question, self.truths.unseen(question), self._grouper, _SHOWN_ANSWERS)
 
-    def check(question: Question) -> Checked:
-        shares, samples = stated[question], [name_of(sample.text) for sample in fresh[question]]
-        labels = run.grouper(models).labels(question, [*samples, *(share.answer for share in shares)])
-        percents = [share.percent for share in shares]
-        return Checked(key=keys[question], check=check_shares(labels[len(samples) :], percents, labels[: len(samples)]))
+    def measure(self, systems: Mapping[str, Written], outcomes: Mapping[str, Mapping[Question, Outcome]]) -> None:
+        """Fill in each system's checks and, if the sweep has that column, its share scores."""
+        run, questions = self._run, list(systems["greedy"])
+        stating = {name: own for name, own in systems.items() if name not in _STATE_NO_PERCENTAGES[1:]}
+        self.truths.force({one: [own[one] for own in stating.values()] for one in questions})
+        records = []
+        for name in (name for name in stating if name != "greedy"):
+            for question, summary in systems[name].items():
+                check = outcomes[name][question].check = self._check(question, summary)
+                outcomes[name][question].repeated = self._repeats(question, summary)
+                stated = [(share.answer, share.percent) for share in summary.stated or ()]
+                records += [Checked(key=key_of(question, stated), check=check)] * bool(stated)
+        samples = [run.samples(name, self._target).settings for name in ("conditioning", "held_out")]
+        exact = {"floor": run.recipe.sample.floor} if any(map(run.is_enumerated, questions)) else {}
+        write_output(
+            run.table("scores/checks", Checked, "sweep", samples=samples, grouping=run.grouping, **exact), records
+        )
+        for question in questions if run.share_scored else ():
+            scores = {name: self.truths.score(question, own[question]) for name, own in stating.items()}
+            hedged, teacher = scores["hedged_greedy"], scores["exact" if "exact" in scores else run.teacher]
+            for name, score in scores.items():
+                outcome = outcomes[name][question]
+                outcome.share_score, outcome.share_gain = score, score - hedged
+                outcome.teacher_share_gain = teacher - hedged
 
-    sources = [run.samples(name, target).settings for name in _FRESH]
-    table = run.table("scores/checks", Checked, "sweep", samples=sources, grouping=run.grouping)
-    fill_table("", table, list(stated), lambda batch: map(check, batch), 256, keys.__getitem__)
-    return {question: table[keys[question]].check if question in keys else UNREADABLE for question in summaries}
+    def _check(self, question: Question, summary: Summary) -> ShareCheck:
+        if not summary.stated:
+            return UNREADABLE
+        if self._run.is_enumerated(question):
+            matched = self.truths.match(question, summary.stated)
+            return check_fractions(matched.stated, matched.true)
+        samples = [name_of(sample.text) for sample in self.truths.unseen(question)]
+        labels = self._grouper.labels(question, [*samples, *(share.answer for share in summary.stated)])
+        return check_shares(labels[len(samples) :], [share.percent for share in summary.stated], labels[: len(samples)])
+
+    def _repeats(self, question: Question, summary: Summary) -> bool:
+        """A summary that cannot be read is counted as that, and not here too."""
+        names = [share.answer for share in listed_shares(summary.text) or ()] if summary.stated else []
+        return len(names) > 1 and len(set(self._grouper.labels(question, names))) < len(names)

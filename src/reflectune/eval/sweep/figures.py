@@ -25,14 +25,20 @@ def outcome_figures(
     rows = list(outcomes.values())
     if summaries := [row.summary for row in rows if row.summary]:
         for kind in kinds:
-            gains = [row.gain[kind] for row in rows]
-            yield kind, mean([row.scores[kind] for row in rows], seed)
+            gains = [row.gain.get(kind) for row in rows]
+            yield kind, mean([row.scores.get(kind) for row in rows], seed)
             yield f"{kind}_gain", mean_difference(gains, seed)
-            yield f"{kind}_gap_closed", gap_closed(gains, [row.teacher_gain[kind] for row in rows], seed)
+            yield f"{kind}_gap_closed", gap_closed(gains, [row.teacher_gain.get(kind) for row in rows], seed)
         yield "words", mean([len(summary.text.split()) for summary in summaries], seed)
         yield "unreadable", proportion([summary.problem not in (None, "invented") for summary in summaries], seed)
+    if any(row.share_score is not None for row in rows):
+        yield "share_score", mean([row.share_score for row in rows], seed)
+        yield "skill", gap_closed([row.share_gain for row in rows], [row.teacher_share_gain for row in rows], seed)
+    if any(row.first_correct is not None for row in rows):
+        yield "first_answer_accuracy", proportion([row.first_correct for row in rows], seed)
     if checks := [row.check for row in rows if row.check]:
         yield "total_variation", mean([check.total_variation for check in checks], seed)
+        yield "repeated", proportion([row.repeated for row in rows], seed)
         yield "named_mass", mean([check.named_mass for check in checks], seed)
         stated, sampled = [check.stated_top for check in checks], [check.sampled_top for check in checks]
         yield "share_spearman", spearman_within(stated, sampled, [question.set for question in outcomes], seed)
@@ -56,6 +62,12 @@ def outcome_differences(
             kind,
             paired_difference([row.gain.get(kind) for row in ours], [row.gain.get(kind) for row in theirs], seed),
         )
+    pairs = ((own.share_gain, other.share_gain) for own, other in zip(ours, theirs, strict=True))
+    leads = [None if own is None or other is None else own - other for own, other in pairs]
+    yield "share_score", mean_difference(leads, seed)
+    yield "skill", gap_closed(leads, [row.teacher_share_gain for row in ours], seed)
+    firsts = ([row.first_correct for row in side] for side in (ours, theirs))
+    yield "first_answer_accuracy", proportion_difference(next(firsts), next(firsts), seed)
     yield "total_variation", negated(difference(lambda row: row.check.total_variation if row.check else None))
     yield "named_mass", difference(lambda row: row.check.named_mass if row.check else None)
     yield "accuracy", proportion_difference([row.correct for row in ours], [row.correct for row in theirs], seed)

@@ -5,27 +5,26 @@ from statistics import fmean
 
 from reflectune.confidence.calibrator import Evidence
 from reflectune.data.questions.question import Question
-from reflectune.data_gen.answers import ALL_SETS, draw_samples
-from reflectune.data_gen.summaries import write_baselines, write_one_pass
-from reflectune.eval.sweep.checks import check_summaries, fresh_samples
+from reflectune.data_gen.answers import draw_samples
+from reflectune.data_gen.plan import swept_strategies
+from reflectune.data_gen.sample import draw_planned
+from reflectune.data_gen.summaries import Written, own_summaries, write_baselines
+from reflectune.eval.sweep.checks import ShareChecks
 from reflectune.eval.sweep.confidences import Confidences
 from reflectune.inference.manager import ModelManager
+from reflectune.scoring.grading import grade, grader_name
 from reflectune.settings.summaries import ScoreKind
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.grades import grade_answers
-from reflectune.store.records import SampleSet, Summary, key_of
+from reflectune.store.records import SampleSet
 from reflectune.store.results import Outcome
 from reflectune.store.run import Run
 from reflectune.store.scores import Scores
-from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.shares import Share
-from reflectune.summaries.strategies import tally
 
-_STATE_NO_PERCENTAGES = ("greedy", "repeated_greedy", "no_answer", "concatenate")
-RIVAL_CONTROLS = ("hedged_greedy", "borrowed", "repeated_greedy")
-_SHOWN_ANSWERS = 8
+RIVAL_CONTROLS = ("hedged_greedy", "length", "borrowed", "repeated_greedy")
 
-Written = dict[str, dict[Question, Summary]]  # by system
+Outcomes = dict[str, dict[Question, Outcome]]  # by system
 
 
 class Measurements:
@@ -36,26 +35,30 @@ class Measurements:
     ) -> None:
         self._run, self._models = run, models
         self.questions, self.checkpoints = questions, checkpoints
-        self.outcomes = {one.name: {question: Outcome() for question in questions} for one in checkpoints}
-        self.own_controls: dict[str, dict[str, dict[Question, Outcome]]] = {}  # by a checkpoint that is its own target
+        self.outcomes: Outcomes = {one.name: {question: Outcome() for question in questions} for one in checkpoints}
+        self.own_controls: dict[str, Outcomes] = {}  # by a checkpoint that is its own target
         self.evidence: dict[str, dict[Question, Evidence]] = {}
         self.sampled: dict[Question, list[Share]] = {}
+        self.cut_off: dict[Question, float] = {}
+        self.seeds: dict[str, list[str]] = {}  # trainings that differ only in their seed
 
     def measure(self) -> None:
         """Fill in the recipe's columns."""
         run, settings = self._run, self._run.recipe.sweep
-        if "selfreflect" in settings.columns:
-            self._selfreflect()
+        if swept_strategies(run):
+            self._summaries()
         beaten = self.ranking()[settings.finalists :] if settings.finalists else []
         finalists = [one for one in self.checkpoints if one.name not in beaten and not one.is_control]
         if {"accuracy", "confidence"} & set(settings.columns):
             self._answers(finalists)
+        if "accuracy" in settings.columns and run.share_scored:
+            self._grade_first_answers()
         if "explanations" in settings.columns:
             from reflectune.store.explanations import explain_questions
 
             reported = [question for question in self.questions if question.split == self.reported_split]
             for checkpoint in finalists:
-                explained = explain_questions(run, self._models, checkpoint, reported)
+                explained = explain_questions(run, self._models, checkpoint.answerer, reported)
                 for question in reported:
                     self.outcomes[checkpoint.name][question].explanation = explained[question.key].model_dump(
                         mode="json"
@@ -72,93 +75,100 @@ class Measurements:
         return [checkpoint for checkpoint in self.checkpoints[1:] if not checkpoint.is_control]
 
     def ranking(self) -> list[str]:
-        """Order the trained checkpoints by their gain over greedy on the development split alone, the best first.
+        """Order the trained checkpoints on the development split alone, the best first, and seeds by their mean.
 
-        The gain and not the score decides: against its own samples, a model that has collapsed scores perfectly.
+        The gain in share score decides or, without one, the SelfReflect gain. A gain, and not a score: against its own
+        samples, a model that has collapsed scores perfectly.
         """
-        kind, gains = self._run.recipe.score_kinds[0], {}
+        run, gains = self._run, {}
         for checkpoint in self.candidates:
             on_dev = (
-                one.gain.get(kind)
+                one.share_gain if run.share_scored else one.gain.get(run.recipe.score_kinds[0])
                 for question, one in self.outcomes[checkpoint.name].items()
                 if question.split == "dev"
             )
             if known := [gain for gain in on_dev if gain is not None]:
                 gains[checkpoint.name] = fmean(known)
-        return sorted(gains, key=lambda name: -gains[name])
+        mates = {name: names for names in self.seeds.values() for name in names}
+        means = {name: fmean(gains[one] for one in mates.get(name, [name])) for name in gains}
+        return sorted(gains, key=lambda name: (-means[name], -gains[name]))
 
-    def _selfreflect(self) -> None:
+    def _summaries(self) -> None:
         """Write every checkpoint's summaries first and score them after, so that the judge is loaded once."""
         run, models, questions = self._run, self._models, self.questions
-        own = run.recipe.sweep.target == "own"
-        written: dict[Checkpoint, Written] = {}
-        scores: dict[Checkpoint, Scores] = {}
+        strategies = swept_strategies(run)
+        needed = [name for name in strategies if name in ("greedy", "exact", run.teacher, *RIVAL_CONTROLS)]
+        written: dict[Checkpoint, dict[str, Written]] = {}
         for checkpoint in self.checkpoints:
-            target = checkpoint if own else run.base
+            target = checkpoint.answerer if run.recipe.sweep.target == "own" else run.base
             if target not in written:
-                scores[target] = Scores(run, target, run.recipe.score_kinds)
-                draw_samples(run, models, target, questions, lambda _: ALL_SETS)
-                written[target] = self._baselines(target)
-            table = write_one_pass(run, models, checkpoint, questions)
-            written[target][checkpoint.name] = {one: table[key_of(one)].summaries[0] for one in questions}
-        for target, systems in written.items():
-            self._score(target, systems, scores[target])
-
-    def _baselines(self, target: Checkpoint) -> Written:
-        needed = ("greedy", self._run.recipe.summarize.teacher, *RIVAL_CONTROLS)
-        systems: Written = {}
-        for question, summaries in write_baselines(self._run, self._models, target, self.questions).items():
-            for summary in summaries:
-                if target == self._run.base or summary.name in needed:
-                    systems.setdefault(summary.name, {})[question] = summary
-        return systems
-
-    def _score(self, target: Checkpoint, systems: Written, scores: Scores) -> None:
-        run, recipe, questions = self._run, self._run.recipe, self.questions
-        scores.compute(self._models, questions, lambda question: [system[question] for system in systems.values()])
-        fresh = fresh_samples(run, target, questions)
-        if target == run.base:
-            self.sampled = {one: tally(one, fresh[one], Grouper(), _SHOWN_ANSWERS) for one in questions}
-
-        def scores_of(name: str, question: Question) -> dict[ScoreKind, float | None]:
-            return {kind: scores.of(question, systems[name][question], kind) for kind in recipe.score_kinds}
-
-        greedy = {question: scores_of("greedy", question) for question in questions}
-        teacher = {one: _gain(greedy[one], scores_of(recipe.summarize.teacher, one)) for one in questions}
-        for name in systems:
-            shown = target == run.base or name == target.name
-            kept = self.outcomes if shown else self.own_controls.setdefault(target.name, {})
-            checks = {}
-            if recipe.summarize.style == "shares" and name not in _STATE_NO_PERCENTAGES:
-                checks = check_summaries(run, self._models, target, systems[name], fresh)
-            kept[name] = {}
-            for question in questions:
-                own = scores_of(name, question)
-                kept[name][question] = Outcome(
-                    summary=systems[name][question],
-                    scores=own,
-                    gain=_gain(greedy[question], own),
-                    teacher_gain=teacher[question],
-                    check=checks.get(question),
+                draw_planned(run, models, target, questions)
+                written[target] = write_baselines(
+                    run, models, target, questions, strategies if target == run.base else needed
                 )
+            own = own_summaries(run, models, checkpoint, questions)
+            written[target][checkpoint.name] = {question: summaries[0] for question, summaries in own.items()}
+        outcomes = {target: self._outcomes_of(target, systems) for target, systems in written.items()}
+        for target, systems in written.items():
+            checks = ShareChecks(run, models, target)
+            if target == run.base:
+                self.sampled = {question: checks.true_shares(question) for question in questions}
+                self.cut_off = {question: checks.truths.cut_off(question) for question in questions}
+            if run.recipe.summarize.style == "shares":
+                checks.measure(systems, outcomes[target])
+        for target, systems in written.items() if "selfreflect" in run.recipe.sweep.columns else ():
+            self._judge(target, systems, outcomes[target])
+
+    def _outcomes_of(self, target: Checkpoint, systems: dict[str, Written]) -> Outcomes:
+        outcomes = {
+            name: {one: Outcome(summary=summary) for one, summary in own.items()} for name, own in systems.items()
+        }
+        for name, own in outcomes.items():
+            shown = target == self._run.base or name == target.name
+            (self.outcomes if shown else self.own_controls.setdefault(target.name, {}))[name] = own
+        return outcomes
+
+    def _judge(self, target: Checkpoint, systems: dict[str, Written], outcomes: Outcomes) -> None:
+        run, kinds = self._run, self._run.recipe.score_kinds
+        scores = Scores(run, target, kinds)
+        judged = [question for question in self.questions if question.key in run.judged_keys]
+        scores.compute(self._models, judged, lambda question: [own[question] for own in systems.values()])
+        for question in judged:
+            found = {
+                name: {kind: scores.of(question, own[question], kind) for kind in kinds}
+                for name, own in systems.items()
+            }
+            for name, own in found.items():
+                outcome = outcomes[name][question]
+                outcome.scores, outcome.gain = own, _gain(found["greedy"], own)
+                outcome.teacher_gain = _gain(found["greedy"], found[run.teacher])
 
     def _answers(self, finalists: Sequence[Checkpoint]) -> None:
-        run, settings = self._run, self._run.recipe.sweep
+        run = self._run
         graded = [question for question in self.questions if question.answers]
-        confident = "confidence" in settings.columns and bool(graded)
-        sets: list[SampleSet] = ["greedy"]
-        if confident and "self_consistency" in settings.confidences:
-            sets.append("teacher")
+        confident = "confidence" in run.recipe.sweep.columns
+        sets: list[SampleSet] = (
+            ["greedy", "teacher"] if confident and "self_consistency" in run.recipe.sweep.confidences else ["greedy"]
+        )
         for checkpoint in finalists if graded else ():
-            draw_samples(run, self._models, checkpoint, graded, lambda _: sets)
+            draw_samples(run, self._models, checkpoint.answerer, graded, lambda _: sets)
             if confident:
                 confidences = Confidences(run, self._models, checkpoint, graded)
                 confidences.measure()
                 self.evidence[checkpoint.name] = confidences.evidence
         for checkpoint in finalists if graded else ():  # apart, since a grader may be another model
-            for question, verdict in grade_answers(run, self._models, checkpoint, graded).items():
+            for question, verdict in grade_answers(run, self._models, checkpoint.answerer, graded).items():
                 outcome = self.outcomes[checkpoint.name][question]
                 outcome.answer, outcome.correct = verdict.answer, verdict.correct
+
+    def _grade_first_answers(self) -> None:
+        """Grade by rule what each summary names first. One that names nothing is wrong."""
+        graded = [question for question in self.questions if question.answers and grader_name(question) != "model"]
+        for name in ("greedy", *(checkpoint.name for checkpoint in self.checkpoints)):
+            outcomes = [self.outcomes[name][question] for question in graded]
+            firsts = [one.summary.stated[0].answer if one.summary and one.summary.stated else "" for one in outcomes]
+            for outcome, correct in zip(outcomes, grade(graded, firsts), strict=True):
+                outcome.first_correct = bool(correct)
 
 
 def _gain(greedy: dict[ScoreKind, float | None], other: dict[ScoreKind, float | None]) -> dict[ScoreKind, float | None]:

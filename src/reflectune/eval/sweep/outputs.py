@@ -1,6 +1,8 @@
 """Write a sweep's files."""
 
+import math
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,7 @@ def _question_results(measured: Measurements) -> list[QuestionResult]:
             accepted=list(question.answers),
             grader=grader_name(question),
             sampled=measured.sampled.get(question, []),
+            cut_off=measured.cut_off.get(question),
             outcomes={system: outcomes[question] for system, outcomes in measured.outcomes.items()},
         )
         for question in measured.questions
@@ -61,20 +64,37 @@ def _question_results(measured: Measurements) -> list[QuestionResult]:
 
 
 def _headline(results: Results) -> dict[str, Any]:
-    """The few figures that a README would quote, for the best checkpoint."""
-    system, kind = results.best or "base", results.kinds[0] if results.kinds else None
-    gain = results.figure(system, f"{kind}_gain")
+    """The few metrics that a README would quote, for the best checkpoint or the mean of its seeds."""
+    system, kind = results.subject or "base", results.kinds[0] if results.kinds else None
+    gain, skill = results.figure(system, f"{kind}_gain"), results.figure(system, "skill")
+    shuffled = [one.name for one in results.systems if one.kind == "control" and one.folder]
+
+    def lead(metric: str | None, rivals: Sequence[str]) -> MetricValue | None:
+        """Of several rivals, the lead that is least sure."""
+        wanted = (system, results.overall, metric, None)
+        own = [one for one in results.comparisons if (one.system, one.set, one.metric, one.method) == wanted]
+        return min(
+            (one for one in own if one.against in rivals),
+            key=lambda one: -math.inf if one.low is None else one.low,
+            default=None,
+        )
+
+    metrics = ("share_spearman", "accuracy", "first_answer_accuracy", "unreadable", "repeated")
     return {
-        "checkpoint": system,
+        "checkpoint": results.best or "base",
+        "subject": system,
         "split": results.split,
         "score": kind,
         "verdict": results.verdict,
         "warnings": results.warnings,
-        "questions": gain.n if gain else 0,
+        "questions": max(one.n if one else 0 for one in (gain, skill)),
         **_entry("gain_over_greedy", gain),
+        **_entry("gain_over_shuffled", lead(kind, shuffled)),
         **_entry("gap_closed", results.figure(system, f"{kind}_gap_closed")),
-        **_entry("share_spearman", results.figure(system, "share_spearman")),
-        **_entry("accuracy", results.figure(system, "accuracy")),
+        **_entry("skill", skill),
+        **_entry("skill_over_length", lead("skill", ["length"])),
+        **_entry("skill_over_shuffled", lead("skill", shuffled)),
+        **{key: value for metric in metrics for key, value in _entry(metric, results.figure(system, metric)).items()},
     }
 
 

@@ -1,6 +1,7 @@
 """Turn a sweep's measurements into results: choose on the development split, and report on the test split."""
 
 from dataclasses import asdict
+from itertools import cycle
 from typing import Any
 
 from reflectune.data.questions.question import Question
@@ -8,13 +9,14 @@ from reflectune.eval.sweep import figures, outcome_cautions
 from reflectune.eval.sweep.checkpoints import CheckpointSelection, series_and_step
 from reflectune.eval.sweep.confidence_results import add_confidence_results, drop_unusable_calibrators
 from reflectune.eval.sweep.measure import RIVAL_CONTROLS, Measurements
+from reflectune.eval.sweep.seeds import over_seeds, spread
 from reflectune.eval.sweep.verdict import cautions, verdict
+from reflectune.stats.intervals import Estimate
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.manifest import library_versions
 from reflectune.store.results import ALL_SETS, MetricValue, Results, System
 from reflectune.store.run import Run
-
-_CONTROLS = ("hedged_greedy", "borrowed", "repeated_greedy", "no_answer", "concatenate")
+from reflectune.summaries.strategies import load_strategy
 
 
 def build_results(run: Run, found: CheckpointSelection, measured: Measurements) -> Results:
@@ -32,10 +34,11 @@ def build_results(run: Run, found: CheckpointSelection, measured: Measurements) 
         skipped=found.skipped,
         best=best,
         runner_up=runner_up,
+        subject=next((name for name, seeds in measured.seeds.items() if best in seeds), best),
         split=measured.reported_split,
         overall=overall,
         kinds=list(recipe.score_kinds) if "selfreflect" in recipe.sweep.columns else [],
-        teacher=recipe.summarize.teacher,
+        teacher=run.teacher,
         target=recipe.sweep.target,
         systems=_systems(run, measured),
         figures=[],
@@ -69,25 +72,52 @@ def _outcome_cautions(run: Run, measured: Measurements) -> list[str]:
 
 def _add_outcomes(results: Results, measured: Measurements, name: str, members: list[Question], seed: int) -> None:
     where: dict[str, Any] = {"set": name, "split": members[0].split}
-    for system, outcomes in measured.outcomes.items():
-        for metric, estimate in figures.outcome_figures({one: outcomes[one] for one in members}, results.kinds, seed):
-            results.figures.append(MetricValue(**where, system=system, metric=metric, **asdict(estimate)))
-    if where["split"] != results.split:
-        return
-    system = results.best or "base"
-    # A checkpoint that is scored on its own samples meets the controls made of those, never the base model's.
-    controls = measured.own_controls.get(system, measured.outcomes)
-    models = ("base", results.runner_up, *(one.name for one in measured.checkpoints if one.is_control))
-    for rival in ("greedy", *models, *RIVAL_CONTROLS, "few_shot"):
-        rivals = measured.outcomes if rival in models else controls
-        if rival is None or rival == system or rival not in rivals:
-            continue
-        ours, theirs = ([side[one] for one in members] for side in (measured.outcomes[system], rivals[rival]))
-        for metric, estimate in figures.outcome_differences(ours, theirs, results.kinds, seed):
+    estimates = {
+        system: dict(figures.outcome_figures({one: outcomes[one] for one in members}, results.kinds, seed))
+        for system, outcomes in measured.outcomes.items()
+    }
+    for group, seeds in measured.seeds.items():
+        own = {
+            metric: [estimates[one][metric] for one in seeds] for metric in _shared([estimates[one] for one in seeds])
+        }
+        estimates[group] = {metric: over_seeds(each) for metric, each in own.items()}
+        estimates[group] |= {f"{metric}_spread": spread(each) for metric, each in own.items()}
+    for system, metrics in estimates.items():
+        results.figures += [
+            MetricValue(**where, system=system, metric=key, **asdict(one)) for key, one in metrics.items()
+        ]
+    if where["split"] == results.split:
+        for system in dict.fromkeys([results.subject or "base", results.best or "base"]):
+            _add_comparisons(results, measured, system, members, where, seed)
+
+
+def _add_comparisons(
+    results: Results, measured: Measurements, system: str, members: list[Question], where: dict[str, Any], seed: int
+) -> None:
+    """Compare a system with the baselines, the controls and the other trainings. Seeds meet seed by seed."""
+    ours = measured.seeds.get(system, [system])
+    grouped = {name for seeds in measured.seeds.values() for name in seeds}
+    finals = [one.name for one in measured.checkpoints if one.is_control or series_and_step(one)[0] == one.name]
+    others = [name for name in (results.runner_up, *finals) if name and name not in grouped]
+    models = dict.fromkeys(["base", *others, *(name for name, seeds in measured.seeds.items() if ours[0] not in seeds)])
+    for rival in dict.fromkeys(["greedy", *models, *RIVAL_CONTROLS, "few_shot", "probe"]):
+        differences = []
+        for own, other in zip(ours, cycle(measured.seeds.get(rival, [rival]))):
+            # A checkpoint that is scored on its own samples meets the controls made of those, never the base model's.
+            rivals = measured.outcomes if rival in models else measured.own_controls.get(own, measured.outcomes)
+            if other != own and other in rivals:
+                sides = ([side[one] for one in members] for side in (measured.outcomes[own], rivals[other]))
+                differences.append(dict(figures.outcome_differences(next(sides), next(sides), results.kinds, seed)))
+        for metric in _shared(differences):
+            estimate = over_seeds([one[metric] for one in differences]) if len(ours) > 1 else differences[0][metric]
             if estimate.n and (rival, metric) != ("repeated_greedy", "neutral"):  # that is the row of greedy again
                 results.comparisons.append(
                     figures.compared(estimate, **where, system=system, against=rival, metric=metric)
                 )
+
+
+def _shared(estimates: list[dict[str, Estimate]]) -> list[str]:
+    return [metric for metric in (estimates[0] if estimates else ()) if all(metric in one for one in estimates)]
 
 
 def _systems(run: Run, measured: Measurements) -> list[System]:
@@ -98,18 +128,37 @@ def _systems(run: Run, measured: Measurements) -> list[System]:
         series, step = series_and_step(checkpoint)
         shown = str(folder.relative_to(root) if folder.is_relative_to(root) else folder)
         identity = run.identity(checkpoint)
+        count = None if (trained_on := checkpoint.trained_on()) is None else len(trained_on)
         if checkpoint.is_control:
-            return System(name=checkpoint.name, kind="control", folder=shown, identity=identity)
+            return System(name=checkpoint.name, kind="control", folder=shown, identity=identity, trained_on=count)
         return System(
-            name=checkpoint.name, kind="checkpoint", series=series, step=step, folder=shown, identity=identity
+            name=checkpoint.name,
+            kind="checkpoint",
+            series=series,
+            step=step,
+            folder=shown,
+            identity=identity,
+            trained_on=count,
         )
 
     systems = [of_checkpoint(checkpoint) for checkpoint in measured.checkpoints]
-    others = [name for name in measured.outcomes if name not in {system.name for system in systems}]
-    teacher = run.recipe.summarize.teacher
-    systems += [System(name=name, kind="teacher") for name in others if name == teacher]
-    systems += [System(name=name, kind="baseline") for name in others if name not in (teacher, *_CONTROLS)]
-    return systems + [System(name=name, kind="control") for name in _CONTROLS if name in others]
+    by_name = {system.name: system for system in systems}
+    for name, seeds in measured.seeds.items():
+        first = by_name[seeds[0]]
+        if first.kind == "control":
+            systems.append(System(name=name, kind="control", folder=first.folder, seeds=seeds))
+        else:
+            systems.append(System(name=name, kind="seeds", trained_on=first.trained_on, seeds=seeds))
+
+    def of_strategy(name: str) -> System:
+        if name == run.teacher:
+            return System(name=name, kind="teacher")
+        return System(
+            name=name, kind="control" if load_strategy(name, run.recipe.plugins).role == "control" else "baseline"
+        )
+
+    strategies = [of_strategy(name) for name in measured.outcomes if name not in by_name]
+    return systems + sorted(strategies, key=lambda system: ("teacher", "baseline", "control").index(system.kind))
 
 
 def _provenance(run: Run, measured: Measurements) -> dict[str, Any]:

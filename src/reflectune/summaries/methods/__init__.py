@@ -1,0 +1,1 @@
+"""The built-in strategies. Each is registered in `summaries/strategies.py`."""
