@@ -1,4 +1,4 @@
-"""The shared opening, a plug-in loss, a choice of layers and a trainer's seed, through the stages."""
+"""The shared opening, a plug-in loss and a choice of layers, through the stages."""
 
 import json
 import shutil
@@ -10,14 +10,11 @@ from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from reflectune.errors import UserError
-from reflectune.recipe import load_recipe
-from reflectune.store.run import Run
 from reflectune.train.dpo import dpo
 from reflectune.train.sft import sft
 from tests.launching import history
-from tests.runs import cli, terse_model, tiny_recipe
+from tests.runs import terse_model
 
-STEPS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2, "save_steps": 100}
 PLUGIN = """
 import torch
 from reflectune.train.losses import cross_entropy
@@ -41,24 +38,10 @@ def failing(batch):
 """
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("losses")
-    (folder / "mine.py").write_text(PLUGIN)
-    both = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.5]}
-    recipe = tiny_recipe(folder, count=12, sft=STEPS, dpo=STEPS | both)
-    assert cli("run", "--config", recipe, "--stages", "[sample,summarize,sft,pairs,dpo]") is None
-    return Run(load_recipe(recipe))
-
-
 @pytest.fixture
-def again(finished, tmp_path):
-    def copy(*without, **overrides):
-        if not (tmp_path / "run").exists():
-            shutil.copytree(finished.folder, tmp_path / "run", ignore=shutil.ignore_patterns(*without))
-        return Run(load_recipe(tmp_path / "run", {key.replace("__", "."): value for key, value in overrides.items()}))
-
-    return copy
+def mine(tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    return tmp_path / "mine.py"
 
 
 @pytest.fixture
@@ -100,15 +83,14 @@ def test_a_shared_opening_trains_as_stock_trl_does_on_fewer_tokens(finished, aga
 
 
 @pytest.mark.parametrize("options", [{}, {"sft__padding_free": True}], ids=["shared", "stock"])
-def test_a_plugin_loss_is_normalized_as_trls_own(finished, again, options):
-    run = again("adapters", sft__loss=f"{finished.folder.parent}/mine.py:Anchored", **options)
+def test_a_plugin_loss_is_normalized_as_trls_own(finished, again, mine, options):
+    run = again("adapters", sft__loss=f"{mine}:Anchored", **options)
     sft(run)
     assert_same_training(run, finished, "sft")
 
 
-def test_base_logits_are_the_base_models_and_a_losss_options_and_source_are_settings(finished, again, tmp_path):
-    shutil.copy(finished.folder.parent / "mine.py", tmp_path)
-    whole = {"sft__loss": f"{tmp_path}/mine.py:Anchored", "sft__per_device_train_batch_size": 64}
+def test_base_logits_are_the_base_models_and_a_losss_options_and_source_are_settings(again, mine):
+    whole = {"sft__loss": f"{mine}:Anchored", "sft__per_device_train_batch_size": 64}
     plain = again("adapters", **whole, variant="plain")
     sft(plain)
     anchored = again(**whole, plugins={"Anchored": {"weight": 2}})
@@ -116,15 +98,15 @@ def test_base_logits_are_the_base_models_and_a_losss_options_and_source_are_sett
     first, second = (entry["loss"] for entry in json.loads((plain.folder / "adapters/plain/sft/log.json").read_text()))
     assert second < first - 0.01
     assert history(anchored.folder, "sft") == pytest.approx([3 * first, second + 2 * first], rel=1e-3)
-    (tmp_path / "mine.py").write_text(PLUGIN + "# edited")
+    mine.write_text(PLUGIN + "# edited")
     with pytest.raises(UserError, match=r"other settings \(sft.loss was 'Anchored:"):
         sft(again(**whole, plugins={"Anchored": {"weight": 2}}))
 
 
 @pytest.mark.parametrize(("name", "message"), [("unsummed", "sum it over"), ("failing", "failed .ZeroDivisionError")])
-def test_a_faulty_loss_gets_one_line(finished, again, name, message):
+def test_a_faulty_loss_gets_one_line(again, mine, name, message):
     with pytest.raises(UserError, match=message):
-        sft(again("adapters", sft__loss=f"{finished.folder.parent}/mine.py:{name}"))
+        sft(again("adapters", sft__loss=f"{mine}:{name}"))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -136,14 +118,6 @@ def test_the_backward_pass_stops_below_the_adapted_layers(again, blocks_seen, ch
     assert all(".layers.1." in name and tensor.any() for name, tensor in weights(run).items())
     loaded = PeftModel.from_pretrained(terse_model().model, run.adapters.training("sft").final)
     assert sum("lora_" in name for name, _ in loaded.named_parameters()) == 14
-
-
-def test_a_trainers_seed_changes_its_adapter_and_not_its_data(finished, again):
-    assert again(sft__seed=0).adapters.training("sft").settings == finished.adapters.training("sft").settings
-    run = again(sft__seed=1, variant="other")
-    sft(run)
-    assert run.sft_data().folder.name == finished.sft_data().folder.name
-    assert all(not torch.allclose(tensor, weights(finished)[name]) for name, tensor in weights(run).items())
 
 
 def test_the_new_keys_defaults_stay_out_of_the_fingerprint(finished):

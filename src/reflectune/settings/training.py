@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
@@ -17,6 +18,14 @@ LOSSES = Registry(
     "(batch: LossInputs) -> Tensor",
     cross_entropy="reflectune.train.losses:cross_entropy",
 )
+TRAINERS = Registry(
+    "trainer",
+    " as a class with trainer_class, config_class and rows(run)",
+    sft="reflectune.train.sft:Sft",
+    dpo="reflectune.train.dpo:Dpo",
+    grpo="reflectune.train.grpo:Grpo",
+)
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 # Options that the recipe or the launcher sets elsewhere, as patterns, each with what to do instead.
 _OWNED = {
@@ -69,7 +78,8 @@ class TrainerSettings(Settings):
     model_config = ConfigDict(extra="allow")
     section: ClassVar[str]
 
-    seed: int | None = Field(None, ge=0, lt=2**32)  # of the new weights and the rows' order; None: the recipe's
+    seed: Seed | None = None  # of the new weights and the rows' order; None: the recipe's
+    seeds: tuple[Seed, ...] = ()  # an adapter for each, on the same rows
     learning_rate: float = Field(2e-5, gt=0)
     num_train_epochs: float = Field(1, gt=0)
     per_device_train_batch_size: int = Field(8, ge=1)
@@ -81,14 +91,35 @@ class TrainerSettings(Settings):
 
     def result_options(self) -> dict[str, Any]:
         """The options that determine the adapter, without those that only say how to log or save."""
-        options = self.model_dump(mode="json", exclude={"seed", "loss"})  # the store names these in its own way
+        options = self.model_dump(
+            mode="json", exclude={"seed", "seeds", "loss"}
+        )  # the store names these in its own way
         return {key: value for key, value in options.items() if not _INCIDENTAL.fullmatch(key)}
+
+    def plugin_options(self, plugins: Mapping[str, Any]) -> dict[str, Any]:
+        """What determines the plug-ins that this section names: their source, and their entries of `plugins`."""
+        return {}
+
+    def trl_options(self) -> dict[str, Any]:
+        """The options that go to TRL's config as they are."""
+        return self.model_dump(exclude={"start", "length_cost", "loss", "seed", "seeds"})
+
+    def _known_options(self) -> dict[str, Any]:
+        return trl_options(self.section)
+
+    @model_validator(mode="after")
+    def _check_seeds(self) -> Self:
+        if self.seeds and self.seed is not None:
+            raise UserError(f"{self.section}.seed and {self.section}.seeds are both set; keep one of them.")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise UserError(f"{self.section}.seeds names a seed twice; give each once.")
+        return self
 
     @model_validator(mode="after")
     def _check_trl_options(self) -> Self:
         extra = self.model_extra or {}
         for key, value in extra.items():
-            known, name = trl_options(self.section), f"{self.section}.{key}"
+            known, name = self._known_options(), f"{self.section}.{key}"
             if key not in known:
                 close = difflib.get_close_matches(key.lower(), [*type(self).model_fields, *known], n=1)
                 cure = f"did you mean {close[0]}?" if close else f"see TRL's {self.section.upper()}Config for the keys."
@@ -111,6 +142,12 @@ class SftSettings(TrainerSettings):
     num_train_epochs: float = Field(2, gt=0)
     max_length: int | None = Field(None, ge=2)  # None: the model's window
     loss: str = DEFAULT_LOSS
+
+    def plugin_options(self, plugins: Mapping[str, Any]) -> dict[str, Any]:
+        """The default loss is left out, as in adapters from before there was a choice."""
+        if self.loss == DEFAULT_LOSS:
+            return {}
+        return {"loss": LOSSES.identity(self.loss), "loss_options": plugins.get(self.loss.rpartition(":")[2], {})}
 
     @model_validator(mode="after")
     def _check_loss(self) -> Self:
@@ -138,3 +175,49 @@ class GrpoSettings(TrainerSettings):
     beta: float = Field(0.02, ge=0)
     num_generations: int = Field(8, ge=2)
     length_cost: float = Field(1e-4, ge=0)  # score for each word: 20 words cost as much as the default pairs.margin
+
+
+class PluginTrainerSettings(TrainerSettings):
+    """`plugins.NAME` of a user's trainer. Its own config class checks the options that are not named here."""
+
+    start: str = "auto"
+    max_length: int | None = Field(None, ge=2)
+
+    def _known_options(self) -> dict[str, Any]:
+        return dict.fromkeys(self.model_extra or (), Any)
+
+
+def trainer_name(stage: str) -> str:
+    """Return the name of a stage's folder and options: `Kto` for `mine.py:Kto`."""
+    name = TRAINERS.check(stage).rpartition(":")[2]
+    if stage not in TRAINERS and (name.lower() in TRAINERS or not name.isidentifier()):
+        raise UserError(f"The trainer {stage} needs a class name of its own, other than {', '.join(TRAINERS.names)}.")
+    return name
+
+
+def trainer_settings(recipe: Any, stage: str) -> TrainerSettings:
+    """Return a built-in trainer's section of the recipe, or a plug-in's entry of `plugins`."""
+    name = trainer_name(stage)
+    if stage in TRAINERS:
+        return cast(TrainerSettings, getattr(recipe, name))
+
+    class Section(PluginTrainerSettings):
+        section = f"plugins.{name}"
+
+    try:
+        return Section.model_validate(recipe.plugins.get(name, {}))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(f"Recipe key plugins.{name}.{fault['loc'][0]}: {fault['msg']}.") from None
+
+
+def check_plugins(recipe: Any) -> None:
+    """Load the loss and the trainers that a recipe names, so that a wrong one fails before any work."""
+    if "sft" in recipe.stages and recipe.sft.loss not in LOSSES:
+        LOSSES.load(recipe.sft.loss)
+    stages = [stage for stage in dict.fromkeys(recipe.stages) if ":" in stage]
+    if len(set(map(trainer_name, stages))) < len(stages):
+        raise UserError("Two trainers in stages have one class name, and would share a folder; rename one.")
+    for stage in stages:
+        trainer_settings(recipe, stage)
+        TRAINERS.load(stage)

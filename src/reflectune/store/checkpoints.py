@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from reflectune.errors import UserError
+from reflectune.inference.hub import local_folder
 from reflectune.inference.identity import adapter_digest
 from reflectune.settings.models import DType, GeneratorSettings
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
@@ -17,6 +18,7 @@ from reflectune.store.manifest import FORMAT
 USAGE_FILE = "reflectune.json"
 CALIBRATION_FILE = "calibration.json"
 TRAINED_ON_FILE = "trained_on.json"
+ROWS_FILE = "rows.json"
 
 
 class AdapterMetadata(BaseModel):
@@ -33,6 +35,26 @@ class AdapterMetadata(BaseModel):
     step: int | None = None
     unknown_start: bool = False  # it began as an adapter that does not say what it was trained on
     shuffled: bool = False  # it was trained on other questions' shares, as a control
+
+
+def holds_adapter(folder: Path) -> bool:
+    """Tell an adapter's folder from a full model's, and from any other."""
+    return (folder / "adapter_config.json").is_file()
+
+
+def locate(name: str, run_folder: Path | None = None, *, download: bool = True) -> Path:
+    """Return the folder of an adapter or a model: by its name in a run (`main/sft`), its path or its Hub id.
+
+    A trainer's folder stands for its final adapter. Without `download`, the folder may not exist.
+    """
+    places = [*([run_folder / "adapters" / name] if run_folder else []), Path(name).expanduser()]
+    for place in places:
+        for folder in (place / "final", place):
+            if holds_adapter(folder):
+                return folder
+    if found := next((place for place in places if place.is_dir()), None):
+        return found
+    return local_folder(name) if download else places[-1]
 
 
 def read_usage(folder: Path) -> AdapterMetadata | None:
@@ -106,6 +128,16 @@ class TrainerFolder:
         """The finished adapter. It appears whole or not at all."""
         return self.folder / "final"
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether it holds the final adapter of these settings."""
+        return self.final.exists() and self.stored_settings() == self.settings
+
+    def has_other_rows(self, rows_digest: str | None) -> bool:
+        """Tell whether it is known to have been started on other rows. Folders of format 1 may keep no digest."""
+        path = self.folder / ROWS_FILE
+        return rows_digest is not None and path.is_file() and read_json(path) != {"digest": rows_digest}
+
     def snapshot(self, step: int) -> Path:
         """The adapter after `step` steps."""
         return self.folder / f"step-{step}"
@@ -114,3 +146,8 @@ class TrainerFolder:
         """Return the settings that this folder was started with."""
         path = self.folder / "settings.json"
         return read_json(path) if path.is_file() else None
+
+
+def trainer_of(folder: Path) -> str:
+    """Return the trainer that a folder is named for: `sft` for `main/sft` and for `main/sft-seed1`."""
+    return folder.name.partition("-seed")[0]

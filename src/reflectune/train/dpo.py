@@ -1,21 +1,34 @@
 """The `dpo` stage: train on ranked pairs. The adapter that it starts from is also its reference."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from reflectune.store.checkpoints import TrainerFolder
+from reflectune.store.records import DpoRow
 from reflectune.store.run import Run
-from reflectune.train.folder import train_once
+from reflectune.train.stage import train
+
+
+class Dpo:
+    """DPO on the rows of `pairs`."""
+
+    def rows(self, run: Run) -> Iterable[DpoRow]:
+        """Return the training set, if it is whole."""
+        data = run.dpo_data()
+        data.require()
+        return data
+
+    def inputs(self, run: Run) -> dict[str, Any]:
+        """Return the settings that determine the rows."""
+        return {"data": run.dpo_data().settings}
+
+    @property
+    def trainer_class(self) -> type:
+        """Imported late, since a finished stage needs no torch."""
+        from reflectune.train.trainers import DpoTrainer
+
+        return DpoTrainer
 
 
 def dpo(run: Run) -> dict[str, Any]:
-    """Train on every process of the launch, and return the figures that the manifest keeps."""
-    data = run.dpo_data()
-
-    def train(training: TrainerFolder) -> None:
-        from reflectune.train.fit import fit
-        from reflectune.train.job import TrainJob
-        from reflectune.train.trainers import DpoTrainer
-
-        fit(TrainJob(run, training, run.recipe.dpo, run.adapters.start_of("dpo")), DpoTrainer, data)
-
-    return train_once(run, "dpo", data.require, train)
+    """Run this stage alone."""
+    return train(run, "dpo")

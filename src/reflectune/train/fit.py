@@ -3,7 +3,7 @@
 import logging
 import math
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,25 +13,33 @@ from datasets.arrow_writer import ArrowWriter
 from transformers import AutoConfig, set_seed
 
 from reflectune.errors import UserError, first_line
+from reflectune.hashing import digest
 from reflectune.inference.chat import Chat
 from reflectune.inference.loading import from_pretrained, load_chat
+from reflectune.settings.training import TRAINERS
+from reflectune.store.adapters import row_content
 from reflectune.store.atomic import write_json
 from reflectune.store.processes import is_main, main_first
-from reflectune.store.records import TrainingRow
 from reflectune.train.folder import LOG_FILE, RESULT_FILE
 from reflectune.train.job import TrainJob, training_state, zero_stage
 from reflectune.train.resume import clear_leftovers, last_checkpoint, writing
 from reflectune.train.tokens import Encoder
-from reflectune.train.trainers import TrainerMixin
+from reflectune.train.trainers import TrainerMixin, with_mixin
+from reflectune.train.trl_compat import use_one_gpu
 
 log = logging.getLogger(__name__)
 
 
-def fit(job: TrainJob, kind: type[TrainerMixin], rows: Iterable[TrainingRow], **extra: Any) -> None:
-    """Train, on every process of the launch. `extra` goes to TRL's trainer."""
+def fit(job: TrainJob) -> None:
+    """Train, on every process of the launch."""
+    with TRAINERS.calling(job.stage):
+        trainer = job.run.adapters.trainer(job.stage)
+        kind = with_mixin(trainer)
+        extra = trainer.arguments(job) if hasattr(trainer, "arguments") else {}
     with training_state(job):
         try:
-            _fit(job, kind, rows, extra)
+            with TRAINERS.calling(job.stage):
+                _fit(job, kind, extra)
         except torch.OutOfMemoryError as error:
             section = job.settings.section
             raise UserError(
@@ -40,7 +48,7 @@ def fit(job: TrainJob, kind: type[TrainerMixin], rows: Iterable[TrainingRow], **
             ) from error
 
 
-def _fit(job: TrainJob, kind: type[TrainerMixin], rows: Iterable[TrainingRow], extra: dict[str, Any]) -> None:
+def _fit(job: TrainJob, kind: type[TrainerMixin], extra: dict[str, Any]) -> None:
     policy = job.run.recipe.policy
     chat = load_chat(policy, thinking=policy.thinking)
     path, dropped = job.resume_folder / "rows" / "rows.arrow", 0
@@ -48,12 +56,12 @@ def _fit(job: TrainJob, kind: type[TrainerMixin], rows: Iterable[TrainingRow], e
         if main:
             clear_leftovers(job.resume_folder)
             path.parent.mkdir()
-            dropped = _write_rows(job, kind, chat, rows, str(path))
+            dropped = _write_rows(job, kind, chat, str(path))
     dataset = Dataset.from_file(str(path))  # one file that all processes map, so memory does not grow with the rows
 
     with _config_errors(job):
         config = kind.configure(job)
-        config._n_gpu = min(config.n_gpu, 1)  # a lone process that sees several GPUs trains on its first
+        use_one_gpu(config)
         checkpoint = last_checkpoint(job.resume_folder, config)
         model, new_adapter = job.load(config, max(dataset.unique("length")))
         set_seed(config.seed)  # after loading, which draws other numbers under ZeRO-3
@@ -78,29 +86,32 @@ def _fit(job: TrainJob, kind: type[TrainerMixin], rows: Iterable[TrainingRow], e
     trainer.accelerator.free_memory()
 
 
-def _write_rows(job: TrainJob, kind: type[TrainerMixin], chat: Chat, rows: Iterable[TrainingRow], path: str) -> int:
-    """Tokenize the rows that fit into an Arrow file, and return how many do not."""
+def _write_rows(job: TrainJob, kind: type[TrainerMixin], chat: Chat, path: str) -> int:
+    """Tokenize the rows that fit into an Arrow file, in an order that their content sets. Returns how many do not."""
     section, encoder = job.settings.section, Encoder(chat)
     model_config = from_pretrained(AutoConfig, job.run.recipe.policy).get_text_config()
     window = getattr(model_config, "max_position_embeddings", None) or math.inf
     limit = min(getattr(job.settings, "max_length", None) or math.inf, window)
-    kept = dropped = 0
-    with ArrowWriter(path=path, writer_batch_size=256) as writer:
-        for row in rows:
-            encoded = kind.encode(encoder, row)
+    kept, dropped, digests = 0, 0, []
+    with ArrowWriter(path=f"{path}.unsorted", writer_batch_size=256) as writer:
+        for row in job.run.adapters.rows(job.stage):
+            encoded, content = kind.encode(encoder, row), row_content(row)
             if encoded.length > limit:
                 dropped += 1
             else:
-                writer.write({**encoded.columns, "length": encoded.length, "text_key": row.text_key})
+                writer.write({**encoded.columns, "length": encoded.length, "text_key": content["text_key"]})
+                digests.append(digest(content))
                 kept += 1
         if kept:
             writer.finalize()
-    cure = f"raise {section}.max_length" if limit < window else "shorten their contexts, or use a longer window"
+    fix = f"raise {section}.max_length" if limit < window else "shorten their contexts, or use a longer window"
     if not kept:
-        cause = f"All {dropped} {section} rows are longer than {limit} tokens; {cure}."
+        cause = f"All {dropped} {section} rows are longer than {limit} tokens; {fix}."
         raise UserError(cause if dropped else f"There are no {section} rows; give the recipe more training questions.")
     if dropped:
-        log.warning("Dropped %d of %d rows that are longer than %d tokens; %s.", dropped, kept + dropped, limit, cure)
+        log.warning("Dropped %d of %d rows that are longer than %d tokens; %s.", dropped, kept + dropped, limit, fix)
+    ordered = Dataset.from_file(f"{path}.unsorted").select(sorted(range(kept), key=digests.__getitem__))
+    ordered.flatten_indices(cache_file_name=path, writer_batch_size=256)
     return dropped
 
 
@@ -137,13 +148,13 @@ def _finish(job: TrainJob, trainer: Any, counts: dict[str, int]) -> None:
 
 @contextmanager
 def _config_errors(job: TrainJob, trainer: Any = None) -> Iterator[None]:
-    """Report a value that TRL or PEFT refuses as one line. They check some only in the first step."""
+    """Report in one line what may be a value that TRL or PEFT refuses. They check some only in the first step."""
     try:
         yield
     except (ValueError, NotImplementedError, ImportError) as error:
         if trainer is not None and trainer.state.global_step:
             raise
         raise UserError(
-            f"The trainer refuses the recipe: {first_line(error)} "
-            f"Check the {job.settings.section}, lora and report_to settings."
+            f"Training could not start, possibly because the trainer refuses the recipe: {first_line(error)} "
+            f"Check the {job.settings.section}, lora and report_to settings; --debug shows where it failed."
         ) from error

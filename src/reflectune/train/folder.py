@@ -1,4 +1,4 @@
-"""A trainer's folder: skip finished work, refuse other settings, and let one launch write at a time."""
+"""A trainer's folder: skip finished work, refuse other settings or rows, and let one launch write at a time."""
 
 import logging
 import sys
@@ -7,9 +7,8 @@ from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 from reflectune.errors import UserError
-from reflectune.store.adapters import Trainer
 from reflectune.store.atomic import read_json, sole_writer, write_json
-from reflectune.store.checkpoints import TrainerFolder
+from reflectune.store.checkpoints import ROWS_FILE, TrainerFolder
 from reflectune.store.processes import barrier, main_first, world_size
 from reflectune.store.run import Run
 from reflectune.store.table import differences
@@ -21,22 +20,22 @@ RESUME_FOLDER = "resume"
 
 
 def train_once(
-    run: Run, stage: Trainer, require: Callable[[], None], fit: Callable[[TrainerFolder], None]
+    run: Run, training: TrainerFolder, rows: str | None, check: Callable[[], None], fit: Callable[[TrainerFolder], None]
 ) -> dict[str, Any]:
-    """Call `fit` unless the adapter is finished, and return its figures. `require` checks that its data is there."""
-    training = run.adapters.training(stage)
-    if _finished(training):
+    """Call `check` and `fit` unless the adapter is finished, and return its metrics. `rows` is the rows' digest."""
+    _refuse_other_work(training, rows)
+    if training.is_finished:
         log.info("%s is finished already.", training.final)
     else:
-        _refuse_other_settings(training)
-        require()
+        check()
         with ExitStack() as lock:
             with main_first() as main:
                 if main:
                     lock.enter_context(sole_writer(training.folder))
-                    _refuse_other_settings(training)  # another launch may have come between the look and the lock
+                    _refuse_other_work(training, rows)  # another launch may have come between the look and the lock
+                    write_json(training.folder / ROWS_FILE, {"digest": rows})
                     write_json(training.folder / "settings.json", training.settings)
-            if not _finished(training):
+            if not training.is_finished:
                 with redirect_stdout(sys.stderr):  # DeepSpeed logs there, from its import on
                     fit(training)
             barrier()
@@ -50,14 +49,11 @@ def train_once(
     return {"adapter": training.final.relative_to(run.folder).as_posix()} | result
 
 
-def _finished(training: TrainerFolder) -> bool:
-    return training.final.exists() and training.stored_settings() == training.settings
-
-
-def _refuse_other_settings(training: TrainerFolder) -> None:
-    holds_work = any(any(training.folder.glob(name)) for name in ("final", "step-*", f"{RESUME_FOLDER}/checkpoint-*"))
-    if holds_work and (changes := differences(training.stored_settings() or {}, training.settings)):
-        raise UserError(
-            f"{training.folder} was trained with other settings ({'; '.join(changes[:3])}); "
-            "add --variant NAME to train beside it, or delete that folder."
-        )
+def _refuse_other_work(training: TrainerFolder, rows: str | None) -> None:
+    if not any(any(training.folder.glob(name)) for name in ("final", "step-*", f"{RESUME_FOLDER}/checkpoint-*")):
+        return
+    fix = "add --variant NAME to train beside it, or delete that folder."
+    if changes := differences(training.stored_settings() or {}, training.settings):
+        raise UserError(f"{training.folder} was trained with other settings ({'; '.join(changes[:3])}); {fix}")
+    if training.has_other_rows(rows):
+        raise UserError(f"{training.folder} was trained on other rows than the run's samples now give; {fix}")

@@ -1,35 +1,79 @@
-"""The `grpo` stage: train on the policy's own summaries, with SelfReflect as the reward."""
+"""The `grpo` stage: train on the policy's own summaries, rewarded by SelfReflect and the share score."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from reflectune.store.checkpoints import TrainerFolder
-from reflectune.store.records import key_of
+from reflectune.data_gen.rows import RowWriter
+from reflectune.scoring.clozes import cut_clozes
+from reflectune.store.records import TrainingRow, key_of
 from reflectune.store.run import Run
-from reflectune.train.folder import train_once
+from reflectune.train.stage import train
+
+if TYPE_CHECKING:
+    from reflectune.train.job import TrainJob
+
+
+class GrpoRow(TrainingRow):
+    """A prompt, the room that its reply needs, and the columns of the reward."""
+
+    reply_tokens: int
+    question: str
+    conditioning: list[str]
+    held_out: list[str]
+    greedy: str
+
+
+class Grpo:
+    """GRPO on the ranked questions. It needs only their samples."""
+
+    def rows(self, run: Run) -> Iterator[GrpoRow]:
+        """Yield a row for each ranked question that the judge can score."""
+        greedy, conditioning, held_out = run.samples("greedy"), run.samples("conditioning"), run.samples("held_out")
+        for table in (greedy, conditioning, held_out):
+            table.require(map(key_of, run.ranked_questions))
+        writer = RowWriter(run)
+        for question in run.ranked_questions:
+            key = key_of(question)
+            if cut_clozes(held_out[key].answers, run.recipe.judge.stop_words):
+                yield GrpoRow(
+                    **writer.prompt_fields(question),
+                    reply_tokens=reply_tokens(run),
+                    question=question.text,
+                    conditioning=conditioning[key].answers,
+                    held_out=held_out[key].answers,
+                    greedy=greedy[key].answers[0],
+                )
+
+    def inputs(self, run: Run) -> dict[str, Any]:
+        """Return the settings that determine the rows and the reward."""
+        data = {"prompts": run.sft_data().settings, "scores": run.scores().settings}
+        return {"data": data, "limit": run.recipe.pairs.limit, "rank_by": run.recipe.rank_by}
+
+    def arguments(self, job: "TrainJob") -> dict[str, Any]:
+        """Return further arguments of TRL's trainer."""
+        from reflectune.train.reward import selfreflect_reward
+
+        recipe = job.run.recipe
+        return {
+            "reward_funcs": selfreflect_reward(
+                recipe.judge, kind=recipe.rank_by, length_cost=recipe.grpo.length_cost, seed=recipe.seed
+            )
+        }
+
+    @property
+    def trainer_class(self) -> type:
+        """Imported late, since it is slow to import."""
+        from reflectune.train.grpo_trainer import GrpoTrainer
+
+        return GrpoTrainer
+
+
+def reply_tokens(run: Run) -> int:
+    """Return the most tokens that a summary may take, its reasoning included."""
+    policy = run.recipe.policy
+    return run.summary_prompt.max_new_tokens + policy.thinking * policy.thinking_tokens
 
 
 def grpo(run: Run) -> dict[str, Any]:
-    """Train on every process of the launch, and return the figures that the manifest keeps."""
-
-    def require() -> None:
-        for table in (run.samples("greedy"), run.samples("conditioning"), run.samples("held_out")):
-            table.require(map(key_of, run.ranked_questions))
-
-    def train(training: TrainerFolder) -> None:
-        from reflectune.train.fit import fit
-        from reflectune.train.grpo_trainer import GrpoTrainer, grpo_rows
-        from reflectune.train.job import TrainJob
-        from reflectune.train.reward import selfreflect_reward
-
-        recipe = run.recipe
-        reward = selfreflect_reward(
-            recipe.judge, kind=recipe.rank_by, length_cost=recipe.grpo.length_cost, seed=recipe.seed
-        )
-        fit(
-            TrainJob(run, training, recipe.grpo, run.adapters.start_of("grpo")),
-            GrpoTrainer,
-            grpo_rows(run),
-            reward_funcs=reward,
-        )
-
-    return train_once(run, "grpo", require, train)
+    """Run this stage alone."""
+    return train(run, "grpo")

@@ -8,26 +8,25 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import datasets
 import torch
-from accelerate.state import AcceleratorState, GradientState
 from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils import logging as transformers_logging
 
 from reflectune.errors import UserError
 from reflectune.inference.adapters import read_weights
-from reflectune.inference.loading import from_pretrained, local_device, resolve_dtype, weight_options
-from reflectune.inference.parts import blocks_of
-from reflectune.settings.training import TrainerSettings
+from reflectune.inference.loading import load_weights, local_device, resolve_dtype, weight_options
+from reflectune.inference.parts import blocks_of, non_text_modules
+from reflectune.settings.training import TrainerSettings, trainer_settings
 from reflectune.store.checkpoints import Checkpoint, TrainerFolder
 from reflectune.store.processes import world_size
 from reflectune.store.run import Run
+from reflectune.train import trl_compat
 from reflectune.train.folder import RESUME_FOLDER
 from reflectune.train.snapshots import check_fit
 
@@ -41,9 +40,14 @@ class TrainJob:
     """What is trained, from which checkpoint, and into which folder."""
 
     run: Run
+    stage: str
     training: TrainerFolder
-    settings: TrainerSettings
     start: Checkpoint
+
+    @cached_property
+    def settings(self) -> TrainerSettings:
+        """The stage's section of the recipe."""
+        return trainer_settings(self.run.recipe, self.stage)
 
     @property
     def resume_folder(self) -> Path:
@@ -56,13 +60,13 @@ class TrainJob:
         dtype = resolve_dtype(recipe.policy.dtype)
         if dtype == torch.float16 and not on_gpu:
             raise UserError("Training in float16 needs a GPU; set policy.dtype to auto.")
-        given = self.settings.model_dump(exclude={"start", "length_cost", "loss", "seed"})
+        given = self.settings.trl_options()
         checkpointing = given.pop("gradient_checkpointing")
         defaults = {
             "activation_checkpointing": on_gpu if checkpointing is None else checkpointing,
             "logging_first_step": True,
             "logging_nan_inf_filter": False,  # it would log a diverged step as the mean of the earlier ones
-            "run_name": f"{self.run.folder.name}/{recipe.variant}/{self.settings.section}",
+            "run_name": f"{self.run.folder.name}/{recipe.variant}/{self.training.folder.name}",
         }
         if not on_gpu:
             defaults["pad_to_multiple_of"] = None  # TRL pads to 128 for cuDNN's sake, which can double a CPU's work
@@ -91,12 +95,11 @@ class TrainJob:
             options["device_map"] = {"": local_device()}
         if config.use_cpu and config.bf16 and longest_row <= _EAGER_UP_TO:
             options["attn_implementation"] = "eager"
-        model = from_pretrained(AutoModelForCausalLM, policy, **options)
+        model = load_weights(policy, **options)
         if self.start.adapter is None:
             lora = self.run.recipe.lora
-            shape = lora.model_dump(mode="json", exclude={"layers"}) | {
-                "exclude_modules": _lower_blocks(model, lora.layers)
-            }
+            excluded = "|".join(filter(None, [non_text_modules(model), _lower_blocks(model, lora.layers)]))
+            shape = lora.model_dump(mode="json", exclude={"layers"}) | {"exclude_modules": excluded or None}
             return model, LoraConfig(**shape, task_type="CAUSAL_LM", revision=policy.revision)
         read_weights(self.start.adapter)
         # ZeRO-3 gathers parameters of one dtype only, and keeps float32 copies of the trained ones itself.
@@ -124,33 +127,23 @@ def zero_stage(config: Any) -> int:
 
 @contextmanager
 def training_state(job: TrainJob) -> Iterator[None]:
-    """Set the libraries up for a trainer, and leave none of its state to the next stage.
-
-    Left in place, ZeRO-3's config would shard every model that the process loads afterwards.
-    """
+    """Set the libraries up for a trainer, and leave none of its state to the next stage."""
     logs = str(job.training.folder / "logs")
     environment = {name: os.environ.get(name, logs) for name in ("TENSORBOARD_LOGGING_DIR", "WANDB_DIR")}
-    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and not torch.cuda.is_available():
-        import deepspeed.ops
-
-        # Without this, a launch on CPUs first compiles a shared-memory all-reduce for minutes. gloo does the job.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    trl_compat.skip_shared_memory_build()
     datasets.disable_progress_bars()
     transformers_logging.disable_progress_bar()
     try:
         with (
             patch.dict(os.environ, environment),
             warnings.catch_warnings(),
-            # TRL skips the LM head on prompt and padding positions only where Triton runs. This name decides just that.
-            patch("trl.trainer.utils._use_triton", lambda device: True, create=True),
+            trl_compat.head_on_trained_positions(),
         ):
             # ZeRO-3 calls these hundreds of times a step, and nothing that a user can do would change that.
             warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
             yield
     finally:
-        unset_hf_deepspeed_config()
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+        trl_compat.reset_global_state()
         gc.collect()
         torch.cuda.empty_cache()
     # The process group stays for the next trainer: a second one would meet the first one's keys in the store.

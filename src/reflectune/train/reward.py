@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest.mock import patch
 
 from reflectune.errors import UserError
 from reflectune.inference.generation import Completion, Message, finish_reply
@@ -13,6 +12,7 @@ from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 from reflectune.settings.judge import JudgeSettings
 from reflectune.settings.summaries import ScoreKind
 from reflectune.summaries.strategies import read_summary
+from reflectune.train.trl_compat import unsharded
 
 _COLUMNS = ("question", "conditioning", "held_out", "greedy")
 
@@ -31,8 +31,7 @@ def selfreflect_reward(
     if kind not in ("neutral", "as_written"):
         raise UserError(f"There is no kind of score {kind!r}; choose neutral or as_written.")
     settings = JudgeSettings(model=judge) if isinstance(judge, str) else judge
-    # Once a trainer's config exists under ZeRO-3, every model loads sharded, and only that trainer could run it.
-    with patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None):
+    with unsharded():
         model = load_model(settings)
 
     def selfreflect_score(

@@ -1,21 +1,34 @@
 """The `sft` stage: train a new adapter to write the teacher's summaries."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from reflectune.store.checkpoints import TrainerFolder
+from reflectune.store.records import SftRow
 from reflectune.store.run import Run
-from reflectune.train.folder import train_once
+from reflectune.train.stage import train
+
+
+class Sft:
+    """Supervised training on the rows of `summarize`."""
+
+    def rows(self, run: Run) -> Iterable[SftRow]:
+        """Return the training set, if it is whole."""
+        data = run.sft_data()
+        data.require()
+        return data
+
+    def inputs(self, run: Run) -> dict[str, Any]:
+        """Return the settings that determine the rows."""
+        return {"data": run.sft_data().settings}
+
+    @property
+    def trainer_class(self) -> type:
+        """Imported late, since a finished stage needs no torch."""
+        from reflectune.train.sft_trainer import SftTrainer
+
+        return SftTrainer
 
 
 def sft(run: Run) -> dict[str, Any]:
-    """Train on every process of the launch, and return the figures that the manifest keeps."""
-    data = run.sft_data()
-
-    def train(training: TrainerFolder) -> None:
-        from reflectune.train.fit import fit
-        from reflectune.train.job import TrainJob
-        from reflectune.train.sft_trainer import SftTrainer
-
-        fit(TrainJob(run, training, run.recipe.sft, run.base), SftTrainer, data)
-
-    return train_once(run, "sft", data.require, train)
+    """Run this stage alone."""
+    return train(run, "sft")

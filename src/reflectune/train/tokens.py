@@ -11,6 +11,7 @@ from typing import Any
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import Message
 from reflectune.inference.replies import StopRules
+from reflectune.store.adapters import Row, row_content
 from reflectune.store.records import DpoRow, SftRow
 
 UNTRAINED = -100
@@ -44,6 +45,15 @@ class Encoder:
         prompt, chosen, rejected = self.chat.encode(row.prompt), self._reply(row.chosen), self._reply(row.rejected)
         columns = {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
         return Encoded(columns, len(prompt) + max(len(chosen), len(rejected)))
+
+    def unchanged(self, row: Row) -> Encoded:
+        """Leave a plug-in's row for TRL to tokenize, and measure it where it has one of TRL's layouts."""
+        columns = row_content(row)
+        prompt = columns.get("prompt") or ""
+        length = len(self.chat.tokenize(prompt) if isinstance(prompt, str) else self.chat.encode(prompt))
+        replies = [reply for name in ("completion", "chosen", "rejected") if (reply := columns.get(name))]
+        texts = [[{"content": reply}] if isinstance(reply, str) else reply for reply in replies]
+        return Encoded(columns, length + max((len(self._reply(turns)) for turns in texts), default=0))
 
     def _reply(self, turns: Sequence[Message]) -> list[int]:
         return [*self.chat.tokenize(self.chat.escape_special_tokens(turns[0]["content"])), self.stop]

@@ -3,20 +3,21 @@
 import glob
 import logging
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
-from reflectune.inference.hub import local_folder
 from reflectune.inference.manager import ModelManager
+from reflectune.settings.training import TRAINERS
 from reflectune.store.atomic import read_json
-from reflectune.store.checkpoints import Checkpoint
-from reflectune.store.processes import barrier, from_main, is_main
+from reflectune.store.checkpoints import Checkpoint, holds_adapter, locate, trainer_of
+from reflectune.store.processes import from_all, from_main, is_main
 from reflectune.store.run import Run
+from reflectune.store.seeds import group_by_seed
 
 log = logging.getLogger(__name__)
-_STAGE_ORDER = ("sft", "dpo", "grpo")
 
 
 @dataclass
@@ -29,10 +30,11 @@ class CheckpointSelection:
 
 
 def find_checkpoints(run: Run, models: ModelManager) -> CheckpointSelection:
-    """Resolve `sweep.checkpoints`. Every process tries each new one, so that all agree on which are broken."""
+    """Resolve `sweep.checkpoints`. Every process tries each new one, and all skip what failed on any."""
     found, named = CheckpointSelection([run.base]), run.recipe.sweep.checkpoints
     # A trainer may add a snapshot between two processes' looks, so the main one's list counts.
     names = from_main([name for pattern in named for name in _expand(run, pattern)] if named else _adapters_of(run))
+    opened: dict[str, tuple[Checkpoint, list[str]]] = {}
     for name in dict.fromkeys(name for name in names if name != "base"):
         try:
             checkpoint = _open(run, name)
@@ -40,13 +42,17 @@ def find_checkpoints(run: Run, models: ModelManager) -> CheckpointSelection:
                 table.path.exists() for table in (run.one_pass("basic", checkpoint), run.samples("greedy", checkpoint))
             ):
                 models.model(checkpoint.model, checkpoint.adapter)
-            found.checkpoints.append(checkpoint)
-            found.warnings += _doubts(run, checkpoint)
+            opened[name] = checkpoint, _doubts(run, checkpoint)
         except UserError as error:
             found.skipped[name] = str(error)
-            if is_main():
-                log.warning("Skipping %s: %s", name, error)
-    barrier()
+    # A process that went on alone with a checkpoint would wait for the others for ever.
+    found.skipped = {name: why for own in from_all(found.skipped) for name, why in own.items()}
+    for name, (checkpoint, doubts) in opened.items():
+        if name not in found.skipped:
+            found.checkpoints.append(checkpoint)
+            found.warnings += doubts
+    for name, why in found.skipped.items() if is_main() else ():
+        log.warning("Skipping %s: %s", name, why)
     if named and found.skipped and len(found.checkpoints) == 1:
         raise UserError(f"No checkpoint can be evaluated. {next(iter(found.skipped.values()))}")
     return found
@@ -70,10 +76,28 @@ def series_and_step(checkpoint: Checkpoint) -> tuple[str, int | None]:
     return checkpoint.name.removesuffix("/final"), checkpoint.usage.step if checkpoint.usage else None
 
 
+def seed_groups(run: Run, checkpoints: Sequence[Checkpoint]) -> dict[str, list[str]]:
+    """Name the sets of two or more checkpoints that differ only in their trainers' seeds.
+
+    `main/sft-seed0` and `main/sft-seed1` make `main/sft-seeds`, and their snapshots `main/sft-seeds/step-20`.
+    """
+    groups: dict[str, list[str]] = {}
+    for members in group_by_seed(run.folder, checkpoints):
+        folder = Path(str(members[0].adapter)).resolve()
+        name = f"{folder.parent.parent.name}/{trainer_of(folder.parent)}-seeds/{folder.name}".removesuffix("/final")
+        while name in groups:  # one variant can hold seeds of two settings
+            name += "+"
+        groups[name] = [member.name for member in members]
+    return groups
+
+
 def _adapters_of(run: Run) -> list[str]:
+    """List the built-in trainers' adapters in the registry's order, then those of plug-ins."""
     root, names = run.folder / "adapters", []
-    for stage in _STAGE_ORDER:
-        for training in sorted(root.glob(f"*/{stage}")):
+    order = {name: place for place, name in enumerate(TRAINERS.names)}
+    trainings = sorted((path for path in root.glob("*/*") if path.is_dir()), key=_natural_order)
+    for training in sorted(trainings, key=lambda path: order.get(trainer_of(path), len(order))):
+        if trainer_of(training) in order or (training / "settings.json").is_file():
             snapshots = training.glob("step-*") if run.recipe.sweep.snapshots else ()
             folders = sorted(snapshots, key=_natural_order) + [training] * (training / "final").exists()
             names += [folder.relative_to(root).as_posix() for folder in folders]
@@ -92,13 +116,11 @@ def _expand(run: Run, pattern: str) -> list[str]:
 
 
 def _open(run: Run, name: str) -> Checkpoint:
-    if not Path(name).is_absolute() and (run.folder / "adapters" / name).is_dir():
-        return run.adapters.named(name)
-    folder = local_folder(name)
-    if (folder / "final" / "adapter_config.json").is_file():
-        folder /= "final"
-    if (folder / "adapter_config.json").is_file():
-        return Checkpoint(name, run.adapters.named(str(folder.absolute())).model, folder, is_adapter=True)
+    folder = locate(name, run.folder)
+    if holds_adapter(folder):
+        return replace(run.adapters.named(str(folder.absolute())), name=name, folder=folder)
+    if folder == run.folder / "adapters" / name and not Path(name).is_absolute():
+        return run.adapters.named(name)  # says that it is not trained yet
     model = run.recipe.policy.model_copy(update={"model": str(folder), "revision": None, "server": None})
     return Checkpoint(name, model, folder)
 
