@@ -224,7 +224,7 @@ def test_answers_without_a_verdict_are_counted_above_the_tables(place, swept):
 
 
 def test_a_model_that_grades_is_named_above_the_tables(place, swept, monkeypatch):
-    monkeypatch.setattr("reflectune.scoring.grading.words", lambda _: ["yes"])  # a random model writes no verdict
+    monkeypatch.setattr("reflectune.scoring.graders.model.words", lambda _: ["yes"])  # a random model writes no verdict
     sets = json.dumps([{"source": str(place / "b.jsonl"), "use": "eval", "grader": "model"}])
     assert sweep(place, "--questions.sets", sets, "--sweep.columns", "[accuracy]") is None
     assert any("graded 8 questions" in warning for warning in latest(place)[0].warnings)

@@ -1,48 +1,79 @@
-"""Grade a checkpoint's greedy answers, and store each verdict."""
+"""Grade a checkpoint's greedy answers. Only a grader model's replies are cached, so a mended rule reaches every run."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from reflectune.data.questions.question import Question
+from reflectune.hashing import digest
+from reflectune.inference.generation import Completion, Request
 from reflectune.inference.manager import ModelManager
-from reflectune.scoring.grading import grade, grader_identity, grader_name
+from reflectune.scoring.grading import Grade, grade_replies, grader_identity, grader_name
 from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.store.checkpoints import Checkpoint
-from reflectune.store.fill import fill_table
+from reflectune.store.fill import fill_table, write_output
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
 from reflectune.store.table import Record
 
 
 class Verdict(Record):
-    """Whether an answer is right. `None`: there is nothing to grade by, or the grader's reply could not be read."""
+    """Whether an answer is right. `None`: it was never asked for, has nothing to be graded by, or got no grade."""
 
     question: str
     answer: str
     correct: bool | None
+    read: str | None = None  # the answer that a rule read in the reply
+    undecided: bool = False  # the rules could not decide, and it counts as wrong
+    by_model: bool = False
+
+
+class _Replies(Record):
+    replies: list[Completion]
 
 
 def grade_answers(
     run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
 ) -> dict[Question, Verdict]:
-    """Return the verdict on each greedy answer. Checkpoints that give the same answer share one verdict."""
+    """Return the grade of each greedy answer. Every process of a launch must make the same call."""
     greedy, judge = run.samples("greedy", checkpoint), run.recipe.judge
     model = run.recipe.grader or GeneratorSettings(**judge.model_dump(include=set(ModelSettings.model_fields)))
-    answers = {question: greedy[key_of(question)].answers[0] for question in questions}
-    keys = {question: key_of(question, answers[question], question.answers) for question in questions}
-
-    def verdicts(batch: Sequence[Question]) -> list[Verdict]:
-        flags = grade(batch, [answers[one] for one in batch], generator=lambda: models.writer(Checkpoint("", model)))
-        return [
-            Verdict(key=keys[question], question=question.text, answer=answers[question], correct=flag)
-            for question, flag in zip(batch, flags, strict=True)
-        ]
-
-    found: dict[Question, Verdict] = {}
+    replies = {question: greedy[key_of(question)].completions[0] for question in questions}
+    asked = [question for question, reply in replies.items() if reply.finish != "too_long"]
+    texts, grader = [replies[question].text for question in asked], _CachedGrader(run, models, model)
+    grades = dict(zip(asked, grade_replies(asked, texts, generator=lambda: grader), strict=True))
+    found = {
+        question: Verdict(
+            key=key_of(question, reply.text, question.answers),
+            question=question.text,
+            answer=reply.text,
+            **vars(grades.get(question, Grade(None))),
+        )
+        for question, reply in replies.items()
+    }
     for name in sorted({grader_name(question) for question in questions}):
-        graded = [question for question in questions if grader_name(question) == name]
-        by_model = run.describe(model) if name == "model" else None
+        by_model = run.describe(model) if name in ("model", "rules_then_model") else None
         table = run.table("grades/verdicts", Verdict, "sweep", grader=grader_identity(name), model=by_model)
-        batch_size = run.recipe.sweep.batch_size if by_model else 1024
-        fill_table(f"grades of {checkpoint.name}", table, graded, verdicts, batch_size, keys.__getitem__)
-        found |= {question: table[keys[question]] for question in graded}
+        write_output(table, (verdict for question, verdict in found.items() if grader_name(question) == name))
     return found
+
+
+@dataclass(frozen=True)
+class _CachedGrader:
+    """A `Generator` that loads the grader model only for the requests that the run has no reply to."""
+
+    run: Run
+    models: ModelManager
+    model: GeneratorSettings
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        def make(batch: Sequence[Request]) -> list[_Replies]:
+            replies = self.models.writer(Checkpoint("the grader", self.model)).generate(batch)
+            return [_Replies(key=_key(request), replies=own) for request, own in zip(batch, replies, strict=True)]
+
+        table = self.run.table("grades/replies", _Replies, "sweep", model=self.run.describe(self.model))
+        fill_table("grades", table, requests, make, self.run.recipe.sweep.batch_size, _key)
+        return [table[_key(request)].replies for request in requests]
+
+
+def _key(request: Request) -> str:
+    return digest(vars(request))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from reflectune.data.extraction import extract, normalize_answer
+from reflectune.data.answers.numbers import values_of
+from reflectune.data.extraction import extract, normal_form
 from reflectune.data.questions.question import Question
 
 Entails = Callable[[list[tuple[str, str]]], list[float]]
@@ -17,7 +18,7 @@ class Grouper:
 
     def labels(self, question: Question, answers: Sequence[str]) -> list[str]:
         """Return a label for each answer; equal labels are one group."""
-        labels = [_rule_label(question, answer) for answer in answers]
+        labels = _rule_labels(question, answers)
         by_meaning = {"auto": ("long",), "entailment": ("short", "long")}.get(self._mode, ())
         if self._entails is None or question.format not in by_meaning:
             return labels
@@ -26,9 +27,17 @@ class Grouper:
         return [joined.get(label, label) for label in labels]
 
 
-def _rule_label(question: Question, answer: str) -> str:
-    extracted = extract(question, answer) if question.format in ("choice", "number", "yes_no") else None
-    return normalize_answer(answer) if extracted is None else f"={extracted}"
+def _rule_labels(question: Question, answers: Sequence[str]) -> list[str]:
+    """Read each distinct answer once. "20%" joins whichever of 0.2 and 20 is among the answers."""
+    readings = {answer: extract(question, answer) for answer in dict.fromkeys(answers)}
+    present = set(readings.values())
+    labels = {}
+    for answer, reading in readings.items():
+        if reading is None:
+            labels[answer] = normal_form(answer)
+        else:
+            labels[answer] = "=" + next((value for value in values_of(reading) if value in present), reading)
+    return [labels[answer] for answer in answers]
 
 
 def _join_by_entailment(question: str, wordings: dict[str, str], entails: Entails) -> dict[str, str]:
