@@ -22,6 +22,9 @@ class Columns(Settings):
     choices: ColumnNames | None = None
     id: str | None = None
     split: str | None = None
+    messages: str | None = None
+    system: str | Literal[False] | None = None  # false: a column of that name is about something else
+    history: str | Literal[False] | None = None
 
 
 class QuestionSet(Settings):

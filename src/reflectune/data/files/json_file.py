@@ -13,6 +13,10 @@ from reflectune.data.files.text import Record, open_text, shown
 from reflectune.errors import UserError
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+# SQuAD's training files are one object, larger than a record may be, so their list of articles is streamed.
+_VERSION = r'"version"\s*:\s*"[^"]{0,20}"\s*'
+_SQUAD_OPENING = re.compile(rf'\{{\s*(?:{_VERSION},\s*)?"data"\s*:\s*(?=\[\s*\{{\s*"(?:title|paragraphs)")')
+_SQUAD_CLOSING = re.compile(rf"(?:,\s*{_VERSION})?\}}")
 
 
 def read_json(path: Path) -> Iterator[Record]:
@@ -20,6 +24,7 @@ def read_json(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
         stream = _Stream(path, file)
         while stream.peek():
+            wrapped = not stream.ended and stream.skip(_SQUAD_OPENING)
             if not stream.take("["):
                 yield stream.record()
                 continue
@@ -27,6 +32,8 @@ def read_json(path: Path) -> Iterator[Record]:
                 yield stream.record()
                 if not stream.take(",") and stream.peek() != "]":
                     raise UserError(f"{stream.where}: not valid JSON; a comma or the closing ] is missing")
+            if wrapped and not (stream.peek() and stream.skip(_SQUAD_CLOSING)):
+                raise UserError(f"{stream.where}: not valid JSON; the closing }} is missing")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -73,6 +80,11 @@ class _Stream:
         found = self.peek() == mark
         self.at += found
         return found
+
+    def skip(self, pattern: re.Pattern[str]) -> bool:
+        if match := pattern.match(self.text, self.at):
+            self._advance(match.end())
+        return bool(match)
 
     def record(self) -> Record:
         """Decode the value that `peek` has reached."""

@@ -52,12 +52,20 @@ def _rows_inside(whole: dict[str, Any], wanted: ColumnSpec) -> list[Any] | None:
         return [{name: column[number] for name, column in whole.items()} for number in numbers] if same else None
     lists = [value for value in whole.values() if isinstance(value, list)]
     tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
+    # A chat's turns belong to one row, and so do the questions on one passage.
+    if any(_is_turn(rows[0]) or ("context" in whole and rows is whole.get("qas")) for rows in tables):
+        return None
     main = [value for name, value in whole.items() if name in wanted.main]
     if len(tables) == 1 and (not main or main[0] is tables[0]):
         return tables[0]
     if main and len(lists) == len(whole) and len({len(column) for column in lists}) == 1:
         return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
     return None
+
+
+def _is_turn(row: dict[Any, Any]) -> bool:
+    names = set(map(column_key, row))
+    return {"role", "content"} <= names or {"from", "value"} <= names
 
 
 def _read_columnar(path: Path, wanted: ColumnSpec) -> Iterator[Record]:

@@ -56,13 +56,19 @@ def read_delimited(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
         separator = max(found, key=lambda mark: (found[mark].known, len(found[mark].names)))
         yield from table_records(str(path), _text_rows(path, separator), found[separator], wanted)
     elif plain:
-        for number, line in enumerate(_lines(path), 1):
+        for number, line in enumerate(text_lines(path), 1):
             if "\t" in line.strip():
                 raise UserError(f"{path}, line {number} holds a tab, as a table would; {wanted.cure}")
             if line.strip():
                 yield Record(f"{path}, line {number}", {wanted.line: line})
+    elif len(start) == _HEAD_CHARS and "\n" not in start.strip():
+        raise _too_wide(str(path))
     elif any(heads.values()):
         raise no_header(path, max((head[0][1] for head in heads.values() if head), key=len), wanted)
+
+
+def _too_wide(where: str) -> UserError:
+    return UserError(f"{where}: the header runs past the limit of {_HEAD_CHARS:,} characters; remove unused columns")
 
 
 def no_header(path: Path, first_row: list[Any], wanted: ColumnSpec) -> UserError:
@@ -74,7 +80,8 @@ def _head(start: str, separator: str) -> list[Row]:
     return list(islice(((number, cells) for number, cells in rows if "".join(cells).strip()), HEAD_ROWS))
 
 
-def _lines(path: Path) -> Iterator[str]:
+def text_lines(path: Path) -> Iterator[str]:
+    """Yield a text file's lines, and refuse one that is too long."""
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(limits.RECORD_CHARS + 1), ""), 1):
             if len(line) > limits.RECORD_CHARS:
@@ -88,7 +95,7 @@ def _text_rows(path: Path, separator: str) -> Iterator[Row]:
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for line in _lines(path):
+        for line in text_lines(path):
             size += len(line)
             if size > limits.RECORD_CHARS:
                 raise csv.Error(f"it is longer than the limit of {limits.RECORD_CHARS:,} characters")
@@ -133,6 +140,8 @@ def table_records(file: str, rows: Iterable[Row], header: Header, wanted: Column
     width = None
     for number, cells in rows:
         where = f"{file}, row {number}"
+        if number == header.row and len(cells) > len(names):  # only its start was searched
+            raise _too_wide(where)
         if number < header.row:
             logger.warning("%s stands above the table and is not read: %s", where, shown(cells))
         elif header.known and column_key(cells[0]).lstrip("\ufeff") == names[0] and _same(cells[1:], names[1:]):

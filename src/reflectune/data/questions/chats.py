@@ -1,12 +1,20 @@
 """Chats in OpenAI's `messages` form: the last user turn is the question."""
 
+import json
 from typing import Any
 
-from reflectune.data.files.text import shown, whole_text
+from reflectune.data.files.text import column_key, shown, whole_text
 from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+}
 
 
 def read_chat(messages: Any) -> tuple[Question, str | None]:
@@ -27,6 +35,27 @@ def read_chat(messages: Any) -> tuple[Question, str | None]:
     if not dialogue or not dialogue[-1][1]:
         raise UserError("the messages ask nothing; put the question in the last message with the role user")
     return Question(dialogue[-1][1], system=system, history=tuple(dialogue[:-1])), reply
+
+
+def messages_in(value: Any) -> Any:
+    """Return a file's chat as OpenAI-style messages. It may be JSON in a cell, ShareGPT's turns, or pairs."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise UserError(f"the chat {shown(value)} is not valid JSON; write it with double quotes") from None
+    return [message for item in value for message in _as_messages(item)] if isinstance(value, list) else value
+
+
+def _as_messages(item: Any) -> list[Any]:
+    if isinstance(item, list) and len(item) == 2:  # a role and its content, or else a user's turn and the reply
+        roles = [item] if item[0] in list(_ROLES) else zip(("user", "assistant"), item, strict=True)
+        return [{"role": role, "content": content} for role, content in roles]
+    if not isinstance(item, dict):
+        return [item]
+    item = {column_key(name): value for name, value in item.items()}
+    role = column_key(item.get("role") or item.get("from"))
+    return [item | {"role": _SHAREGPT_ROLES.get(role, role), "content": item.get("content", item.get("value"))}]
 
 
 def chat_turns(messages: Any) -> list[tuple[str, str]]:

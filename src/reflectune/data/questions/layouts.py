@@ -1,11 +1,15 @@
 """The layouts that are read with no option: the usual column names, and the benchmarks' own."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
+from reflectune.data.files.records import keyed
+from reflectune.data.files.text import Record, column_key, shown
 from reflectune.data.questions.question import OPTION_LETTERS
+from reflectune.data.questions.values import list_in_cell, text_of
 from reflectune.errors import UserError
 from reflectune.settings.formats import AnswerFormat
 
@@ -19,6 +23,9 @@ USUAL_NAMES = {
     "choices": ("choices", "options"),
     "id": ("id", "_id", "qid", "question_id"),
     "split": ("split",),
+    "messages": ("messages", "conversations"),
+    "system": ("system",),
+    "history": ("history",),
 }
 
 
@@ -31,6 +38,7 @@ class Layout:
     fits: Callable[[Row], object] = lambda row: True
     format: AnswerFormat | None = None
     grader: str | None = None
+    fewest_choices: int = 2
 
 
 def _final_number(row: Row) -> str | None:
@@ -85,6 +93,44 @@ def _mmlu_letter(row: Row) -> str:
     return OPTION_LETTERS[row["answer"]]
 
 
+def _indexed_options(row: Row) -> Any:
+    options = list_in_cell(row["options"])
+    fits = isinstance(options, list) and len(options) <= len(OPTION_LETTERS)
+    return dict(zip(OPTION_LETTERS, options, strict=False)) if fits else options
+
+
+def _indexed_letter(row: Row) -> Any:
+    index, options = text_of(row["answer_index"], "answers"), _indexed_options(row)
+    letters = dict(zip(map(str, count()), options, strict=False)) if isinstance(options, dict) else {}
+    if index and letters and index not in letters:
+        raise UserError(f"answer_index {shown(index)} is none of the {len(letters)} options; count them from 0")
+    return letters.get(index, row.get("answer"))
+
+
+def rows_within(record: Record) -> Iterator[Record]:
+    """Yield a record, or each question of one of SQuAD's articles or paragraphs, with its passage."""
+    row = record.values
+    inner = "paragraphs" if "paragraphs" in row else "qas"
+    if "question" in row or not isinstance(row.get(inner), list):
+        yield record
+        return
+    for number, item in enumerate(row[inner], 1):
+        part = keyed(Record(f"{record.where}, {'question' if inner == 'qas' else 'paragraph'} {number}", item))
+        yield from rows_within(Record(part.where, {"context": row.get("context"), **part.values}))
+
+
+def _is_squad(row: Row) -> bool:
+    spans = row["answers"] if isinstance(row["answers"], list) else [row["answers"]]
+    return bool(spans) and all(isinstance(span, dict) and "text" in map(column_key, span) for span in spans)
+
+
+def _span_texts(row: Row) -> list[Any]:
+    """SQuAD's own files have an object for each span; the Hub's have one object of lists."""
+    spans = row["answers"] if isinstance(row["answers"], list) else [row["answers"]]
+    texts = [text for span in spans for name, text in span.items() if column_key(name) == "text"]
+    return [one for text in texts for one in (text if isinstance(text, list) else [text])]
+
+
 # The first that fits a row reads it. NQ-open and ARC need no entry: their columns have the usual names.
 LAYOUTS = {
     "svamp": Layout({"body", "question", "equation"}, {"question": _story}, format="number"),
@@ -92,6 +138,17 @@ LAYOUTS = {
     "simpleqa": Layout({"problem", "metadata"}, {"question": lambda row: row["problem"]}, grader="model"),
     "simpleqa_bare": Layout({"problem"}, {"question": lambda row: row["problem"]}, lambda row: "question" not in row),
     "hotpotqa": Layout({"question", "context"}, {"context": _passages}, _passages),
+    "mmlu_pro": Layout(
+        {"question", "options", "answer_index"},
+        {"choices": _indexed_options, "answers": _indexed_letter},
+        fewest_choices=1,
+    ),
+    "squad": Layout({"question", "answers"}, {"answers": _span_texts}, _is_squad),
+    "popqa": Layout(
+        {"question", "possible_answers"},
+        {"answers": lambda row: list_in_cell(row["possible_answers"])},
+        lambda row: row.keys().isdisjoint(USUAL_NAMES["answers"]),
+    ),
     "mmlu_columns": Layout({"question", "a", "b"}, {"choices": _lettered_columns}),
     "mmlu": Layout(
         {"question", "choices", "answer"},

@@ -11,6 +11,7 @@ from pathlib import Path
 from reflectune.data.files.records import READERS, keyed, read_records
 from reflectune.data.files.tables import ColumnSpec
 from reflectune.data.files.text import Record
+from reflectune.data.files.trivia_blocks import has_blocks, read_blocks
 from reflectune.errors import UserError, first_line
 from reflectune.settings.formats import AnswerFormat
 from reflectune.settings.questions import QuestionSet
@@ -73,14 +74,21 @@ def source_records(question_set: QuestionSet, wanted: ColumnSpec) -> Iterator[Re
     """Yield every row of a source. A preset's name wins over a folder of that name, which `./name` reaches."""
     source = expanded(question_set.source)
     preset = preset_of(source)
-    if preset or _is_hub_id(source):
+    if (paths := source_files(question_set)) is None:
         yield from _hub_records(question_set, preset.hub_id if preset else source, preset)
         return
-    paths = [QUICKSTART] if source == "quickstart" else _files(source)
     if question_set.config or question_set.split:
         raise UserError(f"{source}: config and split are for Hub datasets; for a file, say what it is for with use")
     for path in paths:
-        yield from read_records(path, wanted)
+        yield from read_blocks(path) if has_blocks(path) else read_records(path, wanted)
+
+
+def source_files(question_set: QuestionSet) -> list[Path] | None:
+    """Return the files that a set is read from, or None for a set on the Hub."""
+    source = expanded(question_set.source)
+    if preset_of(source) or _is_hub_id(source):
+        return None
+    return [QUICKSTART] if source == "quickstart" else _files(source)
 
 
 def _is_hub_id(source: str) -> bool:
@@ -96,7 +104,7 @@ def _files(source: str) -> list[Path]:
     paths = []
     for path in sorted(map(Path, glob.glob(pattern, recursive=True))):  # noqa: PTH207  Path takes no absolute pattern
         if path.is_file() and not _NOT_DATA.fullmatch(path.name) and not path.name.startswith("~$"):
-            if path.suffix.lower() in READERS:
+            if path.suffix.lower() in READERS or _is_trivia(path):
                 paths.append(path)
             else:
                 logger.warning("%s is no kind of file that holds questions, and is not read", path)
@@ -106,6 +114,13 @@ def _files(source: str) -> list[Path]:
             f"quickstart, or a preset: {', '.join(PRESETS)}"
         )
     return paths
+
+
+def _is_trivia(path: Path) -> bool:
+    try:
+        return has_blocks(path)
+    except UserError:  # a folder may hold anything
+        return False
 
 
 def _hub_records(question_set: QuestionSet, hub_id: str, preset: Preset | None) -> Iterator[Record]:

@@ -1,6 +1,5 @@
 """Sorting the questions of a recipe's sets into training, development and test, with no text in two of them."""
 
-import heapq
 import logging
 from dataclasses import dataclass, field, replace
 
@@ -21,12 +20,15 @@ class QuestionPool:
     train: list[Question] = field(default_factory=list)
     dev: list[Question] = field(default_factory=list)
     test: list[Question] = field(default_factory=list)
-    repeats: int = 0  # rows with the text, context and choices of an earlier one
+    repeats: int = 0  # rows with the text, context and choices of another one
     overlap: int = 0  # rows whose text a higher split holds
 
 
 def load_questions(settings: QuestionsSettings) -> QuestionPool:
-    """Read and split every set. Limits come last, so that raising one never moves or removes a question."""
+    """Read and split every set. Limits come last, so that raising one never moves or removes a question.
+
+    Each set's questions are in the order of their keys, so the order of a file's rows changes nothing.
+    """
     sets = settings.all_sets
     claims: list[list[tuple[Question, Split]]] = []
     owner: dict[str, Split] = {}
@@ -41,22 +43,27 @@ def load_questions(settings: QuestionsSettings) -> QuestionPool:
     pool = QuestionPool()
     seen: set[str] = set()
     for question_set in sets:
-        kept: list[Question] = []
+        kept: dict[str, Question] = {}
         rows = claims.pop(0)
-        rows.reverse()
-        while rows:  # each row is let go as its copy is made, which halves the memory for a large set
-            question, split = rows.pop()
+        for question, split in rows:
             if owner[question.text_key] != split:
                 pool.overlap += 1
+            elif question.key in kept:
+                pool.repeats += 1
+                kept[question.key] = min(kept[question.key], question, key=_preference)
             elif question.key in seen:
                 pool.repeats += 1
             else:
-                seen.add(question.key)
-                kept.append(replace(question, split=split))
+                kept[question.key] = question
+        del rows
+        seen.update(kept)
         if not kept:
             raise UserError(f"every question of the set {question_set.name!r} is in another set too; remove one")
-        for question in _subset(kept, question_set.limit or settings.limit):
-            getattr(pool, str(question.split)).append(question)
+        # `key` is another hash than `text_key`, so the lowest keys favour no split.
+        for key in sorted(kept)[: question_set.limit or settings.limit]:
+            question = kept.pop(key)  # each row is let go as its copy is made, which halves the memory for a large set
+            split = owner[question.text_key]
+            getattr(pool, split).append(replace(question, split=split))
     logger.info(
         "questions: %d train, %d dev, %d test; left out %d repeats and %d that overlap with evaluation",
         *(len(pool.train), len(pool.dev), len(pool.test), pool.repeats, pool.overlap),
@@ -74,9 +81,6 @@ def _split_of(question: Question, use: Use, settings: QuestionsSettings) -> Spli
     return "test" if position < settings.test_share else "dev" if position < evaluated else "train"
 
 
-def _subset(questions: list[Question], limit: int | None) -> list[Question]:
-    """Keep the lowest keys, in file order. `key` is another hash than `text_key`, so no split is favoured."""
-    if limit is None or limit >= len(questions):
-        return questions
-    last = heapq.nsmallest(limit, (question.key for question in questions))[-1]
-    return [question for question in questions if question.key <= last]
+def _preference(question: Question) -> tuple[object, ...]:
+    """Choose among repeats by content and not by place: the row with the most accepted answers."""
+    return -len(question.answers), question.answers, question.id or "", question.format, question.grader or ""

@@ -60,7 +60,7 @@ def _unquoted(text: str) -> str:
             raise UserError(f"the list item {shown(text)} has a stray backslash; write it twice") from None
 
 
-def options_of(value: Any, answers: list[str]) -> tuple[list[str], list[str]]:
+def options_of(value: Any, answers: list[str], fewest: int = 2) -> tuple[list[str], list[str]]:
     """Return the options, and the letters of those that `answers` name by label, letter or text."""
     labels = None
     if isinstance(value, dict):
@@ -75,7 +75,7 @@ def options_of(value: Any, answers: list[str]) -> tuple[list[str], list[str]]:
         options.pop()
     if not options:
         return [], answers
-    if not 2 <= len(options) <= len(OPTION_LETTERS) or not all(options):
+    if not fewest <= len(options) <= len(OPTION_LETTERS) or not all(options):
         raise UserError(f"the choices {shown(options)} must be 2 to {len(OPTION_LETTERS)} texts, none of them empty")
     marks = [text_of(label, "choices").casefold() for label in labels or OPTION_LETTERS][: len(options)]
     letters = [letter for answer in answers for letter in _letters(answer, options, marks, labels is not None)]
