@@ -1,5 +1,9 @@
 """Tiny random models and byte-level tokenizers, made offline."""
 
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -46,9 +50,19 @@ TEMPLATES = {
 }
 
 
+def _real_template(name):
+    """A model's own template, as TRL ships it, with every tag in it taken for a special token."""
+    text = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    tags = r"<\|\w+\|?>|<\w+\|>|<｜[^｜]+｜>|\[/?[A-Z_]{4,}\]|</?think>|<\w+_of_turn>"
+    spelled = {"<think>", "</think>"} if name.startswith("olmo") else set()
+    found = set(re.findall(tags, text))
+    return text, "</s>", sorted((found | ({"<think>", "</think>"} if "think>" in text else set())) - spelled)
+
+
 def tiny_tokenizer(template="chatml"):
-    """One token a byte, plus the template's control tokens."""
-    chat_template, end, controls = TEMPLATES[template]
+    """One token a byte, plus the control tokens of a template: one of `TEMPLATES`, or `trl/NAME`."""
+    real = template.startswith("trl/")
+    chat_template, end, controls = _real_template(template[4:]) if real else TEMPLATES[template]
     vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -56,7 +70,8 @@ def tiny_tokenizer(template="chatml"):
     backend.add_special_tokens([end, *controls])
     if template == "qwen3":
         backend.add_tokens(["<think>", "</think>"])
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, pad_token=end, chat_template=chat_template)
+    named = {"eos_token": end, "pad_token": end} | ({"bos_token": "<s>"} if real else {})
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=chat_template, **named)
 
 
 def tiny_model(model_type="llama", template="chatml", seed=0, thinking=False, **overrides):

@@ -13,7 +13,7 @@ from reflectune.errors import UserError
 from reflectune.inference import adapters, loading
 from reflectune.inference.adapters import BrokenAdapterError, attach
 from reflectune.inference.generation import Request, chat_messages
-from reflectune.inference.identity import adapter_digest
+from reflectune.inference.identity import adapter_digest, tokenizer_digest
 from reflectune.inference.loading import LanguageModel, load_model
 from reflectune.inference.local import LocalBackend
 from reflectune.inference.manager import ModelManager
@@ -85,7 +85,9 @@ def test_an_adapters_own_template_is_used(tmp_path, whole_tokenizer, base_has_on
     adapted(folder)
     if whole_tokenizer:
         lm.chat.tokenizer.save_pretrained(folder)
+    before = tokenizer_digest(folder)
     (folder / "chat_template.jinja").write_text("Own. " + TEMPLATES["chatml"][0])
+    assert tokenizer_digest(folder) != before and (before is not None) == whole_tokenizer
     models = ModelManager(NliSettings())
     assert models.model(base, folder).chat.render(ASK) == "Own. " + tiny_model().chat.render(ASK)
     if base_has_one:

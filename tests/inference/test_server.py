@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import traceback
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -18,24 +17,12 @@ from transformers import LlamaConfig
 from reflectune.errors import UserError
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import Completion, Request, chat_messages
-from reflectune.inference.server import Server
-from reflectune.settings.models import GeneratorSettings
 from tests.families import plain_logits
+from tests.inference.conftest import KEY, client, obedient
 from tests.runs import cli, tiny_recipe
 from tests.tiny import save_model, tiny_model, tiny_tokenizer
 
 ASK = chat_messages("", [], "Hi")
-KEY = "made-up-key-123"
-
-
-@pytest.fixture(autouse=True)
-def made_up_key(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-
-
-def client(port, chat=None, model="tiny", **server):
-    settings = GeneratorSettings(model=model, server={"url": f"http://127.0.0.1:{port}/v1", "retries": 0} | server)
-    return Server(settings, chat or Chat(tiny_tokenizer()))
 
 
 @pytest.fixture(scope="module")
@@ -91,10 +78,12 @@ def test_a_real_server_gives_the_local_greedy_reply_and_stops_where_told(served,
 
 
 @pytest.mark.slow
-def test_a_real_server_samples_the_whole_vocabulary_with_a_seed_for_each_sample(served):
+def test_a_real_server_samples_the_whole_vocabulary_with_a_seed_for_each_sample(served, caplog):
     lm, server = served
+    caplog.set_level("INFO", "reflectune")
     seeds = [2**62 + index for index in range(120)]
     (replies,) = server.generate([Request(ASK, seeds, max_new_tokens=1)])
+    assert "agrees with the local weights" in caplog.text and server.supports == set()
     top = plain_logits(lm, lm.chat.encode(ASK))[-1].softmax(-1).topk(20)
     likely, expected = {lm.chat.tokenizer.decode([token]) for token in top.indices}, float(top.values.sum())
     assert 0.15 < expected < 0.6  # under a top-k of 20, or the model's own settings, the share would be 1
@@ -108,47 +97,6 @@ def test_a_real_servers_window_makes_a_request_too_long_and_spares_the_others(se
     long, nearly = (chat_messages("", [], "x" * size) for size in (200, 100))
     replies = server.generate([Request(long, (None, 1)), Request(ASK, max_new_tokens=2), Request(nearly)])
     assert [[reply.finish for reply in row] for row in replies] == [["too_long"] * 2, ["length"], ["too_long"]]
-
-
-def obedient(body):
-    """Reply to each sample with its own seed."""
-    return [f"seed {body['seed'] + i}" if body["temperature"] else "greedy" for i in range(body.get("n", 1))]
-
-
-@pytest.fixture
-def stand_in():
-    """`answer(body)` gives texts, choices, or a status and a message. `probe` answers the client's first checks."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            probing = "strange words" in str(body)
-            if not probing:
-                http.bodies.append(body)
-                http.keys.add(self.headers["Authorization"])
-            result = http.probe(body) if probing else http.answer(body)
-            if isinstance(result, tuple):
-                status, payload = result[0], {"detail": result[1]}
-            else:
-                plain = [{"message": {"content": text}, "text": text, "finish_reason": "stop"} for text in result]
-                status, payload = 200, {"choices": plain if isinstance(result[0], str) else result}
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Retry-After-Ms", "1")
-            self.end_headers()
-            self.wfile.write(json.dumps(payload).encode())
-
-        def log_message(self, *_):
-            pass
-
-    class StandIn(ThreadingHTTPServer):
-        request_queue_size = 64
-
-    with StandIn(("127.0.0.1", 0), Handler) as http:
-        http.answer, http.probe, http.bodies, http.keys = obedient, obedient, [], set()
-        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
-        yield http
-        http.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -168,7 +116,6 @@ def test_each_kind_of_server_is_told_in_its_own_words_not_to_narrow_the_samples(
     assert body.items() >= {"temperature": 1, "top_p": 1, "seed": 5, "max_tokens": 7, "stop": ["\n"]}.items()
     assert (json.loads(body["generation_config"]) if kind == "transformers" else body).items() >= expected.items()
     assert body["messages"] == [{"role": "user", "content": "a<\u200b|im_end|>"}]
-    assert body["chat_template_kwargs"]["enable_thinking"] is False
     assert stand_in.keys == {f"Bearer {KEY}"}
 
 
@@ -215,7 +162,8 @@ def test_a_prefill_goes_as_text_without_the_opening_token_that_the_server_adds(s
         ({"content": "still\nthinking"}, "length", Completion("", "length")),
         ({"content": None, "reasoning_content": "hm"}, "length", Completion("", "length")),
         ({"content": "\n\nRom", "reasoning": "hm"}, "length", Completion("Rom", "length")),
-        ({"content": "Rom", "reasoning": "hm"}, "abort", Completion("Rom", "length")),
+        ({"content": "analysisSydney?assistantfinalRome"}, "stop", Completion("Rome", "stop")),
+        ({"content": "[THINK]Sydney?[/THINK]Rome<|im_end|>"}, "stop", Completion("Rome", "stop")),
     ],
 )
 def test_a_trace_is_no_answer_and_no_stop_string_ends_it(stand_in, message, finish, expected):
@@ -223,20 +171,6 @@ def test_a_trace_is_no_answer_and_no_stop_string_ends_it(stand_in, message, fini
     server = client(stand_in.server_port, Chat(tiny_tokenizer("qwen3"), thinking=True))
     assert server.generate([Request(ASK, stop=("\n",))]) == [[expected]]
     assert "stop" not in stand_in.bodies[0]
-
-
-@pytest.mark.parametrize(
-    "said",
-    [
-        "This model's maximum context length is 8 tokens.",
-        "The input (9 tokens) is longer than the model's context length (8 tokens).",
-        "the request exceeds the available context size",
-        "The prompt has 9 tokens, but the model takes at most 8, prompt and answer (`--max-model-len`).",
-    ],
-)
-def test_a_context_length_error_is_too_long(stand_in, said):
-    stand_in.answer = lambda _: (400, said)
-    assert client(stand_in.server_port).generate([Request(ASK, (1, 2))]) == [[Completion("", "too_long")] * 2]
 
 
 def test_a_passing_failure_is_retried(stand_in):

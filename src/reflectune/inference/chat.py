@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 
 from reflectune.errors import UserError
 from reflectune.inference.generation import Message
+from reflectune.inference.templates import AMENDED, amend, open_trace, template_options
 
 _BREAK = "\u200b"  # a zero-width space: invisible to a reader, and no tokenizer matches a control string across it
 
@@ -23,20 +24,37 @@ class Chat:
             )
         self.tokenizer = tokenizer
         self.thinking = thinking
-        self.amended = False
-        # Llama 3.2 templates print today's date unless given one, which would change every score overnight.
-        self.template_options = {"enable_thinking": thinking, "date_string": "26 Jul 2024"}
+        amend(tokenizer)
+        self.template_options = template_options(tokenizer, thinking=thinking)
+        template = tokenizer.get_chat_template()
+        self.amended = AMENDED in template  # a server's copy of it then renders another prompt
+        self.named_options = {name: value for name, value in self.template_options.items() if name in template}
+        mark = open_trace(self._apply([{"role": "user", "content": "?"}]))
+        if mark and not thinking:
+            raise UserError(
+                f"The chat template of {tokenizer.name_or_path} always opens a trace with {mark}, whose end is not "
+                "known; close it in the model's chat_template.jinja where enable_thinking is false."
+            )
+        self.starts_in_trace = mark is not None
         # Tags such as <think> steer templates without being marked as special.
         added = tokenizer.added_tokens_decoder.values()
         controls = {token.content for token in added if token.special or token.content.startswith(("<", "["))}
         controls = {text for text in controls | set(tokenizer.all_special_tokens) if len(text) > 1}
         starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in sorted(controls))
         self._control_start = re.compile("|".join(starts) or "(?!)")
+        special = {token.content for token in added if token.special} | set(tokenizer.all_special_tokens)
+        self._special = sorted(special, key=len, reverse=True)
         self._takes_system = self._accepts_system_turn()
 
     def escape_special_tokens(self, text: str) -> str:
         """Break up the tokenizer's control strings, so that they encode as ordinary text. Idempotent."""
         return self._control_start.sub(rf"\g<0>{_BREAK}", text)
+
+    def without_special_tokens(self, text: str) -> str:
+        """Drop the special tokens from a text that was decoded with them."""
+        for token in self._special:
+            text = text.replace(token, "")
+        return text
 
     def prepare(self, messages: Sequence[Message]) -> list[Message]:
         """Return messages that are safe to hand to whoever applies the template: us, TRL or a server."""

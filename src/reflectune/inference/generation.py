@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
+from reflectune.inference.marks import after_trace, opens_trace
+
 Message = dict[str, str]
 # too_long: the prompt and its token limit exceed the model's window, so nothing was generated.
 Finish = Literal["stop", "length", "too_long"]
@@ -64,8 +66,8 @@ def chat_messages(system: str, examples: Sequence[tuple[str, str]], user: str) -
 
 def finish_reply(text: str, finish: Finish, *, thinking: bool) -> Completion:
     """Make a completion of raw reply text: a trace is never part of an answer, and an unfinished trace leaves none."""
-    if "</think>" in text:
-        return Completion(text.rpartition("</think>")[2].strip(), finish)
-    if text.lstrip().startswith("<think>") or (thinking and finish == "length"):
+    after = after_trace(text)
+    answer = text if after is None else after
+    if opens_trace(answer) or (after is None and thinking and finish == "length"):
         return Completion("", "length")
-    return Completion(text.strip(), finish)
+    return Completion(answer.strip(), finish)

@@ -17,6 +17,9 @@ def local_folder(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
+        snapshot_download(
+            name, allow_patterns=["unmerge/*"]
+        )  # of a merged export: the adapter that gives its base back
         return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         raise UserError(f"{name} is neither a folder nor a Hub id that you can read ({first_line(error)}).") from error

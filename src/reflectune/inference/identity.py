@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.errors import UserError, first_line
+from reflectune.inference.hub import has_tokenizer
 from reflectune.settings.models import GeneratorSettings, ModelSettings
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -71,3 +72,11 @@ def adapter_weights(folder: Path) -> Path:
     """Return the file of an adapter's weights. Like PEFT, take the older .bin only where it stands alone."""
     usual, older = folder / ADAPTER_FILES[1], folder / "adapter_model.bin"
     return older if older.is_file() and not usual.is_file() else usual
+
+
+def tokenizer_digest(adapter: Path) -> str | None:
+    """Digest the tokenizer and chat template that an adapter brings, if it does."""
+    if not has_tokenizer(adapter):
+        return None
+    patterns = ("tokenizer*", "vocab.json", "merges.txt", "tekken.json", "*tokens*.json", "chat_template.jinja")
+    return files_digest({path for pattern in patterns for path in adapter.glob(pattern) if path.is_file()})

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +22,9 @@ from transformers import (
 
 from reflectune.errors import UserError, first_line
 from reflectune.inference.chat import Chat
+from reflectune.inference.gpus import log_idle_gpus
 from reflectune.inference.hub import has_vocabulary
+from reflectune.inference.traces import thinks_unasked
 
 if TYPE_CHECKING:  # the scorer and the sampler also run where pydantic is not installed
     from reflectune.settings.models import DType, ModelSettings
@@ -32,6 +36,7 @@ class LanguageModel:
 
     model: Any
     chat: Chat
+    thinks_unasked: bool = False  # it opens a trace that its template does not, so it cannot judge or rate
 
     @property
     def window(self) -> int | None:
@@ -135,10 +140,24 @@ def load_model(settings: ModelSettings, *, thinking: bool = False, adapter: Path
     """
     chat = load_chat(settings, thinking=thinking, adapter=adapter)
     options = weight_options(settings)
+    if settings.device_map is None:
+        log_idle_gpus()
     placed_while_loading = settings.device_map is not None or settings.load_in_4bit
     if placed_while_loading:
         options["device_map"] = settings.device_map or {"": local_device()}
     model = load_weights(settings, **options)
     if not placed_while_loading:
         model.to(local_device())
-    return LanguageModel(model.eval().requires_grad_(False), chat)
+    lm = LanguageModel(model.eval().requires_grad_(False), chat)
+    lm.thinks_unasked = thinks_unasked(chat, partial(_plain_logprobs, lm))
+    return lm
+
+
+def _plain_logprobs(lm: LanguageModel, tokens: list[int], start: int) -> list[float]:
+    embedding = lm.model.get_input_embeddings().weight
+    if len(tokens) > (lm.window or math.inf) or max(tokens) >= len(embedding):  # an adapter's tokens are yet to come
+        return [-math.inf]
+    ids = torch.tensor([tokens], device="cpu" if embedding.is_meta else embedding.device)
+    with torch.no_grad():
+        logprobs = lm.model(ids, use_cache=False).logits[0, start - 1 : -1].float().log_softmax(-1)
+    return list(logprobs[range(len(logprobs)), tokens[start:]].tolist())

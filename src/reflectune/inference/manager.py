@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -33,18 +34,18 @@ class ModelManager:
         self._nli_settings = nli
         self._nli: Any = None
         self._weights: dict[str, Any] | None = None
-        self._model: Any = None
+        self._model: LanguageModel | None = None
         self._adapter: Path | None = None
         self._wrapper: Any = None
         self._chats: dict[tuple[Path | None, bool], Chat] = {}  # by adapter, and by whether it thinks
-        self._servers: dict[ModelSettings, Any] = {}
+        self._servers: dict[ModelSettings, Backend] = {}
 
     def model(self, settings: ModelSettings, adapter: Path | None = None, *, thinking: bool = False) -> "LanguageModel":
         """Return the model with exactly this adapter at work, or with none. It is valid until the next call.
 
         Going between one adapter and none is cheap: the adapter stays in place, and is only switched off and on.
         """
-        from reflectune.inference.loading import LanguageModel, load_model
+        from reflectune.inference.loading import load_model
 
         weights = settings.model_dump(include=set(ModelSettings.model_fields))
         if weights != self._weights:
@@ -53,16 +54,16 @@ class ModelManager:
             self._set_aside(for_good=adapter is not None)
         if self._model is None:
             loaded = load_model(settings, thinking=thinking, adapter=adapter)
-            self._model, self._weights, self._chats = loaded.model, weights, {}
+            self._model, self._weights, self._chats = loaded, weights, {}
             self._chats[adapter if has_tokenizer(adapter) else None, thinking] = loaded.chat
         if adapter is not None:
             from reflectune.inference.adapters import attach, switch
 
             if self._wrapper is None:
                 self._weights = None  # a failed attempt may leave layers behind, so the model counts only after it
-                self._wrapper, self._adapter, self._weights = attach(self._model, adapter), adapter, weights
+                self._wrapper, self._adapter, self._weights = attach(self._model.model, adapter), adapter, weights
             switch(self._wrapper, on=True)
-        return LanguageModel(self._model, self._chat(settings, adapter, thinking))
+        return replace(self._model, chat=self._chat(settings, adapter, thinking))
 
     def _set_aside(self, *, for_good: bool) -> None:
         """Make the model its base again. Where the adapter has rewritten base weights, that takes a new load."""
@@ -94,8 +95,8 @@ class ModelManager:
                 from reflectune.inference.server import Server
 
                 self._servers[settings] = Server(settings, load_chat(settings, thinking=settings.thinking))
-            server: Backend = self._servers[settings]
-            if server.supports >= set(needs):
+            server = self._servers[settings]
+            if not needs or server.supports >= set(needs):
                 return server
         room = settings.thinking_tokens if settings.thinking else 0
         return LocalBackend(lambda thinking: self.model(settings, adapter, thinking=thinking), room)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from reflectune.errors import UserError
 from reflectune.inference.chat import Chat
-from reflectune.inference.generation import Completion, Finish, Request, finish_reply
+from reflectune.inference.generation import Completion, Finish, Request
 from reflectune.inference.parts import raw_logits
+from reflectune.inference.traces import TraceReader
 
 _BIN = 256  # tokens in a bin; about the square root of a vocabulary
 _CPU_HEAD_ROWS, _CPU_SOFTMAX_ROWS = 128, 8  # enough to amortize reading the head; few enough to stay in the cache
@@ -28,9 +29,7 @@ class StopRules:
         listed = configured if isinstance(configured, list | tuple) else [configured]
         ends = (tokenizer.eos_token_id, *listed, self._end_of_turn())
         self.stop_tokens: set[int] = {token for token in ends if token is not None}
-        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        tags = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.endswith("think>")}
-        self._unwritten = (special | set(tokenizer.all_special_ids)) - tags
+        self._traces = TraceReader(chat)
 
     def completion(self, tokens: list[int], request: Request) -> Completion | None:
         """Return the reply that these tokens make, or None if it goes on."""
@@ -41,24 +40,28 @@ class StopRules:
             finish = "length"
         elif not request.stop:
             return None
-        written = [token for token in tokens if token not in self._unwritten]
-        text = self._chat.tokenizer.decode(written, clean_up_tokenization_spaces=False)
         # Stop strings are for the reply: they end neither a trace nor the blank lines after it.
-        trace, closed, reply = text.rpartition("</think>")
-        if closed or finish == "stop" or not (self._chat.thinking or text.lstrip().startswith("<think>")):
-            reply = reply.lstrip() if closed else reply
-            if cuts := [reply.index(stop) for stop in request.stop if stop and stop in reply]:
-                text, finish = trace + closed + reply[: min(cuts)], "stop"
-        return finish_reply(text, finish, thinking=self._chat.thinking) if finish else None
+        if (text := self._traces.read(tokens, ended=finish == "stop")) is None:
+            return Completion("", "length") if finish else None
+        if cuts := [text.index(stop) for stop in request.stop if stop and stop in text]:
+            text, finish = text[: min(cuts)], "stop"
+        return Completion(text.strip(), finish) if finish else None
 
     def _end_of_turn(self) -> int | None:
-        """Return the control token that the template writes after an assistant's text."""
+        """Return the control token that the template writes after an assistant's text, and not after its trace."""
         tokenizer = self._chat.tokenizer
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "PROBE"}]
+        trace = {"reasoning_content": "TRACE"} if self._chat.thinking else {}
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "PROBE", **trace}]
         text = tokenizer.apply_chat_template(turns, tokenize=False, **self._chat.template_options)
-        after = text.rpartition("PROBE")[2].strip() if "PROBE" in text else ""
-        controls = (item for item in tokenizer.added_tokens_decoder.items() if after.startswith(item[1].content))
-        return max(controls, key=lambda item: len(item[1].content), default=(None,))[0]
+        before, found, after = text.rpartition("PROBE")
+        while found:
+            after = after.lstrip()
+            controls = (item for item in tokenizer.added_tokens_decoder.items() if after.startswith(item[1].content))
+            index, token = max(controls, key=lambda item: len(item[1].content), default=(None, None))
+            if token is None or token.content not in before.partition("TRACE")[2]:
+                return index
+            after = after.removeprefix(token.content)
+        return None
 
 
 @dataclass(eq=False)

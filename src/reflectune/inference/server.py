@@ -1,113 +1,55 @@
-"""Generate through an OpenAI-compatible server, from the same distribution as local weights would give."""
+"""The backend of an OpenAI-compatible server, which is held to the distribution that local weights would give."""
 
-import json
-import os
-import re
+import logging
+import math
+import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import openai
-from openai.types import Completion as TextCompletion
-from openai.types.chat import ChatCompletion
 from transformers import AutoConfig
 
 from reflectune.errors import UserError
 from reflectune.inference.chat import Chat
-from reflectune.inference.generation import Completion, Finish, Request, finish_reply
-from reflectune.inference.loading import from_pretrained
+from reflectune.inference.completions import Call, Reply, body_of, read_choice
+from reflectune.inference.connection import Connection, ContextError, ServerError, UndecodableError
+from reflectune.inference.forcing import ForcedReplies, fitting_chunks
+from reflectune.inference.generation import Completion, Message, Request, finish_reply
+from reflectune.inference.loading import LanguageModel, from_pretrained
+from reflectune.inference.marks import after_trace
+from reflectune.inference.probe import PROBE, Probe
+from reflectune.inference.server_logprobs import KINDS, Logprobs
+from reflectune.inference.traces import thinking_error, thinks_unasked
 from reflectune.settings.models import GeneratorSettings
 
-# Each server falls back on its own or the model's sampling defaults unless told not to, and each in its own words.
-_PLAIN_SAMPLING: dict[str, dict[str, Any]] = {
-    "vllm": {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0},
-    "sglang": {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0},
-    "llama.cpp": {
-        "top_k": 0,
-        "min_p": 0.0,
-        "typical_p": 1.0,
-        "top_n_sigma": -1.0,
-        "xtc_probability": 0.0,
-        "repeat_penalty": 1.0,
-        "dry_multiplier": 0.0,
-        "dynatemp_range": 0.0,
-        "mirostat": 0,
-    },
-    # A null would leave the model's own value in force.
-    "transformers": {
-        "top_k": 0,
-        "min_p": 0.0,
-        "typical_p": 1.0,
-        "epsilon_cutoff": 0.0,
-        "eta_cutoff": 0.0,
-        "repetition_penalty": 1.0,
-        "no_repeat_ngram_size": 0,
-        "num_beams": 1,
-    },
-}
-_TOO_LONG = re.compile(r"context (length|size)|maximum (model|allowed) length|max[-_]model[-_]len", re.IGNORECASE)
-_PROBE = Request([{"role": "user", "content": "Make up five strange words. Write nothing else."}], max_new_tokens=16)
-_PROBE_SEEDS = range(1, 7)
-
-
-@dataclass(frozen=True)
-class _Call:
-    """One HTTP request, for `n` replies."""
-
-    request: Request
-    seed: int | None
-    temperature: float
-    n: int = 1
-
-
-@dataclass(frozen=True)
-class _Reply:
-    text: str
-    finish: Finish
-    trace: str = ""  # where the server has taken the thinking out of the text
-
-
-def _window_of(settings: GeneratorSettings) -> int | None:
-    config = from_pretrained(AutoConfig, settings).get_text_config()
-    return getattr(config, "max_position_embeddings", None)
+log = logging.getLogger(__name__)
 
 
 class Server:
-    """A `Generator` behind HTTP. Its first use checks that the server obeys the temperature."""
-
-    supports: frozenset[str] = frozenset()
+    """A `Backend` behind HTTP. It is probed on first use, and a reply that it fails to give is never made up."""
 
     def __init__(self, settings: GeneratorSettings, chat: Chat) -> None:
         if settings.server is None:
             raise UserError(f"{settings.model} has no server; set server.url.")
-        self._server, self._chat = settings.server, chat
-        self._room = settings.thinking_tokens if settings.thinking else 0
+        self._settings, self._server, self._chat = settings, settings.server, chat
         self._model = self._server.model or settings.model
-        self._key = os.environ.get(self._server.api_key_env, "").strip()
-        self._where = "The server at " + re.sub(r"(?<=//)[^/]*@|\?.*", "", self._server.url)
-        if not re.match(r"https?://\S+$", self._server.url):
-            raise UserError(f"{self._where} has no usable address; write it as http://HOST:PORT/v1.")
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"{self._server.api_key_env} holds characters that no key has; set it again.")
-        # `transformers serve` refuses a prompt that fills the window, but lets a reply run past its end.
-        self._window = _window_of(settings) if self._server.kind == "transformers" else None
-        self._client = openai.OpenAI(
-            base_url=self._server.url,
-            api_key=self._key or "none",  # the client insists on one, though most local servers want none
-            max_retries=self._server.retries,
-            timeout=self._server.timeout,
-        )
+        self._connection = Connection(self._server)
+        self._probe = Probe(self._send_all, self._server, self._connection.where)
+        self._samples_checked = self._warned_of_bytes = False
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
         """Return, for each request, one completion for each of its seeds."""
         if not requests:
             return []
-        requests = [replace(one, max_new_tokens=one.max_new_tokens + self._room) for one in requests]
+        room = self._settings.thinking_tokens if self._settings.thinking else 0
+        requests = [replace(one, max_new_tokens=one.max_new_tokens + room) for one in requests]
         together = self._samples_together
+        if not self._samples_checked and any(seed is not None for one in requests for seed in one.seeds):
+            self._probe.check_samples(self._settings, self._chat)
+            self._samples_checked = True
         wanted = [(row, slot) for row, request in enumerate(requests) for slot in range(len(request.seeds))]
-        replies: dict[tuple[int, int], _Reply] = {}
+        replies: dict[tuple[int, int], Reply] = {}
         # The first round asks for a set's samples at once. The second tops up, each sample with its own seed.
         # Servers count up from a call's seed, so with two sets in a call, a larger first set would hold the second.
         for grouped in (together, False):
@@ -120,7 +62,7 @@ class Server:
             calls = []
             for (row, slot), *others in groups.values():
                 seed = requests[row].seeds[slot]
-                calls.append(_Call(requests[row], seed, 0.0 if seed is None else 1.0, 1 + len(others)))
+                calls.append(Call(requests[row], seed, 0.0 if seed is None else 1.0, 1 + len(others)))
             for places, received in zip(groups.values(), self._send_all(calls), strict=True):
                 replies.update(zip(places, received, strict=False))
         return [
@@ -129,108 +71,136 @@ class Server:
         ]
 
     @cached_property
+    def supports(self) -> frozenset[str]:
+        """What the server turns out to give. Versions differ, so it is asked once."""
+        if self._server.kind not in KINDS:
+            return frozenset()
+        prompt = self._chat.encode(PROBE.messages)
+        try:
+            replace(self._reader, retry=False).of([*prompt, self._reader.filler], len(prompt))
+        except ServerError as error:
+            log.warning("Log-probabilities come from local weights, since the server gave none. %s", error)
+            return frozenset()
+        return frozenset({"logprobs", "next_tokens"})
+
+    def logprobs(self, prompts: Sequence[Sequence[Message]], answers: Sequence[str]) -> list[list[float] | None]:
+        """Return the log-probability of each token of each answer."""
+        pairs = zip(prompts, answers, strict=True)
+        return self._scored([self._forced.encode(prompt, answer.strip()) for prompt, answer in pairs])
+
+    def option_logprobs(self, prompts: Sequence[Sequence[Message]], options: Sequence[str]) -> list[list[float] | None]:
+        """Return for each prompt the log-probability of the token that tells each option apart."""
+        prefixes = [self._forced.before_options(prompt, options) for prompt in prompts]
+        tokens = self._forced.options(options)
+        scored = self._scored([([*prefix, token], len(prefix)) for prefix in prefixes for token in tokens])
+        rows = (scored[start : start + len(tokens)] for start in range(0, len(scored), len(tokens)))
+        return [[one[0] for one in row if one] or None for row in rows]
+
+    def next_tokens(self, prefixes: Sequence[Sequence[int]], min_prob: float) -> list[dict[int, float]]:
+        """Return the likely tokens after each prefix, from a top list long enough to hold them all."""
+
+        def likely(prefix: Sequence[int]) -> dict[int, float]:
+            if len(prefix) > self._window:
+                return {}
+            for top in self._reader.longer_tops(list(prefix)):
+                found = {token: math.exp(value) for token, value in top.items()}
+                if min(1 - sum(found.values()), *found.values()) < min_prob:
+                    break
+            return {token: probability for token, probability in found.items() if probability >= min_prob}
+
+        return self._connection.each(likely, prefixes)
+
+    def states(self) -> LanguageModel:
+        """Refuse: no server shows its layers."""
+        raise UserError(f"{self._connection.where} does not show the model's layers; use local weights for that.")
+
+    @cached_property
+    def _reader(self) -> Logprobs:
+        if self._server.kind not in KINDS:
+            raise UserError(f"{self._connection.where} gives no log-probabilities; use vLLM, SGLang or llama.cpp.")
+        filler = self._chat.tokenize("a")[-1]
+        return KINDS[self._server.kind](self._connection, self._model, len(self._chat.tokenizer), filler)
+
+    @cached_property
+    def _forced(self) -> ForcedReplies:
+        if thinks_unasked(self._chat, self._reader.of):
+            raise thinking_error(self._chat)
+        return ForcedReplies(self._chat)
+
+    def _scored(self, encoded: Sequence[tuple[list[int], int]]) -> list[list[float] | None]:
+        found: list[list[float] | None] = [None if tokens[start:] else [] for tokens, start in encoded]
+        for chunk in fitting_chunks(self._window, [tokens for tokens, _ in encoded], max(1, len(encoded))):
+            rows = [row for row in chunk if found[row] is None]
+            values = self._connection.each(lambda row: self._reader.of(*encoded[row]), rows)
+            for row, own in zip(rows, values, strict=True):
+                found[row] = own
+        return found
+
+    @cached_property
+    def _window(self) -> int:
+        """The model's own context length. The server's is a setting, on which no stored result may depend."""
+        config = from_pretrained(AutoConfig, self._settings).get_text_config()
+        return getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+    def _too_long(self, request: Request) -> bool:
+        if request.messages is PROBE.messages:
+            return False
+        return len(self._chat.encode(request.messages, request.prefill)) + request.max_new_tokens > self._window
+
+    @cached_property
     def _samples_together(self) -> bool:
-        """Refuse a server that ignores the temperature, and tell whether `n` gives samples that differ."""
+        self._probe.check_temperature()
+        return self._probe.samples_together()
 
-        def distinct(calls: list[_Call]) -> int:
-            received = [reply for replies in self._send_all(calls) for reply in replies]
-            return len({reply.trace + reply.text for reply in received})
+    def _send_all(self, calls: list[Call]) -> list[list[Reply]]:
+        return self._connection.each(self._send, calls)
 
-        cure = f"check that server.kind ({self._server.kind}) is right, and that it lets requests set the sampling"
-        # At temperature 2 even a very sure model varies.
-        if distinct([_Call(_PROBE, seed, 2.0) for seed in _PROBE_SEEDS]) == 1:
-            raise UserError(f"{self._where} ignores the temperature and always gives one reply; {cure}.")
-        # Batching moves logits a little, so greedy replies may differ, but not most of them.
-        if distinct([_Call(_PROBE, seed, 0.0) for seed in _PROBE_SEEDS]) > len(_PROBE_SEEDS) / 2:
-            raise UserError(f"{self._where} ignores the temperature and samples at 0; {cure}.")
-        # llama.cpp refuses an `n` above its number of slots. Other servers may ignore `n`, or give all one seed.
-        return self._server.kind != "llama.cpp" and distinct([_Call(_PROBE, 1, 2.0, len(_PROBE_SEEDS))]) > 1
+    def _send(self, call: Call) -> list[Reply]:
+        too_long = [Reply("", "too_long")] * call.n
+        # `transformers serve` refuses a prompt that fills the window, but lets a reply run past its end.
+        if self._server.kind == "transformers" and self._too_long(call.request):
+            return too_long
 
-    def _send_all(self, calls: list[_Call]) -> list[list[_Reply]]:
-        pool = ThreadPoolExecutor(self._server.concurrency)
+        def read(response: Any) -> list[Reply]:
+            if response.get("system_fingerprint") == "fp_ollama":
+                raise UserError(
+                    f"{self._connection.where} is Ollama, whose API cannot turn top-k off, so it cannot sample the "
+                    "whole distribution; serve the model with llama-server, and set server.kind: llama.cpp."
+                )
+            first, *others = map(read_choice, response["choices"])
+            written = (response.get("usage") or {}).get("completion_tokens", math.inf)
+            if self._server.kind == "llama.cpp" and first.finish == "length" and written < call.request.max_new_tokens:
+                raise self._connection.too_small(f"it cut a reply off after {written} tokens")
+            return [first, *others]
+
+        def worth_retrying(error: ServerError) -> bool:
+            return not (isinstance(error, ContextError) and self._too_long(call.request))
+
+        body = body_of(call, self._chat, self._server.kind) | {"model": self._model}
+        path = "/completions" if "prompt" in body else "/chat/completions"
         try:
-            return list(pool.map(self._send, calls))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # after an error or Ctrl-C, send nothing more
+            return self._connection.post(path, body, read, retry=worth_retrying)
+        except ContextError:
+            if self._too_long(call.request):
+                return too_long
+            raise
+        except UndecodableError as error:
+            if call.request.messages is not PROBE.messages and not self._warned_of_bytes:
+                self._warned_of_bytes = True
+                log.warning("%s Such samples count as cut off.", error)
+            return [Reply("", "length", trace=str(error))]
 
-    def _send(self, call: _Call) -> list[_Reply]:
-        request, raw = call.request, bool(call.request.prefill)
-        if self._window and request is not _PROBE:
-            length = len(self._chat.encode(request.messages, request.prefill)) + request.max_new_tokens
-            if length > self._window:
-                return [_Reply("", "too_long")] * call.n
-        path, kind = ("/completions", TextCompletion) if raw else ("/chat/completions", ChatCompletion)
-        try:
-            response = self._client.post(path, body=self._body(call), cast_to=kind)
-        except openai.APIError as error:
-            if request is not _PROBE and _TOO_LONG.search(str(error.body)):
-                return [_Reply("", "too_long")] * call.n
-            raise self._failure(error) from None  # the library's error may quote the key
-        except json.JSONDecodeError:
-            response = None
-        if not getattr(response, "choices", None):
-            raise UserError(f"{self._where} sent no completion; check that server.url ends as its API does, in /v1.")
-        return [self._read(choice, raw=raw) for choice in response.choices]
-
-    def _body(self, call: _Call) -> dict[str, Any]:
-        request, kind = call.request, self._server.kind
-        extra = dict(_PLAIN_SAMPLING[kind])
-        body: dict[str, Any] = {"model": self._model, "temperature": call.temperature, "top_p": 1.0}
-        body["max_tokens"] = request.max_new_tokens
-        if kind == "transformers":
-            extra = {"generation_config": json.dumps(extra | {"do_sample": call.temperature > 0})}
-        else:
-            body |= {"frequency_penalty": 0.0, "presence_penalty": 0.0}
-        if call.seed is not None:
-            body["seed"] = call.seed % 2**31  # llama.cpp's seeds have 32 bits
-        if call.n > 1:
-            body["n"] = call.n
-        if request.stop and not self._chat.thinking:  # a stop string must not end a trace
-            body["stop"] = list(request.stop)
-        if request.prefill:
-            # Servers continue an open turn differently or not at all, so this prompt goes as plain text. They add the
-            # tokenizer's opening token themselves, which must not come twice.
-            tokenizer = self._chat.tokenizer
-            opening = tokenizer.bos_token if tokenizer.bos_token_id in tokenizer.encode("") else ""
-            body["prompt"] = self._chat.render(request.messages, request.prefill).removeprefix(opening)
-        else:
-            body["messages"] = self._chat.prepare(request.messages)
-            extra["chat_template_kwargs"] = self._chat.template_options
-        return body | extra
-
-    @staticmethod
-    def _read(choice: Any, *, raw: bool) -> _Reply:
-        finish: Finish = "stop" if choice.finish_reason == "stop" else "length"  # an aborted reply is cut off too
-        if raw:
-            return _Reply(choice.text or "", finish)
-        message = choice.message
-        trace = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
-        return _Reply(message.content or "", finish, trace or "")
-
-    def _completion(self, reply: _Reply, request: Request) -> Completion:
+    def _completion(self, reply: Reply, request: Request) -> Completion:
         if reply.finish == "too_long":
             return Completion("", "too_long")
-        text = reply.text
-        finish: Finish = reply.finish
-        if self._chat.thinking or reply.trace:
+        text, finish = reply.text, reply.finish
+        if self._chat.thinking or reply.trace or after_trace(text) is not None:
+            unclosed = self._chat.starts_in_trace and not reply.trace and after_trace(text) is None
+            if unclosed or (reply.trace and not text.strip()):
+                return Completion("", "length")
             answer = finish_reply(text, finish, thinking=not reply.trace)
-            text, finish = answer.text, answer.finish
+            text, finish = self._chat.without_special_tokens(answer.text), answer.finish
         # Some servers leave the stop string in the text.
         if stops := [text.index(stop) for stop in request.stop if stop and stop in text]:
             text, finish = text[: min(stops)], "stop"
         return finish_reply(text, finish, thinking=False)
-
-    def _failure(self, error: Any) -> UserError:
-        if isinstance(error, openai.APITimeoutError):
-            cure = "raise server.timeout or lower server.concurrency"
-            return UserError(f"{self._where} gave no reply in {self._server.timeout:g} s; {cure}.")
-        if isinstance(error, openai.APIConnectionError):
-            return UserError(f"{self._where} cannot be reached; start it, or correct server.url.")
-        status = getattr(error, "status_code", None)
-        if status in (401, 403):  # these replies often quote part of the key
-            return UserError(f"{self._where} refused the key; put the right one in {self._server.api_key_env}.")
-        said = f"{status}: {error.body}"  # the error's own message leaves out what FastAPI servers say
-        said = " ".join((said.replace(self._key, "[key]") if self._key else said).split())[:300]
-        passing = status is None or status == 429 or status >= 500
-        cure = "see its log, and run again" if passing else "check server.url, server.model and server.kind"
-        return UserError(f"{self._where} failed ({said}); {cure}.")

@@ -13,6 +13,7 @@ from reflectune.inference.flat import Pool, input_device, supports_flat_pass
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.parts import evaluating, head_logits, is_out_of_memory
 from reflectune.inference.plain import read_plainly
+from reflectune.inference.traces import thinking_error
 from reflectune.inference.trie import Trie, Walk
 
 __all__ = ["head_logits", "read_rows"]
@@ -30,6 +31,8 @@ def read_rows(
 
     `layers` are blocks counted from 1; by default the last. A negative position counts from the sequence's end.
     """
+    if lm.thinks_unasked:
+        raise thinking_error(lm.chat)
     model, config = lm.model, lm.model.config.get_text_config()
     if not all(1 <= layer <= config.num_hidden_layers for layer in layers):
         raise UserError(f"Cannot read layers {list(layers)}; choose among blocks 1 to {config.num_hidden_layers}.")

@@ -1,16 +1,21 @@
 """A prefix tree of token sequences, and the walk that encodes each of its nodes once."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reflectune.inference.flat import Pool, Rule, flat_pass, input_device
 
 _KEY_MULTIPLE = 16  # kernels want aligned rows, and a CPU compiles one for each shape
+# All but cuDNN's, which Hopper tries first: it builds a plan for each new shape, and key lengths keep changing here.
+# None leaves the choice to torch.
+KERNELS: list[SDPBackend] | None = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -104,7 +109,8 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, rule: R
         # The fused CPU kernel is no faster in bfloat16 than in float32; two matrix products take under half its time.
         return torch.baddbmm(bias, queries, keys.mT, alpha=rule.scale).softmax(-1) @ values
     fused = torch.nn.functional.scaled_dot_product_attention
-    return fused(queries[None], keys[None], values[None], attn_mask=bias, scale=rule.scale)[0]
+    with sdpa_kernel(KERNELS) if KERNELS else nullcontext():
+        return fused(queries[None], keys[None], values[None], attn_mask=bias, scale=rule.scale)[0]
 
 
 class Walk:

@@ -19,6 +19,7 @@ class ServerSettings(Settings):
     concurrency: int = Field(16, ge=1)
     retries: int = Field(5, ge=0)
     timeout: float = Field(300, gt=0)
+    compare_weights: bool | None = None  # test its samples against local weights; unset, if they are here and small
 
 
 class ModelSettings(Settings):

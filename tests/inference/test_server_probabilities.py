@@ -1,0 +1,173 @@
+"""A server's samples and log-probabilities against the local model's: a real llama-server, and stand-ins for others."""
+
+import numpy as np
+import pytest
+import torch
+
+from reflectune.errors import UserError
+from reflectune.inference import agreement, completions
+from reflectune.inference.generation import Completion, Request, chat_messages
+from reflectune.inference.local import LocalBackend
+from reflectune.inference.manager import ModelManager
+from reflectune.publish.llama_cpp import write_gguf
+from reflectune.settings.models import GeneratorSettings, NliSettings
+from reflectune.store.checkpoints import Checkpoint
+from tests.families import plain_logits
+from tests.inference.conftest import client
+from tests.llama import llama_server, needs_llama_server
+from tests.tiny import save_model, tiny_model
+
+ASK = chat_messages("", [], "Hi")
+LONG = chat_messages("", [], "x" * 600)
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    """A tiny model that mostly writes printable characters, and its folder."""
+    lm = tiny_model(max_position_embeddings=512)
+    readable = lm.chat.tokenize("".join(map(chr, range(33, 127))))
+    inner, head = lm.model.model, lm.model.lm_head.weight.data
+    inner.embed_tokens.weight.data[:, 0] = 4
+    head[:, 0] = -1
+    head[readable, 0] = 1
+    return lm, save_model(lm, tmp_path_factory.mktemp("weights"))
+
+
+@pytest.fixture(scope="module")
+def llama(weights, tmp_path_factory):
+    """The port of a llama-server with less context than the model, and defaults that would leave one token."""
+    gguf = write_gguf(
+        weights[0].model, weights[0].chat.tokenizer, tmp_path_factory.mktemp("gguf") / "m.gguf", "float32"
+    )
+    with llama_server(gguf, "--ctx-size", 256, "--top-k", 1, "--top-p", 0.1, "--min-p", 0.9) as url:
+        yield int(url.rpartition(":")[2])
+
+
+def llama_client(port, weights, **options):
+    return client(port, weights[0].chat, weights[1], kind="llama.cpp", concurrency=2, api_key_env="UNSET", **options)
+
+
+def assert_same_probabilities(server, lm):
+    local, prompts, answers = LocalBackend.of(lm), [ASK, ASK, ASK, LONG], ["Rome", "Zü<|im_end|>", " ", "Rome"]
+    assert server.supports == {"logprobs", "next_tokens"}
+    for ask, given in (("logprobs", answers), ("option_logprobs", ["true", "false"])):
+        *ours, too_long = getattr(server, ask)(prompts, given)
+        assert too_long is None
+        assert ours == [pytest.approx(row, abs=5e-3) for row in getattr(local, ask)(prompts, given)[:-1]]
+    prefixes = [lm.chat.encode(ASK)]
+    (expected,) = local.next_tokens(prefixes, 0.004)
+    assert len(expected) > 20  # more than a first top list holds
+    assert server.next_tokens(prefixes, 0.004) == [pytest.approx(expected, abs=1e-3)]
+
+
+@pytest.mark.slow
+@needs_llama_server
+class TestLlamaServer:
+    def test_its_samples_agree_with_the_exact_probabilities(self, llama, weights, caplog):
+        caplog.set_level("INFO", "reflectune")
+        server, requests = llama_client(llama, weights), [Request(ASK, (None, 1, 2), 4), Request(ASK, [None], 4, "Oh")]
+        replies, local = server.generate(requests), LocalBackend.of(weights[0]).generate(requests)
+        assert "agrees with the local weights in 300 samples" in caplog.text
+        assert [row[0] for row in replies] == [row[0] for row in local]
+        assert server.generate(requests) == replies and replies[0][1] != replies[0][2]
+
+    def test_it_is_refused_when_its_own_top_k_stays_in_force(self, llama, weights, monkeypatch):
+        monkeypatch.setitem(completions.PLAIN_SAMPLING["llama.cpp"], "top_k", 40)
+        with pytest.raises(UserError, match="does not sample the whole distribution"):
+            llama_client(llama, weights).generate([Request(ASK, (1,), 1)])
+
+    def test_its_log_probabilities_are_the_local_ones(self, llama, weights):
+        assert_same_probabilities(llama_client(llama, weights), weights[0])
+
+    def test_its_small_context_is_an_error_and_the_models_own_a_result(self, llama, weights):
+        server = llama_client(llama, weights)
+        assert server.generate([Request(LONG)]) == [[Completion("", "too_long")]]
+        for size in (300, 225):  # refused, and cut short without a word
+            with pytest.raises(UserError, match="too little context"):
+                server.generate([Request(chat_messages("", [], "x" * size))])
+
+    def test_bytes_that_are_no_text_cost_one_sample(self, llama, weights, monkeypatch, caplog):
+        server = llama_client(llama, weights)
+        server.generate([Request(ASK, max_new_tokens=1)])
+        stray = weights[0].chat.tokenize("ü")[1]
+        monkeypatch.setitem(completions.PLAIN_SAMPLING["llama.cpp"], "logit_bias", [[stray, 100]])
+        assert server.generate([Request(ASK, max_new_tokens=4)]) == [[Completion("", "length")]]
+        assert "newer build" in caplog.text
+
+
+def vllm(lm, body):
+    tokens, logprobs = body["prompt"], plain_logits(lm, body["prompt"]).log_softmax(-1)
+    if body["max_tokens"] == 0 and body["echo"]:
+        values = [None, *logprobs[range(len(tokens) - 1), tokens[1:]].tolist()]
+        return {"choices": [{"logprobs": {"token_logprobs": values}}]}
+    assert body["return_tokens_as_token_ids"]
+    top = logprobs[-1].topk(body["logprobs"])
+    listed = {f"token_id:{index}": value for value, index in zip(*(one.tolist() for one in top), strict=True)}
+    return {"choices": [{"logprobs": {"top_logprobs": [listed]}}]}
+
+
+def sglang(lm, body):
+    tokens = body["input_ids"]
+    logprobs = (plain_logits(lm, tokens) / body["sampling_params"]["temperature"]).log_softmax(-1)
+    start, top = body.get("logprob_start_len", len(tokens) - 1), logprobs[-1].topk(body.get("top_logprobs_num", 0))
+    given = [[float(logprobs[at - 1, tokens[at]]), tokens[at], None] for at in range(start + 1, len(tokens))]
+    listed = [[value, index, None] for value, index in zip(*(one.tolist() for one in top), strict=True)]
+    return {
+        "meta_info": {"input_token_logprobs": [[None, tokens[start], None], *given], "output_top_logprobs": [listed]}
+    }
+
+
+@pytest.mark.parametrize(("answer", "path"), [(vllm, "/v1/completions"), (sglang, "/generate")])
+def test_log_probabilities_are_read_in_each_servers_layout(stand_in, weights, answer, path):
+    lm, name = weights
+    stand_in.answer = lambda body: answer(lm, body)
+    assert_same_probabilities(client(stand_in.server_port, lm.chat, name, kind=answer.__name__), lm)
+    assert stand_in.paths == {path}
+
+
+def test_a_top_list_that_vllm_caps_is_never_taken_for_the_whole(stand_in, weights):
+    lm, name = weights
+    stand_in.answer = lambda body: (400, "at most 20") if body["logprobs"] > 20 else vllm(lm, body)
+    with pytest.raises(UserError, match="--max-logprobs"):
+        client(stand_in.server_port, lm.chat, name).next_tokens([lm.chat.encode(ASK)], 0.004)
+
+
+@pytest.mark.parametrize("gives", [True, False])
+def test_local_weights_stand_in_for_what_a_server_lacks(stand_in, weights, gives):
+    lm, name = weights
+    stand_in.answer = lambda body: vllm(lm, body) if gives else ["no values"]
+    settings = GeneratorSettings(model=name, server={"url": f"http://127.0.0.1:{stand_in.server_port}/v1"})
+    models, base = ModelManager(NliSettings()), Checkpoint("base", settings)
+    local = [isinstance(models.backend(base, needs), LocalBackend) for needs in ((), ["logprobs"], ["states"])]
+    assert local == [False, not gives, True]
+
+
+def narrowed(shares, how):
+    if how == "top-k":
+        return shares * (np.arange(len(shares)) < 50)
+    if how == "top-p":
+        return shares * (shares.cumsum() - shares < 0.95)
+    if how == "min-p":
+        return shares * (shares >= 0.05 * shares[0])
+    if how == "quantized":
+        return shares * np.exp(np.random.default_rng(0).normal(0, 0.3, len(shares)))
+    return shares ** {"whole": 1, "hot": 0.6}[how]
+
+
+@pytest.mark.parametrize(
+    ("how", "refused", "doubted"),
+    [("whole", 0, 0), ("quantized", 0, 0), ("hot", 0, 40), ("top-k", 40, 0), ("top-p", 40, 0), ("min-p", 40, 0)],
+)
+def test_the_agreement_test_tells_a_lacking_tail_from_chance_and_from_rounding(how, refused, doubted):
+    logits = -1.2 * torch.arange(1, 2001).log()
+    exact = agreement.text_probabilities(logits, [*map(str, range(2000))])
+    served, found = narrowed(np.array([*exact.values()]), how), []
+    for seed in range(40):
+        samples = np.random.default_rng(seed).choice([*exact], agreement.SAMPLES, p=served / served.sum())
+        found.append(agreement.compare(exact, samples))
+    assert sum(bool(one.lacking_tail) for one in found) == refused
+    assert sum(bool(one.difference) for one in found) == doubted
+
+
+def test_a_sure_model_is_tested_at_a_temperature_that_shows_its_tail():
+    assert [agreement.telling_temperature(-slope * torch.arange(1, 2001).log()) for slope in (1, 1.5, 3)] == [1, 1.5, 2]
