@@ -9,7 +9,6 @@ from reflectune.errors import UserError
 from reflectune.recipe import load_recipe
 from reflectune.settings.confidence import EagleSettings
 from reflectune.settings.judge import JudgeSettings
-from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import validated
 
 
@@ -35,22 +34,31 @@ def score_summaries(
 
 
 def eagle_confidence(
-    pairs: Iterable[tuple[str, str]], model: str, *, dtype: str = "auto", **settings: Any
+    pairs: Iterable[Sequence[str] | Mapping[str, Any]], model: str, *, dtype: str = "auto", **settings: Any
 ) -> list[float | None]:
-    """Return a model's raw EAGLE confidence in each (question, answer): `None` where the prompt exceeds its window.
+    """Return a model's raw EAGLE confidence in each answer: `None` if it is empty, or past the context length.
 
+    Each is `(question, answer)`, a mapping with those two keys, or a row that `load_rater(...).rate` takes.
     `settings` are the keys of a recipe's `confidence.eagle` section, such as `layers`.
     """
-    checked = validated(EagleSettings, settings)
-    from reflectune.confidence import eagle
-    from reflectune.inference.loading import load_model
+    validated(EagleSettings, settings)
+    rows = [_as_row(number, pair) for number, pair in enumerate(pairs, 1)]
+    from reflectune.serving.rating import load_rater
 
-    ratings = eagle.rate(load_model(validated(ModelSettings, {"model": model, "dtype": dtype})), list(pairs), checked)
-    return [eagle.eagle_confidence(rating, checked) if rating else None for rating in ratings]
+    return [row["eagle"] for row in load_rater(model, ["eagle"], dtype=dtype, eagle=settings).rate(rows)]
+
+
+def _as_row(number: int, pair: object) -> dict[str, Any]:
+    if isinstance(pair, Mapping):
+        return {"response": pair["answer"], **pair} if "answer" in pair and "messages" not in pair else dict(pair)
+    parts = list(pair) if isinstance(pair, Iterable) and not isinstance(pair, str) else []
+    if len(parts) != 2:
+        raise UserError(f"Row {number} is {pair!r:.80}; give (question, answer), or a mapping with those two keys.")
+    return {"question": parts[0], "response": parts[1]}
 
 
 def calibration(confidence: Sequence[float | None], correct: Sequence[bool]) -> dict[str, Any]:
-    """Return `ece`, `auroc` and `brier`, each with its 95% `_interval`, and `ece_floor`, `n` and `coverage`.
+    """Return `ece`, `auroc`, `brier` and `prr`, each with its 95% `_interval`, and `ece_floor`, `n` and `coverage`.
 
     A confidence of `None` is missing, and lowers the coverage. What is undefined is `None`.
     """
@@ -58,11 +66,24 @@ def calibration(confidence: Sequence[float | None], correct: Sequence[bool]) -> 
 
     found = measure(confidence, correct)
     figures: dict[str, Any] = {}
-    for name in ("ece", "auroc", "brier"):
+    for name in ("ece", "auroc", "brier", "prr"):
         estimate = getattr(found, name)
         figures[name] = estimate.value
         figures[f"{name}_interval"] = None if estimate.low is None else [estimate.low, estimate.high]
     return {**figures, "ece_floor": found.ece_floor, "n": found.n, "coverage": found.coverage}
+
+
+def abstention_threshold(
+    confidence: Sequence[float | None], correct: Sequence[bool], risk: float = 0.1, delta: float = 0.05
+) -> float | None:
+    """Return the lowest confidence to accept, or `None` where these labels can vouch for none.
+
+    With probability 1 - `delta`, at most `risk` of the future answers with that confidence or more are wrong. The rows
+    must be drawn like the future ones, and must not be those on which the confidence itself was fitted or chosen.
+    """
+    from reflectune.stats.abstention import lowest_safe_threshold
+
+    return lowest_safe_threshold(confidence, correct, risk, delta)
 
 
 def run(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Path:

@@ -11,13 +11,18 @@ from sklearn.metrics import roc_auc_score
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from reflectune.confidence.csl import choose_heads, csl, head_confidences, p_true_and_heads
-from reflectune.confidence.eagle import Rating, ablations, by_layer, eagle_confidence, p_true, rate, self_eval
+from reflectune.confidence.attention import p_true_and_heads
+from reflectune.confidence.csl import Csl
+from reflectune.confidence.eagle import Rating, ablations, by_layer, eagle_confidence, rate, self_eval
 from reflectune.confidence.likelihood import likelihood
+from reflectune.confidence.p_true import PTrue
+from reflectune.confidence.passes import Passes
+from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import chat_messages
 from reflectune.inference.loading import LanguageModel
+from reflectune.inference.local import LocalBackend
 from reflectune.inference.logprobs import answer_logprobs
 from reflectune.settings.confidence import ConfidenceSettings, EagleSettings
 from tests.families import MAIN, count_tokens, family, plain_logits
@@ -35,6 +40,19 @@ def prompt(lm, pair, system="Rate.", shown="90"):
 
 def judging_prompt(lm, pair):
     return prompt(lm, pair, "True?", ["true", "false"])
+
+
+def p_true(lm, pairs, settings):
+    passes = Passes(LocalBackend.of(lm), None, settings, None, None, frozenset())
+    return PTrue("p_true").estimate([(Question(question), answer) for question, answer in pairs], passes)
+
+
+def head_confidences(lm, pairs, logprobs, settings):
+    return p_true_and_heads(lm, pairs, logprobs, settings)[1]
+
+
+def csl(row, heads):
+    return Csl("csl").apply(np.array(row), heads)
 
 
 def logprobs_of(lm, pairs):
@@ -206,10 +224,9 @@ def test_heads_are_chosen_by_auroc_and_their_weights_averaged():
     rng = np.random.default_rng(0)
     rows, correct = rng.random((40, 12)), (rng.random(40) < 0.5).tolist()
     best = sorted(range(12), key=lambda head: -roc_auc_score(correct, rows[:, head]))[:3]
-    assert choose_heads([*rows.tolist(), None], [*correct, True], ConfidenceSettings(csl_heads=3)) == best
-    assert choose_heads(rows.tolist(), [True] * 40, SETTINGS) == choose_heads([], [], SETTINGS) == []
+    assert Csl("csl").fit(rows, np.array(correct), ConfidenceSettings(csl_heads=3)) == best
     assert csl([0.1, 0.9, 0.4], [0, 2]) == pytest.approx(0.2)
-    assert (csl([0.0, 0.5], [0, 1]), csl(None, [0]), csl([0.5], [])) == (0, None, None)
+    assert (csl([0.0, 0.5], [0, 1]), csl([0.1, 0.4], [])) == pytest.approx((0, 0.2))
 
 
 @pytest.mark.slow
@@ -220,4 +237,4 @@ def test_a_real_model_writes_its_digit_where_eagle_reads_and_prefers_the_right_a
     assert likelihood(logprobs[0]) > 2 * likelihood(logprobs[1])
     right, wrong = head_confidences(smol, pairs, logprobs, ConfidenceSettings())
     assert len(right) == 30 * 9
-    assert csl(right, range(270)) > csl(wrong, range(270))
+    assert csl(right, []) > csl(wrong, [])

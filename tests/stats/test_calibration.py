@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import asdict, astuple
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from scipy import stats
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from reflectune.errors import UserError
+from reflectune.stats import intervals
 from reflectune.stats.calibration import auroc, calibration, paired_calibration, reliability, risk_coverage
 from reflectune.stats.fitting import LogisticMap, fit_logistic
-from reflectune.stats.intervals import Estimate, bootstrap
+from reflectune.stats.intervals import Estimate
+from tests.stats.plain import bootstrap
 
 
 def calibrated(n, seed=0):
@@ -46,7 +49,7 @@ def test_the_figures_agree_with_scikit_learn(rows):
     assert result.brier.value == pytest.approx(brier_score_loss(correct, confidence, pos_label=True))
     expected = pytest.approx(roc_auc_score(correct, confidence)) if len(set(correct)) == 2 else None
     assert result.auroc.value == expected
-    assert auroc(confidence, correct) == expected
+    assert auroc(confidence, correct).value == expected
 
 
 def test_the_intervals_equal_those_of_one_plain_computation_a_resample():
@@ -61,6 +64,49 @@ def test_the_intervals_equal_those_of_one_plain_computation_a_resample():
     assert astuple(result.auroc) == pytest.approx(astuple(bootstrap(plain_auroc, confidence, correct)))
 
 
+def plain_prr(confidence, correct):
+    """As lm-polygraph: the mean accuracy of the k most confident, between that of chance and of an oracle."""
+
+    def area(order_by):
+        kept = np.asarray(correct)[np.argsort(-np.asarray(order_by, float), kind="stable")]
+        return np.mean(np.cumsum(kept) / np.arange(1, len(kept) + 1))
+
+    return (area(confidence) - np.mean(correct)) / (area(correct) - np.mean(correct))
+
+
+def test_the_rejection_ratio_is_the_plain_one_and_averages_over_the_orders_of_ties():
+    confidence, correct = calibrated(40)
+    assert astuple(calibration(confidence, correct).prr) == pytest.approx(
+        astuple(bootstrap(plain_prr, confidence, correct))
+    )
+    rows = [(0.9, False), (0.5, True), (0.5, False), (0.5, True), (0.1, False)]
+    expected = np.mean([plain_prr(*zip(*order, strict=True)) for order in permutations(rows)])
+    assert calibration(*zip(*rows, strict=True)).prr.value == pytest.approx(expected)
+    assert calibration([0.3] * 40, correct).prr.value == pytest.approx(0)
+    assert calibration(confidence, [True] * 40).prr.value is None
+
+
+def test_the_intervals_of_many_rows_hold_the_truth_about_95_times_in_100(monkeypatch):
+    """At the fewest resamples. Confidence is uniform, and the chance of being right is its square."""
+    monkeypatch.setattr(intervals, "MANY_ROWS", 10)
+    # Of the top share s, 1 - s + s^2 / 3 are right, which integrates to 11 / 18. An oracle's area is (1 + ln 3) / 3.
+    truth = {"ece": 1 / 6, "auroc": 7 / 8, "brier": 1 / 6, "prr": (11 / 18 - 1 / 3) / (math.log(3) / 3)}
+    rng, held = np.random.default_rng(0), []
+    monkeypatch.setattr("reflectune.stats.calibration._FLOOR_DRAWS", 10)
+    for seed in range(200):
+        confidence = rng.random(400)
+        found = calibration(confidence.tolist(), (rng.random(400) < confidence**2).tolist(), seed)
+        held.append([getattr(found, name).low <= value <= getattr(found, name).high for name, value in truth.items()])
+    assert np.mean(held, axis=0) == pytest.approx([0.95] * 4, abs=0.04)
+
+
+def test_two_models_are_compared_each_on_its_own_outcomes():
+    (ours, correct), (theirs, their_correct) = calibrated(50), calibrated(50, seed=1)
+    found = paired_calibration(ours, theirs, correct, b_correct=their_correct)
+    assert found.auroc.value == pytest.approx(roc_auc_score(correct, ours) - roc_auc_score(their_correct, theirs))
+    assert found.brier.value == pytest.approx(brier_score_loss(correct, ours) - brier_score_loss(their_correct, theirs))
+
+
 def test_a_perfect_ranking_claims_no_certainty():
     assert calibration([0.1] * 5 + [0.9] * 5, [False] * 5 + [True] * 5).auroc == Estimate(1.0, None, None, 10)
 
@@ -69,7 +115,7 @@ def test_no_confidence_at_all_gives_no_figures():
     result = calibration([None, None], [True, False])
     assert (result.ece.value, result.auroc.value, result.ece_floor, result.coverage) == (None, None, None, 0)
     assert reliability([], []) == risk_coverage([], []) == []
-    assert auroc([], []) is None
+    assert auroc([], []).value is None
 
 
 def test_the_floor_is_the_ece_of_outcomes_drawn_from_the_confidences():
@@ -90,7 +136,7 @@ def test_paired_differences_tell_a_better_method_and_not_a_copy():
     assert better.auroc.value == pytest.approx(roc_auc_score(correct[1:], confidence[1:]) - 0.5)
     assert better.brier.high < 0 < better.auroc.low
     copy = paired_calibration(confidence, confidence, correct)
-    assert copy.ece == copy.auroc == copy.brier == Estimate(0, 0, 0, 200)
+    assert copy.auroc == copy.brier == Estimate(0, 0, 0, 200)
 
 
 def test_tied_confidences_enter_the_risk_curve_together():

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from reflectune.stats.derived import spearman_within
 from reflectune.stats.intervals import (
     Estimate,
-    bootstrap,
     mean,
     paired_difference,
     proportion,
     proportion_difference,
-    spearman,
 )
+from tests.stats.plain import bootstrap
 
 
 def ends(estimate):
@@ -79,13 +79,8 @@ def test_spearman_equals_scipys_on_the_same_resamples_with_ties():
     x = rng.integers(5, size=40)
     y = x + rng.normal(size=40)
     plain = bootstrap(lambda a, b: np.corrcoef(stats.rankdata([a, b], axis=1))[0, 1], x, y)
-    assert ends(spearman(x.tolist(), y.tolist())) == pytest.approx(ends(plain))
+    assert ends(spearman_within(x.tolist(), y.tolist(), ["a"] * 40)) == pytest.approx(ends(plain))
     assert plain.value == pytest.approx(stats.spearmanr(x, y).statistic)
-
-
-def test_spearman_is_undefined_for_a_constant_and_claims_no_certainty_for_a_perfect_order():
-    assert spearman([0.3] * 10, list(range(10))) == Estimate(None, None, None, 10)
-    assert spearman(list(range(10)), list(range(10))) == Estimate(1.0, None, None, 10)
 
 
 @pytest.mark.parametrize("n", [12, 100, 1000])
@@ -109,11 +104,3 @@ def test_the_interval_of_a_small_loss_of_accuracy_holds_the_truth():
     lost = np.random.default_rng(0).random((200, 30)) < 0.03
     estimates = [proportion_difference((~row).tolist(), [True] * 30) for row in lost]
     assert np.mean([estimate.low <= -0.03 <= estimate.high for estimate in estimates]) >= 0.95
-
-
-def test_a_correlation_that_rests_on_two_rows_has_no_interval():
-    """The resamples that hold one of the two all agree in sign, and the others are undefined."""
-    rising = list(range(40))
-    assert spearman([0] * 38 + [1] * 2, rising).value > 0
-    assert spearman([0] * 38 + [1] * 2, rising).low is None
-    assert spearman([0] * 32 + [1] * 8, rising).low > 0

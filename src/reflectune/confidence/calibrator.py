@@ -1,67 +1,127 @@
-"""Everything about confidence that is fitted, on the development split alone."""
+"""The calibration file: what has been fitted about a model's confidences, and how to apply it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
+from pathlib import Path
+from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from reflectune.confidence.csl import choose_heads, csl
-from reflectune.settings.confidence import ConfidenceSettings
-from reflectune.stats.fitting import LogisticMap, fit_logistic
+from reflectune.confidence.estimator import Evidence, FittedEstimator, load_estimator
+from reflectune.errors import UserError
+from reflectune.settings.confidence import ESTIMATORS, ConfidenceSettings, SamplingSettings
+from reflectune.settings.summaries import AnswerPrompt
+from reflectune.stats.fitting import LogisticMap
 
-_COMBINED = ("eagle", "likelihood", "p_true")
-
-
-@dataclass
-class Evidence:
-    """What was measured about one answer. A confidence that could not be read is `None`."""
-
-    raw: dict[str, float | None] = field(default_factory=dict)
-    heads: list[float] | None = None  # each attention head's CSL
-    layers: list[float] | None = None  # each layer's EAGLE
-    digit_mass: float | None = None  # the probability of writing a digit at all, where EAGLE is read
+_FIRST_COMBINED = ("eagle", "likelihood", "p_true")  # what a file without `combines` combines
 
 
-class Calibrator(BaseModel):
-    """Turns raw confidences into calibrated ones. It is saved with an adapter as `calibration.json`."""
+class Abstention(BaseModel):
+    """With probability 1 - `delta`, at most `risk` of the answers from `threshold` up are wrong."""
 
-    settings: ConfidenceSettings  # the maps hold only under the prompts and layers that they were fitted with
+    threshold: float | None = Field(ge=0, le=1)  # None: the labels could vouch for no answer
+    risk: float
+    delta: float
+    coverage: float  # the share of the threshold's own rows that reach it
+    tested_on: int
+
+    def abstains(self, confidence: float | None) -> bool:
+        """Tell whether an answer is outside the guarantee."""
+        return self.threshold is None or confidence is None or confidence < self.threshold
+
+
+class Conditions(BaseModel):
+    """How confidences were measured. What is fitted on them holds only under the same."""
+
+    settings: ConfidenceSettings = ConfidenceSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    prompt: AnswerPrompt | None = None  # None: the answer prompt of the adapter that the file lies beside
+    model: str | None = None  # its revision and its adapter's digest
+    plugins: dict[str, str] = {}  # the digest of each one's source
+
+
+class Calibrator(Conditions):
+    """Turns raw confidences into probabilities. A sweep saves one with each adapter; `calibrate` makes one of a log."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
     fitted_on: int
     base_rate: float | None
-    csl_heads: list[int]
     platt: dict[str, LogisticMap]
     combined: LogisticMap | None
+    combines: list[str] | None = None  # the confidences that cross-validation picked
+    parameters: dict[str, list[float]] = {}  # of CSL and the probe
+    uninformative: list[str] = []  # the maps, `combined` among them, that are not shown to beat a constant
+    abstention: Abstention | None = None  # a threshold on `combined`
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_csl_heads(cls, values: Any) -> Any:
+        heads = values.get("csl_heads") if isinstance(values, dict) else None
+        return {**values, "parameters": {"csl": heads}} if heads else values
+
+    @model_validator(mode="after")
+    def _check_maps(self) -> Self:
+        if any(len(platt.weights) != 1 for platt in self.platt.values()):
+            raise ValueError("a Platt map has one weight")
+        if self.combined and len(self.combined.weights) != len(self.combines or _FIRST_COMBINED):
+            raise ValueError("combined has one weight for each confidence")
+        return self
+
+    @property
+    def headline(self) -> str:
+        """The map that gives an answer's one confidence: the pick, or EAGLE's in a file that has none."""
+        return "combined" if self.combines and self.combined else "eagle"
+
+    @property
+    def inputs(self) -> list[str]:
+        """The confidences that the headline and `combined` are computed from."""
+        return list(self.combines or _FIRST_COMBINED) if self.combined else ["eagle"] * ("eagle" in self.platt)
 
     def confidences(self, evidence: Evidence) -> dict[str, float | None]:
         """Return each raw confidence, each as `<name>_calibrated` where it has a map, `combined` and `base_rate`."""
-        raw = _with_csl(evidence, self.csl_heads)
+        raw = raw_confidences(evidence, self.parameters)
         found: dict[str, float | None] = {}
         for name, value in raw.items():
             found[name] = value
             if name in self.platt:
                 found[f"{name}_calibrated"] = self.platt[name]([value])
         if self.combined is not None:
-            found["combined"] = self.combined([raw.get(name) for name in _COMBINED])
+            found["combined"] = self.combined([raw.get(name) for name in self.inputs])
         if self.base_rate is not None:
             found["base_rate"] = self.base_rate
         return found
 
-
-def fit_calibrator(evidence: Sequence[Evidence], correct: Sequence[bool], settings: ConfidenceSettings) -> Calibrator:
-    """Fit on graded development questions. With too few, or with one class, there are no maps."""
-    heads = choose_heads([one.heads for one in evidence], correct, settings)
-    rows = [_with_csl(one, heads) for one in evidence]
-    fitted = {name: fit_logistic([[row[name]] for row in rows], correct) for name in (rows[0] if rows else ())}
-    return Calibrator(
-        settings=settings,
-        fitted_on=len(rows),
-        base_rate=fmean(correct) if correct else None,
-        csl_heads=heads,
-        platt={name: platt for name, platt in fitted.items() if platt is not None},
-        combined=fit_logistic([[row.get(name) for name in _COMBINED] for row in rows], correct),
-    )
+    def without_plugins(self) -> "Calibrator":
+        """Return a copy that names no file of the user's, for a sweep's pick, which never needs one."""
+        platt = {name: one for name, one in self.platt.items() if ":" not in name}
+        uninformative = [name for name in self.uninformative if ":" not in name]
+        return self.model_copy(update={"platt": platt, "uninformative": uninformative})
 
 
-def _with_csl(evidence: Evidence, heads: list[int]) -> dict[str, float | None]:
-    return {**evidence.raw, "csl": csl(evidence.heads, heads)} if heads else dict(evidence.raw)
+def raw_confidences(evidence: Evidence, parameters: dict[str, list[float]]) -> dict[str, float | None]:
+    """Return the confidences before any map, with those that need parameters."""
+    raw = dict(evidence.raw)
+    for name, features in evidence.features.items():
+        raw[name] = None if features is None else fitted_estimator(name).apply(features, parameters.get(name, []))
+    return raw
+
+
+def fitted_estimator(name: str) -> FittedEstimator:
+    """Return a built-in that has parameters."""
+    estimator = load_estimator(name) if name in ESTIMATORS else None
+    if not isinstance(estimator, FittedEstimator):
+        raise UserError(f"{name!r} is no confidence that has parameters; rate the answers again.")
+    return estimator
+
+
+def read_calibration(path: str | Path) -> Calibrator:
+    """Read a calibration file. This imports nothing that it names."""
+    try:
+        return Calibrator.model_validate_json(Path(path).expanduser().read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read the calibration {path} ({error.strerror}); check the path.") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip()
+        raise UserError(
+            f"{path} is no calibration file ({cause:.100}); make one with `reflectune calibrate`."
+        ) from None

@@ -1,103 +1,37 @@
 """CSL (Lin et al., arXiv 2406.01806): an answer's likelihood, with its tokens weighted by the attention that they get
-when the model is asked whether the answer is right. Higher means more confident.
+when the model is asked whether the answer is right.
 """
 
-import logging
-import math
 from collections.abc import Sequence
-from statistics import fmean
-from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import softmax
-from scipy.stats import rankdata
 
-from reflectune.confidence.eagle import true_or_false_chat
-from reflectune.inference.forcing import ForcedReplies, fitting_chunks, shared_length
+from reflectune.confidence.estimator import FittedEstimator
+from reflectune.confidence.p_true import true_or_false
+from reflectune.confidence.passes import Item, Passes
+from reflectune.errors import UserError
 from reflectune.settings.confidence import ConfidenceSettings
-
-if TYPE_CHECKING:
-    from reflectune.inference.loading import LanguageModel
-
-log = logging.getLogger(__name__)
-
-_CHUNK = 256  # prompts that share one encoding of the example turns
-
-Logprobs = Sequence[Sequence[float] | None]
+from reflectune.stats.intervals import resampled_ranks
 
 
-def head_confidences(
-    lm: "LanguageModel", pairs: Sequence[tuple[str, str]], logprobs: Logprobs, settings: ConfidenceSettings
-) -> list[list[float] | None]:
-    """Return, for each question and answer, every attention head's CSL, layer after layer.
+class Csl(FittedEstimator):
+    """Its features are each head's own CSL, and its parameters the heads that count; without labels, all do."""
 
-    `logprobs` comes from `answer_logprobs`. None: no log-probabilities, or a prompt past the model's window.
-    """
-    return p_true_and_heads(lm, pairs, logprobs, settings)[1]
+    needs = frozenset({"logprobs", "states", "attention"})
+    needs_labels = False
 
+    def features(self, items: Sequence[Item], passes: Passes) -> list[list[float] | None]:
+        return [record.heads for record in true_or_false(items, passes)]
 
-def p_true_and_heads(
-    lm: "LanguageModel", pairs: Sequence[tuple[str, str]], logprobs: Logprobs, settings: ConfidenceSettings
-) -> tuple[list[float | None], list[list[float] | None]]:
-    """Return `p_true` and `head_confidences` for the price of one, since they read the same prompt."""
-    from reflectune.inference.attention import last_tokens
-    from reflectune.inference.tree import head_logits
+    def fit(self, features: np.ndarray, correct: np.ndarray, settings: ConfidenceSettings) -> list[float]:
+        """Return the heads with the best AUROC, best first."""
+        ones = np.ones((1, len(correct)))
+        rank_sums = np.array([resampled_ranks(head)(ones)[0] @ correct for head in features.T])  # AUROC rises with it
+        return np.argsort(-rank_sums, kind="stable")[: settings.csl_heads].tolist()
 
-    if len(pairs) != len(logprobs):
-        raise ValueError("each pair needs its log-probabilities")
-    replies, verdicts = ForcedReplies(lm.chat), ["true", "false"]
-    prompts = [replies.before_options(true_or_false_chat(pair, settings), verdicts) for pair in pairs]
-    tokens = replies.options(verdicts)
-    truths: list[float | None] = [None] * len(pairs)
-    heads: list[list[float] | None] = [None] * len(pairs)
-    for rows in fitting_chunks(lm.window, prompts, _CHUNK):
-        for index, last in last_tokens(lm, [prompts[row] for row in rows]):
-            row = rows[index]
-            truths[row] = float(softmax(head_logits(lm, last.state[None], tokens)[0].tolist())[0])
-            if (values := logprobs[row]) and len(last.attention) and lm.chat.tokenizer.is_fast:
-                shares = _alignment(replies, pairs[row], settings)[: last.attention.shape[1]]
-                heads[row] = _weighted(last.attention[:, : len(shares)].double().numpy() @ shares, values)
-    if any(truth is not None and values for truth, values in zip(truths, logprobs, strict=True)) and not any(heads):
-        log.warning("CSL is left out: it needs a model with attention, and a tokenizer that gives character offsets.")
-    return truths, heads
-
-
-def choose_heads(
-    dev_rows: Sequence[Sequence[float] | None], correct: Sequence[bool], settings: ConfidenceSettings
-) -> list[int]:
-    """Return the heads with the best AUROC on the development split, best first; none where it has one class."""
-    known = [(row, flag) for row, flag in zip(dev_rows, correct, strict=True) if row and flag is not None]
-    right = np.array([flag for _, flag in known], dtype=bool)
-    if right.all() or not right.any():
-        return []
-    rank_sums = rankdata([row for row, _ in known], axis=0)[right].sum(axis=0)  # AUROC rises with this sum
-    return [int(head) for head in np.argsort(-rank_sums, kind="stable")[: settings.csl_heads]]
-
-
-def csl(row: Sequence[float] | None, heads: Sequence[int]) -> float | None:
-    """Return the confidence under the heads' mean weights, which is the geometric mean of their own confidences."""
-    if not row or not heads:
-        return None
-    return math.exp(fmean(math.log(row[head]) if row[head] else -math.inf for head in heads))
-
-
-def _alignment(replies: ForcedReplies, pair: tuple[str, str], settings: ConfidenceSettings) -> np.ndarray:
-    """Share each judged token among the written tokens that hold its characters: [prompt tokens, answer tokens].
-
-    An answer that opened a reply follows a space in the judging prompt, so its tokens there can be other ones.
-    """
-    question, answer = pair
-    text, *probes = (replies.chat.render(true_or_false_chat((question, said), settings)) for said in (answer, "a", "b"))
-    judged = np.array(replies.offsets(text, origin=shared_length(probes)))
-    written = np.array(replies.spans(answer.strip())).clip(min=0)
-    overlap = (np.minimum(judged[:, 1:], written[:, 1]) - np.maximum(judged[:, :1], written[:, 0])).clip(min=0)
-    return overlap / overlap.sum(axis=1, keepdims=True).clip(min=1)
-
-
-def _weighted(attention: np.ndarray, logprobs: Sequence[float]) -> list[float]:
-    """Return each head's confidence from its attention to the answer: [heads, answer tokens]."""
-    if attention.shape[1] != len(logprobs):
-        raise ValueError("the log-probabilities are not those of this answer under this tokenizer")
-    attention[attention.sum(axis=1) == 0] = 1  # a head whose window ends short of the answer favours no token
-    weights = attention / attention.sum(axis=1, keepdims=True)
-    return [float(value) for value in np.exp(weights @ np.array(logprobs))]
+    def apply(self, features: np.ndarray, parameters: Sequence[float]) -> float | None:
+        """Return the confidence under the heads' mean weights, which is the geometric mean of their own."""
+        if not all(0 <= head < len(features) for head in parameters):
+            raise UserError("The calibration's CSL heads are those of another model; calibrate again for this one.")
+        chosen = features[[int(head) for head in parameters]] if parameters else features
+        return min(1.0, float(np.exp(np.log(chosen).mean()))) if chosen.all() else 0.0

@@ -1,6 +1,6 @@
 """EAGLE (arXiv 2509.01564): the score that a model expects to give its own answer, read from several layers.
 
-`rate` and `p_true` are the costly passes. The other functions are arithmetic on a stored `Rating`.
+`rate` is the costly pass. The other functions are arithmetic on a stored `Rating`.
 """
 
 import logging
@@ -10,13 +10,15 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
+from pydantic import BaseModel
 from scipy.special import softmax
 
+from reflectune.confidence.estimator import Estimator, Evidence
+from reflectune.confidence.passes import Item, Passes, as_pairs
+from reflectune.confidence.prompts import rating_chat, true_or_false_chat
 from reflectune.errors import UserError
 from reflectune.inference.forcing import ForcedReplies, fitting_chunks
-from reflectune.inference.generation import Message, chat_messages
 from reflectune.settings.confidence import ConfidenceSettings, EagleSettings
-from reflectune.settings.templates import fill
 
 if TYPE_CHECKING:
     from reflectune.inference.loading import LanguageModel
@@ -35,8 +37,33 @@ class Rating:
     digit_mass: float  # the last layer's probability of writing a score at all
 
 
+class EagleRecord(BaseModel):
+    """Every layer's digit logits, from which EAGLE and its ablations follow."""
+
+    rating: Rating | None
+
+
+class Eagle(Estimator):
+    """EAGLE. Its pass also gives `self_eval`, two ablations and each layer's own score."""
+
+    needs = frozenset({"states"})
+
+    def measure(self, items: Sequence[Item], passes: Passes, evidence: Sequence[Evidence]) -> None:
+        settings = passes.settings.eagle
+
+        def ask(batch: Sequence[Item]) -> list[EagleRecord]:
+            return [EagleRecord(rating=one) for one in rate(passes.backend.states(), as_pairs(batch), settings)]
+
+        prompt = settings.model_dump(exclude={"layers", "layer_weights"})
+        for one, record in zip(evidence, passes.cached("eagle", EagleRecord, items, ask, eagle=prompt), strict=True):
+            if rating := record.rating:
+                one.raw |= {self.name: eagle_confidence(rating, settings), **ablations(rating, settings)}
+                one.raw["self_eval"] = self_eval(rating)
+                one.layers, one.digit_mass = by_layer(rating), rating.digit_mass
+
+
 def rate(lm: "LanguageModel", pairs: Sequence[tuple[str, str]], settings: EagleSettings) -> list[Rating | None]:
-    """Ask for a score for each question and answer. None: the prompt exceeds the model's window."""
+    """Ask for a score for each question and answer. None: the prompt exceeds the context length."""
     import torch  # here, so that stored ratings are read without it
 
     from reflectune.inference.tree import head_logits, read_rows
@@ -44,8 +71,7 @@ def rate(lm: "LanguageModel", pairs: Sequence[tuple[str, str]], settings: EagleS
     depth = lm.model.config.get_text_config().num_hidden_layers
     _layer_weights(depth, settings)  # refuse a layer that the model lacks before the work, not after it
     replies, digits = ForcedReplies(lm.chat), [str(score) for score in range(settings.max_score + 1)]
-    system = fill(settings.system, max_score=settings.max_score)
-    prompts = [replies.before_options(_chat(system, settings, pair, digits[-1], "0"), digits) for pair in pairs]
+    prompts = [replies.before_options(rating_chat(pair, settings), digits) for pair in pairs]
     tokens = replies.options(digits)
     ratings: list[Rating | None] = [None] * len(pairs)
     for rows in fitting_chunks(lm.window, prompts, _CHUNK):
@@ -96,19 +122,6 @@ def p_true(lm: "LanguageModel", pairs: Sequence[tuple[str, str]], settings: Conf
         for row, state in zip(rows, states, strict=True):
             confidences[row] = float(softmax(head_logits(lm, state[0], tokens)[0].tolist())[0])
     return confidences
-
-
-def true_or_false_chat(pair: tuple[str, str], settings: ConfidenceSettings) -> list[Message]:
-    """Return the chat that asks whether an answer is right."""
-    return _chat(settings.p_true_system, settings.eagle, pair, "true", "false")
-
-
-def _chat(system: str, settings: EagleSettings, pair: tuple[str, str], right: str, wrong: str) -> list[Message]:
-    def turn(question: str, answer: str) -> str:
-        return fill(settings.user, question=question, answer=answer.strip(), max_score=settings.max_score)
-
-    examples = [(turn(shown.question, shown.answer), right if shown.correct else wrong) for shown in settings.examples]
-    return chat_messages(system, examples, turn(*pair))
 
 
 def _layer_weights(depth: int, settings: EagleSettings) -> np.ndarray:

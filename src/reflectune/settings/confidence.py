@@ -1,6 +1,6 @@
 """The registry of confidences, and their settings."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
@@ -70,3 +70,14 @@ class ConfidenceSettings(Settings):
     eagle: EagleSettings = EagleSettings()
     p_true_system: str = "Say whether the proposed answer is correct. Reply with one word, true or false."
     csl_heads: int = Field(default=10, ge=1)  # as in Lin et al.; CSL's judging prompt is P(true)'s
+    probe_layer: int | None = Field(default=None, ge=1)  # a block counted from 1. None: ceil(2 L / 3)
+    answer_floor: float = Field(default=0.02, ge=1e-5, le=1)  # answer_entropy follows the answers this likely
+
+
+class SamplingSettings(Settings):
+    """How self_consistency and the entropies draw and group answers. A sweep takes these from its recipe."""
+
+    samples: int = Field(default=10, ge=1, le=1000)
+    seed: int = Field(default=0, ge=0)
+    grouping: Literal["auto", "rule", "entailment"] = "rule"
+    nli: str | None = None  # None: the usual model

@@ -1,12 +1,22 @@
-"""How well confidences predict correctness: ECE and Brier (lower is better), and AUROC (higher is better)."""
+"""How well confidences predict correctness: ECE and Brier (lower is better), AUROC and PRR (higher is better)."""
 
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from reflectune.errors import UserError
-from reflectune.stats.intervals import Estimate, centred_ranks, complete_rows, is_constant, weighted_bootstrap
+from reflectune.stats.intervals import (
+    MANY_ROWS,
+    Estimate,
+    complete_rows,
+    is_constant,
+    resampled_ranks,
+    weighted_bootstrap,
+)
+
+log = logging.getLogger(__name__)
 
 BINS = 10
 _FLOOR_DRAWS = 1000
@@ -22,6 +32,7 @@ class Calibration:
     ece: Estimate
     auroc: Estimate
     brier: Estimate
+    prr: Estimate  # the prediction rejection ratio: 0 is rejecting at random, 1 is rejecting the wrong answers first
     ece_floor: float | None  # the mean ECE that these confidences would get if they were perfectly calibrated
     n: int
     coverage: float  # n, as a share of the graded questions
@@ -31,7 +42,6 @@ class Calibration:
 class CalibrationDifference:
     """One method's figures less another's, over the `n` questions for which both gave a confidence."""
 
-    ece: Estimate
     auroc: Estimate
     brier: Estimate
     n: int
@@ -57,53 +67,66 @@ class RiskPoint:
 
 def calibration(confidence: Confidences, correct: Sequence[bool], seed: int = 0) -> Calibration:
     """Measure confidences against outcomes. A None confidence is missing, and lowers the coverage."""
-    c, y = _checked(correct, confidence)
+    c, y = checked(correct, confidence)
     n, graded = len(c), sum(flag is not None for flag in correct)
+
+    def estimate(name: str, metric: Callable[[np.ndarray, np.ndarray], _Statistic], *, ranks: bool = False) -> Estimate:
+        if n > MANY_ROWS:
+            log.info("Resampling %d rows for the interval of %s.", n, name)
+        found = weighted_bootstrap(metric(c, y), n, seed=seed, constant=ranks and is_constant(c))
+        if found.low is None or found.high is None:
+            return found
+        return replace(found, low=found.low if metric is _prr else max(found.low, 0.0), high=min(found.high, 1.0))
+
     return Calibration(
-        ece=weighted_bootstrap(_ece(c, y), n, seed=seed),
-        auroc=weighted_bootstrap(_auroc(c, y), n, seed=seed, constant=is_constant(c)),
-        brier=weighted_bootstrap(_brier(c, y), n, seed=seed),
+        ece=estimate("ECE", _ece),
+        auroc=estimate("AUROC", _auroc, ranks=True),
+        brier=estimate("the Brier score", _brier),
+        prr=estimate("the rejection ratio", _prr, ranks=True),
         ece_floor=_ece_floor(c, seed) if n else None,
         n=n,
         coverage=n / graded if graded else 0.0,
     )
 
 
-def paired_calibration(a: Confidences, b: Confidences, correct: Sequence[bool], seed: int = 0) -> CalibrationDifference:
-    """Measure `a` less `b`, both on the same resamples."""
-    first, second, y = _checked(correct, a, b)
+def paired_calibration(
+    a: Confidences, b: Confidences, correct: Sequence[bool], seed: int = 0, *, b_correct: Sequence[bool] | None = None
+) -> CalibrationDifference:
+    """Measure `a` less `b`, both on the same resamples. `b_correct` holds the outcomes of another model's answers."""
+    first, second, z, y = checked(correct, a, b, correct if b_correct is None else b_correct)
 
-    def difference(figure: Callable[[np.ndarray, np.ndarray], _Statistic]) -> Estimate:
-        of_a, of_b = figure(first, y), figure(second, y)
+    def difference(metric: Callable[[np.ndarray, np.ndarray], _Statistic]) -> Estimate:
+        of_a, of_b = metric(first, y), metric(second, z)
         # A rising map, such as Platt's, keeps the ranks and so the AUROC of every resample.
-        u, v = (np.unique(c, return_inverse=True)[1] if figure is _auroc else c for c in (first, second))
-        return weighted_bootstrap(lambda w: of_a(w) - of_b(w), len(y), seed=seed, constant=np.array_equal(u, v))
+        u, v = (np.unique(c, return_inverse=True)[1] if metric is _auroc else c for c in (first, second))
+        same = np.array_equal(u, v) and np.array_equal(y, z)
+        return weighted_bootstrap(lambda w: of_a(w) - of_b(w), len(y), seed=seed, constant=same)
 
-    return CalibrationDifference(difference(_ece), difference(_auroc), difference(_brier), len(y))
+    return CalibrationDifference(difference(_auroc), difference(_brier), len(y))
 
 
-def auroc(confidence: Confidences, correct: Sequence[bool]) -> float | None:
-    """Return the chance that a right answer has more confidence than a wrong one, ties counting half."""
-    c, y = _checked(correct, confidence)
-    return None if is_constant(y) else float(_auroc(c, y)(np.ones((1, len(c))))[0])
+def auroc(confidence: Confidences, correct: Sequence[bool], seed: int = 0) -> Estimate:
+    """Estimate the chance that a right answer has more confidence than a wrong one, ties counting half."""
+    c, y = checked(correct, confidence)
+    return weighted_bootstrap(_auroc(c, y), len(c), seed=seed, constant=is_constant(c))
 
 
 def reliability(confidence: Confidences, correct: Sequence[bool]) -> list[Bin]:
     """Return the bins of ECE that hold a question, from low confidence to high."""
-    c, y = _checked(correct, confidence)
+    c, y = checked(correct, confidence)
     return [Bin(float(c[rows].mean()), float(y[rows].mean()), int(rows.sum())) for rows in _bins(c).T if rows.any()]
 
 
 def risk_coverage(confidence: Confidences, correct: Sequence[bool]) -> list[RiskPoint]:
     """Return a point for each distinct confidence, from the highest. Tied questions enter together."""
-    c, y = _checked(correct, confidence)
+    c, y = checked(correct, confidence)
     levels, level = np.unique(-c, return_inverse=True)
     answered, wrong = np.bincount(level).cumsum(), np.bincount(level, 1 - y).cumsum()
     points = zip(answered, wrong, levels, strict=True)
     return [RiskPoint(float(count / len(c)), float(errors / count), float(-low)) for count, errors, low in points]
 
 
-def _checked(correct: Sequence[bool], *confidences: Confidences) -> list[np.ndarray]:
+def checked(correct: Sequence[bool], *confidences: Confidences) -> list[np.ndarray]:
     """Return each column of confidences and then the outcomes, over the rows that have them all."""
     for column in confidences:
         if len(column) != len(correct):
@@ -132,7 +155,7 @@ def _brier(c: np.ndarray, y: np.ndarray) -> _Statistic:
 
 
 def _auroc(c: np.ndarray, y: np.ndarray) -> _Statistic:
-    ranks = centred_ranks(c)
+    ranks = resampled_ranks(c)
 
     def area(weights: np.ndarray) -> np.ndarray:
         right = weights @ y
@@ -140,6 +163,29 @@ def _auroc(c: np.ndarray, y: np.ndarray) -> _Statistic:
         return 0.5 + (weights * ranks(weights)) @ y / (right * (len(c) - right))
 
     return area
+
+
+def _prr(c: np.ndarray, y: np.ndarray) -> _Statistic:
+    """The area under accuracy as the least confident are rejected one by one, between chance's and an oracle's.
+
+    Tied rows count as the mean over their orders, for which the harmonic numbers give the sum in closed form.
+    """
+    order = np.argsort(-c)
+    starts, outcomes = np.unique(-c[order], return_index=True)[1], y[order]
+    harmonic = np.concatenate([[0], np.cumsum(1 / np.arange(1, len(c) + 1))])
+
+    def ratio(weights: np.ndarray) -> np.ndarray:
+        tied = weights.take(order, axis=1)
+        right = tied * outcomes
+        if len(starts) < len(c):
+            tied, right = (np.add.reduceat(rows, starts, axis=1) for rows in (tied, right))
+        kept, kept_right = tied.cumsum(axis=1), right.cumsum(axis=1)
+        steps = np.diff(harmonic[kept.astype(int)], axis=1, prepend=0)
+        gain = ((kept_right - kept * right / tied.clip(min=1)) * steps).sum(axis=1)
+        total = kept_right[:, -1]
+        return gain / (total * (harmonic[-1] - harmonic[total.astype(int)]))
+
+    return ratio
 
 
 def _ece_floor(c: np.ndarray, seed: int) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reflectune.stats.intervals import Estimate, complete_rows, mean_difference, weighted_bootstrap
+from reflectune.stats.intervals import Estimate, complete_rows, mean_difference, resampled_ranks, weighted_bootstrap
 
 
 def gap_closed(gains: Sequence[float | None], teacher_gains: Sequence[float | None], seed: int = 0) -> Estimate:
@@ -37,18 +37,9 @@ def spearman_within(
         for number in np.unique(member):
             rows = member == number
             inside = weights[:, rows]
-            a, b = _centred_ranks(first[rows], inside), _centred_ranks(second[rows], inside)
+            a, b = resampled_ranks(first[rows])(inside), resampled_ranks(second[rows])(inside)
             ab, aa, bb = ((inside * u * v).sum(axis=1) for u, v in ((a, b), (a, a), (b, b)))
             total += np.nan_to_num(ab / np.sqrt(aa * bb))
         return total / len(numbers)
 
     return weighted_bootstrap(mean_correlation, len(first), seed=seed)
-
-
-def _centred_ranks(column: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Rank a column in each resample, whose sizes differ: [resamples, n]. Ties share their mean rank."""
-    order = np.argsort(column)
-    values, starts = np.unique(column[order], return_index=True)
-    tied = np.add.reduceat(weights[:, order], starts, axis=1)
-    ranks = tied.cumsum(axis=1) - (tied + weights.sum(axis=1, keepdims=True)) / 2
-    return ranks[:, np.searchsorted(values, column)]

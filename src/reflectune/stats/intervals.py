@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
@@ -18,6 +17,8 @@ MIN_ROWS = 6
 _FEW_DIFFER = 50
 _CHUNK = 500_000  # weights held at once
 _Z = 1.959964
+MANY_ROWS = 20_000  # past this, a few resamples give a standard error, where percentiles would take a thousand
+_FEWEST_RESAMPLES = 40
 
 
 @dataclass(frozen=True)
@@ -48,29 +49,19 @@ def weighted_bootstrap(
         if constant:
             return Estimate(value, value, value, n)
         step = max(1, _CHUNK // n)
-        chunks = (_weights(n, seed, start, min(step, RESAMPLES - start)) for start in range(0, RESAMPLES, step))
+        count = RESAMPLES if n <= MANY_ROWS else max(_FEWEST_RESAMPLES, RESAMPLES * MANY_ROWS // n)
+        chunks = (_weights(n, seed, start, min(step, count - start)) for start in range(0, count, step))
         draws = np.concatenate([statistic(chunk.astype(float)) for chunk in chunks])
     draws = draws[np.isfinite(draws)]
-    if len(draws) < 0.975 * RESAMPLES or np.ptp(draws) <= 1e-12 * abs(value):
+    if len(draws) < 0.975 * count or np.ptp(draws) <= 1e-12 * abs(value):
         return Estimate(value, None, None, n)
+    if n > MANY_ROWS:
+        half = float(stdtrit(len(draws) - 1, 0.975) * draws.std(ddof=1))
+        return Estimate(value, value - half, value + half, n)
     # Plain percentiles cover about 90% at 10 rows. Hesterberg's expansion widens them as Student's t widens the normal.
     tail = ndtr(math.sqrt(n / (n - 1)) * stdtrit(n - 1, 0.025))
     low, high = np.quantile(draws, [tail, 1 - tail])
     return Estimate(value, min(float(low), value), max(float(high), value), n)
-
-
-def bootstrap(statistic: Callable[..., float], *columns: Sequence[Any], seed: int = 0) -> Estimate:
-    """Estimate `statistic(*columns)`, which takes arrays and returns nan where undefined. Rows stay together."""
-    if len({len(column) for column in columns}) != 1:
-        raise ValueError("the columns must be of one length")
-    arrays = [np.asarray(column) for column in columns]
-    rows = np.arange(len(arrays[0]))
-
-    def each(weights: np.ndarray) -> np.ndarray:
-        resamples = (np.repeat(rows, counts) for counts in weights.astype(int))
-        return np.array([statistic(*(array[drawn] for array in arrays)) for drawn in resamples], dtype=float)
-
-    return weighted_bootstrap(each, len(rows), seed=seed)
 
 
 def mean(values: Sequence[float | None], seed: int = 0) -> Estimate:
@@ -86,9 +77,10 @@ def proportion(flags: Sequence[bool | None], seed: int = 0) -> Estimate:
     share, n = estimate.value, estimate.n
     if share is None or n < 2:
         return estimate
-    centre = (n * share + _Z**2 / 2) / (n + _Z**2)
-    half = _Z * math.sqrt(n * share * (1 - share) + _Z**2 / 4) / (n + _Z**2)
-    ends = [end for end in (centre - half, centre + half, share, estimate.low, estimate.high) if end is not None]
+    from scipy.stats import binomtest  # slow to import
+
+    wilson = binomtest(round(share * n), n).proportion_ci(method="wilson")
+    ends = [float(end) for end in (*wilson, share, estimate.low, estimate.high) if end is not None]
     return replace(estimate, low=max(0.0, min(ends)), high=min(1.0, max(ends)))
 
 
@@ -130,19 +122,6 @@ def proportion_difference(a: Sequence[bool | None], b: Sequence[bool | None], se
     return replace(estimate, low=max(-1.0, low), high=min(1.0, high))
 
 
-def spearman(x: Sequence[float | None], y: Sequence[float | None], seed: int = 0) -> Estimate:
-    """Estimate the rank correlation over the rows that have both. Undefined where a column is constant."""
-    first, second = complete_rows(x, y)
-    rank_first, rank_second = centred_ranks(first), centred_ranks(second)
-
-    def correlation(weights: np.ndarray) -> np.ndarray:
-        a, b = rank_first(weights), rank_second(weights)
-        ab, aa, bb = (np.einsum("rn,rn,rn->r", weights, u, v) for u, v in ((a, b), (a, a), (b, b)))
-        return ab / np.sqrt(aa * bb)
-
-    return weighted_bootstrap(correlation, len(first), seed=seed)
-
-
 def complete_rows(*columns: Sequence[float | None]) -> list[np.ndarray]:
     """Return the columns as arrays, without the rows that hold a None. A NaN is a fault, never a missing value."""
     rows = [row for row in zip(*columns, strict=True) if None not in row]
@@ -157,7 +136,7 @@ def is_constant(column: np.ndarray) -> bool:
     return bool((column == column[:1]).all())
 
 
-def centred_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def resampled_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """Return a map from weights [resamples, n] to each row's rank less the mean rank. Ties share their mean rank."""
     order = np.argsort(column)
     _, starts = np.unique(column[order], return_index=True)
@@ -167,12 +146,18 @@ def centred_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         tied = weights.take(order, axis=1)
         if len(starts) < len(column):
             tied = np.add.reduceat(tied, starts, axis=1)
-        return (tied.cumsum(axis=1) - (tied + len(column)) / 2).take(level, axis=1)
+        return (tied.cumsum(axis=1) - (tied + weights.sum(axis=1, keepdims=True)) / 2).take(level, axis=1)
 
     return ranks
 
 
-@lru_cache(maxsize=64)  # at most 32 MB; a sweep asks for the same few sizes thousands of times
+def centred_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Like `resampled_ranks`, but centred as if every resample had the column's length."""
+    ranks = resampled_ranks(column)
+    return lambda weights: ranks(weights) - (len(column) - weights.sum(axis=1, keepdims=True)) / 2
+
+
+@lru_cache(maxsize=64)  # 32 MB up to 500,000 rows; a sweep asks for the same few sizes thousands of times
 def _weights(n: int, seed: int, start: int, count: int) -> np.ndarray:
     drawn = np.random.default_rng([seed, start]).integers(n, size=(count, n)) + n * np.arange(count)[:, None]
     return np.bincount(drawn.ravel(), minlength=count * n).reshape(count, n).astype(np.uint8)

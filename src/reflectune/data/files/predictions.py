@@ -1,8 +1,10 @@
 """Reading a table of confidences and outcomes, for `reflectune calibration`."""
 
+import logging
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,9 @@ from reflectune.data.files.tables import ColumnSpec
 from reflectune.data.files.text import UnreadableCell, shown
 from reflectune.errors import UserError
 
+log = logging.getLogger(__name__)
+
+_LOG_EVERY = 250_000  # rows
 _COLUMNS = ("confidence", "correct")
 _CURE = "it needs the columns confidence and correct"
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}  # as R, pandas and databases write a gap
@@ -35,10 +40,12 @@ def read_predictions(path: str | Path) -> Predictions:
             raise UserError(f"{where} has the columns {shown(list(row))}; {_CURE}")
         has_confidence |= "confidence" in row
         try:
-            predictions.confidence.append(_confidence(_text(row, "confidence")))
-            predictions.correct.append(_correct(_text(row, "correct")))
+            predictions.confidence.append(_confidence(_text(row.get("confidence"), "confidence")))
+            predictions.correct.append(_correct(_text(row.get("correct"), "correct")))
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
+        if len(predictions.correct) % _LOG_EVERY == 0:
+            log.info("Read %d rows.", len(predictions.correct))
     if not predictions.correct:
         raise UserError(f"{path} holds no predictions; add rows under the columns confidence and correct")
     if not has_confidence:
@@ -46,8 +53,13 @@ def read_predictions(path: str | Path) -> Predictions:
     return predictions
 
 
-def _text(row: dict[str, Any], name: str) -> str:
-    value = row.get(name)
+def read_verdict(value: Any) -> bool | None:
+    """Read whether an answer is right. None: it has no label."""
+    text = _text(value, "correct")
+    return None if text in _MISSING else _correct(text)
+
+
+def _text(value: Any, name: str) -> str:
     if isinstance(value, UnreadableCell):
         raise UserError(f"the cell for {name} {value.reason}")
     return "" if value is None else str(value).strip().lower()
@@ -59,13 +71,14 @@ def _confidence(text: str) -> float | None:
     match = _NUMBER.fullmatch(text) if len(text) < 100 else None
     if not match:
         raise UserError(f"the confidence {shown(text)} is not a number; write it as 0.85 or 85%, or leave it empty")
-    # In decimal, so that 70% is exactly the float 0.7 and falls in the same bin.
-    value = Decimal(match[1].replace(",", ".")) / (100 if match[2] else 1)
+    number = match[1].replace(",", ".")
+    value = Decimal(number) / 100 if match[2] else float(number)  # so that 70% is exactly 0.7, and in the same bin
     if not 0 <= value <= 1:
         raise UserError(f"the confidence {shown(text)} is outside 0 to 1; write it as 0.85, or with a sign as 85%")
     return abs(float(value))
 
 
+@lru_cache(maxsize=32)
 def _correct(text: str) -> bool:
     if re.fullmatch(r"[01]([.,]0+)?", text):
         return text[0] == "1"

@@ -1,45 +1,25 @@
-"""Measure how sure a checkpoint is of its greedy answers. The costly passes are stored; estimators read them."""
+"""Measure how sure a checkpoint is of its greedy answers. The model's passes are stored; the rest is recomputed."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+import json
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
 
-from reflectune.confidence import eagle
-from reflectune.confidence.calibrator import Evidence
-from reflectune.confidence.csl import p_true_and_heads
-from reflectune.confidence.likelihood import likelihood
+from reflectune.confidence.calibrator import Conditions
+from reflectune.confidence.estimator import Estimator, Evidence, gather_evidence, load_estimator, needs_of
+from reflectune.confidence.passes import BACKEND_NEEDS, Passes
 from reflectune.data.questions.question import Question
+from reflectune.data_gen.answers import draw_samples
 from reflectune.data_gen.summaries import write_one_pass
-from reflectune.inference.logprobs import answer_logprobs
 from reflectune.inference.manager import ModelManager
+from reflectune.settings.confidence import SamplingSettings
 from reflectune.store.checkpoints import Checkpoint
-from reflectune.store.fill import fill_table
-from reflectune.store.records import Samples, Summaries, key_of
+from reflectune.store.fill import write_output
+from reflectune.store.passes import TableCache
+from reflectune.store.records import SampleSet, key_of
 from reflectune.store.run import Run
-from reflectune.store.table import R, Record, Table
-from reflectune.summaries.prompts import answer_messages
-from reflectune.summaries.shares import name_of
-
-if TYPE_CHECKING:
-    from reflectune.inference.loading import LanguageModel
-
-
-class EagleRecord(Record):
-    """Every layer's digit logits, from which EAGLE and its ablations follow."""
-
-    rating: eagle.Rating | None
-
-
-class AnswerLogprobs(Record):
-    """The log-probabilities of an answer's tokens."""
-
-    logprobs: list[float] | None
-
-
-class PTrueRecord(Record):
-    """What the true-or-false prompt gives: P(true), and each attention head's CSL."""
-
-    p_true: float | None
-    heads: list[float] | None
+from reflectune.store.table import Record, Table
 
 
 class AgreementRecord(Record):
@@ -48,111 +28,79 @@ class AgreementRecord(Record):
     share: float | None
 
 
+def sample_sets(run: Run) -> list[SampleSet]:
+    """Return the sets that the recipe's confidences read. A plug-in that cannot be loaded is refused here."""
+    return ["greedy", "teacher"] if "samples" in needs_of(_estimators(run)) else ["greedy"]
+
+
+def conditions_of(run: Run) -> Conditions:
+    """Return how the sweep measures confidences, so that `ask` can do the same. It names no local path."""
+    recipe = run.recipe
+    nli = None if Path(recipe.nli.model).exists() else recipe.nli.model
+    sampling = SamplingSettings(
+        samples=recipe.sample.teacher, seed=recipe.seed, grouping=recipe.summarize.grouping, nli=nli
+    )
+    return Conditions(settings=recipe.confidence, sampling=sampling)
+
+
 class Confidences:
-    """The methods of `sweep.confidences`, for one checkpoint whose answers have been drawn."""
+    """The methods of `sweep.confidences` for one checkpoint. All but its summary comes from its `answerer`."""
 
     def __init__(self, run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]) -> None:
         self._run, self._models, self._checkpoint, self._questions = run, models, checkpoint, questions
-        self._greedy = run.samples("greedy", checkpoint)
-        self._settings = run.recipe.confidence
-        self.evidence = {question: Evidence() for question in questions}
+        self.evidence: dict[Question, Evidence] = {}
 
     def measure(self) -> None:
         """Run the passes that are missing, and fill `evidence`."""
-        methods = set(self._run.recipe.sweep.confidences)
-        if "eagle" in methods:
-            self._eagle()
-        spoken = self._likelihood() if methods & {"likelihood", "csl"} else None
-        if methods & {"p_true", "csl"}:
-            self._true_or_false(spoken if "csl" in methods else None)
-        if "self_consistency" in methods:
-            self._agreement("self_consistency", self._run.samples("teacher", self._checkpoint), _sampled_shares)
-        if "stated" in methods and self._run.prompt_of(self._checkpoint).style == "shares":
-            own = write_one_pass(self._run, self._models, self._checkpoint, self._questions)
-            self._agreement("stated", own, _stated_shares)
+        run, models, questions, answerer = self._run, self._models, self._questions, self._checkpoint.answerer
+        estimators, sets = _estimators(run), sample_sets(run)
+        draw_samples(run, models, answerer, questions, lambda _: sets)
+        greedy, passes, sources = run.samples("greedy", answerer), self._passes(needs_of(estimators)), {}
+        if "teacher" in sets:
+            teacher = run.samples("teacher", answerer)
+            sources["self_consistency"] = teacher.settings
+            passes.drawn = {question: teacher[key_of(question)].completions for question in questions}
+        if "summary" in passes.needs and run.prompt_of(self._checkpoint).style == "shares":
+            own = write_one_pass(run, models, self._checkpoint, questions)
+            sources["stated"] = own.settings
+            passes.stated = {question: own[key_of(question)].summaries[0].stated for question in questions}
+        else:
+            estimators = [estimator for estimator in estimators if "summary" not in estimator.needs]
+        items = [(question, greedy[key_of(question)].answers[0]) for question in questions]
+        self.evidence = dict(zip(questions, gather_evidence(estimators, items, passes), strict=True))
+        for name in sources.keys() & set(run.recipe.sweep.confidences):
+            settings = {"answers": greedy.settings, "of": sources[name], "grouping": run.grouping}
+            shares = (AgreementRecord(key=key_of(one), share=found.raw[name]) for one, found in self.evidence.items())
+            write_output(run.table(f"confidence/{name}", AgreementRecord, "sweep", **settings), shares)
 
-    def _eagle(self) -> None:
-        settings = self._settings.eagle
+    def _passes(self, needs: frozenset[str]) -> Passes:
+        run, answerer = self._run, self._checkpoint.answerer
+        backend = self._models.backend(answerer, needs & BACKEND_NEEDS)
+        shared = {"answers": run.samples("greedy", answerer).settings}
+        shared |= {} if "states" in backend.supports else {"through_server": True}
 
-        def rate(batch: Sequence[Question]) -> list[EagleRecord]:
-            ratings = eagle.rate(self._model(), self._pairs(batch), settings)
-            return [EagleRecord(key=key_of(one), rating=rating) for one, rating in zip(batch, ratings, strict=True)]
+        def table_of(name: str, record: Any, **settings: Any) -> Table[Any]:
+            return run.table(f"confidence/{name}", record, "sweep", **shared, **settings)
 
-        table = self._fill("eagle", EagleRecord, rate, eagle=settings.model_dump(exclude={"layers", "layer_weights"}))
-        for question, evidence in self.evidence.items():
-            evidence.raw |= dict.fromkeys(("eagle", "eagle_argmax", "last_layer", "self_eval"))
-            if rating := table[key_of(question)].rating:
-                evidence.raw |= eagle.ablations(rating, settings)
-                evidence.raw |= {
-                    "eagle": eagle.eagle_confidence(rating, settings),
-                    "self_eval": eagle.self_eval(rating),
-                }
-                evidence.layers = eagle.by_layer(rating)
-                evidence.digit_mass = rating.digit_mass
-
-    def _likelihood(self) -> Table[AnswerLogprobs]:
-        def speak(batch: Sequence[Question]) -> list[AnswerLogprobs]:
-            prompts = [answer_messages(question, self._run.answer_prompt) for question in batch]
-            rows = answer_logprobs(self._model(), prompts, [answer for _, answer in self._pairs(batch)])
-            return [AnswerLogprobs(key=key_of(one), logprobs=row) for one, row in zip(batch, rows, strict=True)]
-
-        table = self._fill("likelihood", AnswerLogprobs, speak)
-        for question, evidence in self.evidence.items():
-            evidence.raw["likelihood"] = likelihood(table[key_of(question)].logprobs)
-        return table
-
-    def _true_or_false(self, spoken: Table[AnswerLogprobs] | None) -> None:
-        def judge(batch: Sequence[Question]) -> list[PTrueRecord]:
-            heads: Sequence[list[float] | None] = [None] * len(batch)
-            if spoken is None:
-                truths = eagle.p_true(self._model(), self._pairs(batch), self._settings)
-            else:
-                logprobs = [spoken[key_of(question)].logprobs for question in batch]
-                truths, heads = p_true_and_heads(self._model(), self._pairs(batch), logprobs, self._settings)
-            return [
-                PTrueRecord(key=key_of(question), p_true=truth, heads=row)
-                for question, truth, row in zip(batch, truths, heads, strict=True)
-            ]
-
-        prompt = eagle.true_or_false_chat(("", ""), self._settings)
-        table = self._fill("p_true", PTrueRecord, judge, prompt=prompt, heads=spoken is not None)
-        for question, evidence in self.evidence.items():
-            judged = table[key_of(question)]
-            evidence.raw["p_true"], evidence.heads = judged.p_true, judged.heads
-
-    def _agreement(self, name: str, source: Table[R], shares_of: Callable[[R], list[tuple[str, float]]]) -> None:
-        def agree(question: Question) -> AgreementRecord:
-            shares, answer = shares_of(source[key_of(question)]), self._greedy[key_of(question)].answers[0]
-            own, *labels = self._run.grouper(self._models).labels(
-                question, [name_of(answer), *(name_of(one) for one, _ in shares)]
-            )
-            share = sum(part for label, (_, part) in zip(labels, shares, strict=True) if label == own)
-            return AgreementRecord(key=key_of(question), share=min(1, round(share, 9)) if shares and answer else None)
-
-        grouping = self._run.grouping
-        table = self._fill(
-            name, AgreementRecord, lambda batch: [*map(agree, batch)], of=source.settings, grouping=grouping
-        )
-        for question, evidence in self.evidence.items():
-            evidence.raw[name] = table[key_of(question)].share
-
-    def _fill(
-        self, name: str, record: type[R], make: Callable[[Sequence[Question]], list[R]], **settings: object
-    ) -> Table[R]:
-        table = self._run.table(f"confidence/{name}", record, "sweep", answers=self._greedy.settings, **settings)
-        label = f"{name} of {self._checkpoint.name}"
-        return fill_table(label, table, self._questions, make, self._run.recipe.sweep.batch_size)
-
-    def _model(self) -> "LanguageModel":
-        return self._models.model(self._checkpoint.model, self._checkpoint.adapter)
-
-    def _pairs(self, batch: Sequence[Question]) -> list[tuple[str, str]]:
-        return [(question.text_with_context, self._greedy[key_of(question)].answers[0]) for question in batch]
+        rated_before = cache(lambda: _swept_answers(run.folder, answerer.name))
+        cached = TableCache(table_of, run.recipe.sweep.batch_size, f" of {answerer.name}", rated_before)
+        sampling, grouper = conditions_of(run).sampling, run.grouper(self._models)
+        return Passes(backend, run.answer_prompt, run.recipe.confidence, sampling, grouper, needs, cached)
 
 
-def _sampled_shares(record: Samples) -> list[tuple[str, float]]:
-    return [(answer, 1 / len(record.answers)) for answer in record.answers]
+def _estimators(run: Run) -> list[Estimator]:
+    return [load_estimator(name) for name in dict.fromkeys(run.recipe.sweep.confidences)]
 
 
-def _stated_shares(record: Summaries) -> list[tuple[str, float]]:
-    return [(share.answer, share.percent / 100) for share in record.summaries[0].stated or ()]
+def _swept_answers(folder: Path, system: str) -> set[tuple[str, str]]:
+    """Return each question's key with the answers that earlier sweeps report for a system."""
+    found = set()
+    for path in folder.glob("sweeps/*/questions.jsonl"):
+        with path.open("rb") as lines:
+            for line in lines:
+                try:
+                    record = json.loads(line)
+                    found.add((record["key"], record["outcomes"][system]["answer"]))
+                except (ValueError, KeyError, TypeError):
+                    continue  # its passes are made again
+    return found

@@ -1,0 +1,68 @@
+"""Confidence from the entropy H of a model's grouped answers, as exp(-H): 1 for one answer, 1/k for k equal ones.
+
+Both rate the question, so they are the same for any answer to it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from pydantic import BaseModel
+
+from reflectune.confidence.estimator import Estimator
+from reflectune.confidence.passes import Item, Passes, unanswered
+from reflectune.data.questions.question import Question
+from reflectune.inference.generation import Request
+from reflectune.inference.likely import Enumeration
+from reflectune.summaries.shares import name_of
+from reflectune.summaries.weighted import group_answers
+
+
+class SemanticEntropy(Estimator):
+    """Discrete semantic entropy (Farquhar et al., Nature 2024): that of the samples' groups of meaning."""
+
+    needs = frozenset({"samples"})
+
+    def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
+        def confidence(question: Question, answers: list[str]) -> float | None:
+            counts = Counter(passes.grouper.labels(question, answers)).values() if answers else ()
+            return math.exp(-_entropy(count / len(answers) for count in counts)) if answers else None
+
+        drawn = zip(items, passes.samples(items), strict=True)
+        return [confidence(question, [name_of(one.text) for one in samples]) for (question, _), samples in drawn]
+
+
+class EnumerationRecord(BaseModel):
+    """A question's likely answers."""
+
+    enumeration: Enumeration
+
+
+class AnswerEntropy(Estimator):
+    """The entropy of the enumerated answers' exact probabilities. The rest counts as answers at the floor."""
+
+    needs = frozenset({"states", "enumeration"})
+
+    def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
+        floor, limit = passes.settings.answer_floor, passes.prompt.max_new_tokens
+
+        def search(batch: Sequence[Item]) -> list[EnumerationRecord]:
+            from reflectune.inference.enumeration import enumerate_answers
+
+            requests = [Request(prompt, max_new_tokens=limit) for prompt in passes.prompts(batch)]
+            found = enumerate_answers(passes.backend.states(), requests, floor)
+            return [EnumerationRecord(enumeration=one) for one in found]
+
+        def confidence(question: Question, found: Enumeration) -> float | None:
+            if found.greedy.finish == "too_long":
+                return None
+            shares = [share.percent / 100 for share in group_answers(question, found.weighted, passes.grouper)]
+            rest = 1 - sum(shares)
+            return min(1.0, math.exp(-_entropy(shares) + (rest * math.log(min(rest, floor)) if rest > 0 else 0)))
+
+        records = passes.cached("enumeration", EnumerationRecord, unanswered(items), search, floor=floor, limit=limit)
+        return [confidence(question, one.enumeration) for (question, _), one in zip(items, records, strict=True)]
+
+
+def _entropy(probabilities: Iterable[float]) -> float:
+    return -sum(probability * math.log(probability) for probability in probabilities if probability > 0)
