@@ -2,30 +2,34 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from transformers import AutoConfig
 
-from reflectune.data.questions.question import Question
+from reflectune.data.questions.splits import load_questions
+from reflectune.data_gen.plan import sample_plan, swept_strategies
 from reflectune.inference.loading import from_pretrained, load_chat
-from reflectune.pipeline import check_inputs
+from reflectune.preflight import check_inputs
 from reflectune.settings.recipe import Recipe
-from reflectune.settings.training import TrainerSettings
+from reflectune.settings.training import TRAINERS, TrainerSettings, trainer_settings
 from reflectune.store.processes import world_size
 from reflectune.store.run import Run
 from reflectune.summaries.prompts import answer_messages
 
 _MEASURED = 2000  # questions whose prompts are tokenized; the others are taken to be like them
 _CANDIDATES = 6  # beside the attempts: teacher, greedy, dropped, invented, swapped and no_answer
-_CONTROLS = 6  # tally, greedy, hedged_greedy, borrowed, no_answer and the base model's own
+_GENERATING = {"sample_and_summarize", "few_shot", "cot"}  # the built-in strategies for which a model writes
 _FRAME_TOKENS = 60  # the judge's system turn, its cloze request and the template's markers
 
 
-def dry_run(recipe: Recipe) -> str:
-    """Return the splits, one rendered prompt and the estimates, as text. Writes nothing."""
+def dry_run(recipe: Recipe, processes: int = 1) -> str:
+    """Return the splits, one rendered prompt and the estimates, as text. Writes nothing.
+
+    `processes` is the number that the run would start itself.
+    """
     run = Run(recipe)
+    run.questions = load_questions(recipe.questions)  # a run would keep a copy of a large pool
     check_inputs(run)
     pool = run.questions
     everything = [*pool.train, *pool.dev, *pool.test]
@@ -44,50 +48,67 @@ def dry_run(recipe: Recipe) -> str:
         too_long = [one for one in some if len(chat.encode(answer_messages(one, recipe.sample))) > room]
         example = f", such as {too_long[0].question[:60]!r}" if too_long else ""
         lines.append(f"  past the policy's window of {window} tokens: {len(too_long)} of {len(some)} measured{example}")
+    lines.append(f"  teacher: {run.teacher}")
     lines += ["", "A prompt, as the policy sees it", chat.render(answer_messages(everything[0], recipe.sample))]
     question_tokens = fmean(len(chat.tokenize(question.text)) for question in some)
     lines += ["Rough estimates for a new run folder, if answers take half of sample.max_new_tokens"]
-    return "\n".join(lines + [f"  {name}: {value}" for name, value in _estimates(run, config, question_tokens).items()])
+    estimates = _estimates(run, config, question_tokens, processes * world_size())
+    return "\n".join(lines + [f"  {name}: {value}" for name, value in estimates.items()])
 
 
-def _estimates(run: Run, config: Any, question_tokens: float) -> dict[str, str]:
-    recipe, sample = run.recipe, run.recipe.sample
-    train, evaluated = run.questions.train, run.evaluation_questions
-    ranked: Sequence[Question] = run.ranked_questions if "pairs" in recipe.stages else ()
-    rows = {"sft": len(train), "dpo": len(ranked) * recipe.pairs.per_question}
-    steps = {stage: _steps(getattr(recipe, stage), count) for stage, count in rows.items() if stage in recipe.stages}
-    saved = sum(_snapshots(getattr(recipe, stage), count) for stage, count in steps.items())
-    swept = saved if recipe.sweep.snapshots else len(steps)
+def _estimates(run: Run, config: Any, question_tokens: float, processes: int) -> dict[str, str]:
+    recipe, sample, stages = run.recipe, run.recipe.sample, set(run.recipe.stages)
+    train, evaluated, strategies = run.questions.train, run.evaluation_questions, swept_strategies(run)
+    ranked, groups = len(run.ranked_questions), recipe.grpo.num_generations
+    rows = {"sft": len(train), "dpo": ranked * recipe.pairs.per_question, "grpo": ranked * groups}
+    trainers = {stage: trainer_settings(recipe, stage) for stage in recipe.stages if stage in TRAINERS or ":" in stage}
+    steps = {stage: _steps(trainers[stage], rows.get(stage, len(train)) / processes) for stage in trainers}
+    seeds = {stage: len(run.adapters.seeds(stage)) for stage in trainers}
+    saved = sum(seeds[stage] * _snapshots(trainers[stage], steps[stage]) for stage in trainers)
+    swept = (saved if recipe.sweep.snapshots else sum(seeds.values())) * ("sweep" in stages)
 
-    judged = len(run.ranked_questions) + len(evaluated)
-    answers = (len(train) + len(evaluated)) * (1 + sample.teacher) + judged * (sample.conditioning + sample.held_out)
-    summaries = len(ranked) * recipe.pairs.attempts + len(evaluated) * (1 + swept + len(recipe.summarize.baselines))
-    summaries += len(train) * (recipe.summarize.teacher == "sample_and_summarize")
+    plan, sizes = sample_plan(run), {"greedy": 1, **sample.model_dump()}
+    asked = [*train, *evaluated] if "sample" in stages else evaluated * ("sweep" in stages)
+    answers = sum(sizes[name] for question in asked for name in plan(question))
+    summaries = ranked * recipe.pairs.attempts * ("pairs" in stages)
+    summaries += len(train) * (run.teacher in _GENERATING and "summarize" in stages)
+    if strategies and {"summarize", "sweep"} & stages:
+        summaries += len(evaluated) * (1 + swept + len(_GENERATING.intersection(strategies)))
+    rewarded = seeds["grpo"] * steps["grpo"] * _batch(recipe.grpo) * processes if "grpo" in stages else 0
 
     length = sample.max_new_tokens / 2
     clozes = min(sample.held_out * length / 2, recipe.judge.max_clozes or math.inf)
     per_context = _FRAME_TOKENS + question_tokens + sample.conditioning * (length + 3) + clozes * (length / 2 + 6)
-    systems = (_CONTROLS + len(recipe.summarize.baselines) + swept) * len(recipe.score_kinds)
-    contexts = len(ranked) * (1 + _CANDIDATES + recipe.pairs.attempts)
-    contexts += len(evaluated) * (1 + systems) * ("selfreflect" in recipe.sweep.columns)
+    systems = (1 + len(strategies) + swept) * len(recipe.score_kinds)
+    contexts = ranked * (1 + _CANDIDATES + recipe.pairs.attempts) * ("pairs" in stages) + rewarded + rewarded // groups
+    contexts += len(run.judged_keys) * (1 + systems) * ("sweep" in stages)
 
     # LoRA on all seven projections of a block, in float32; an optimizer state is three times that, and two are kept.
     hidden = config.hidden_size
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
     adapter_bytes = 4 * recipe.lora.r * config.num_hidden_layers * (11 * hidden + 3 * inner)
-    disk = 5 * length * (answers + contexts * sample.conditioning) + adapter_bytes * (saved + 7 * len(steps))
+    disk = 5 * length * (answers + contexts * sample.conditioning) + adapter_bytes * (saved + 7 * sum(seeds.values()))
+    trained = (
+        f"{stage} {'at most' if stage in rows else 'about'} {steps[stage]:,}"
+        + f" for each of {seeds[stage]} seeds" * (seeds[stage] > 1)
+        for stage in trainers
+    )
     return {
-        "generations": f"{answers:,} answers and {summaries:,} summaries",
+        "generations": f"{answers:,} answers and {summaries + rewarded:,} summaries",
+        "enumerations": f"{sum(map(run.is_enumerated, asked)):,} questions",
         "judge tokens": f"at most about {contexts * per_context:,.0f}; repeated answers and summaries cost nothing",
-        "training steps": ", ".join(f"{stage} at most {count:,}" for stage, count in steps.items()) or "none",
+        "training steps": ", ".join(trained) or "none",
         "disk space": f"{disk / 1e6:,.0f} MB",
     }
 
 
-def _steps(trainer: TrainerSettings, rows: int) -> int:
-    batch = trainer.per_device_train_batch_size * trainer.gradient_accumulation_steps * world_size()
+def _batch(trainer: TrainerSettings) -> int:
+    return trainer.per_device_train_batch_size * trainer.gradient_accumulation_steps
+
+
+def _steps(trainer: TrainerSettings, rows: float) -> int:
     fixed = int(getattr(trainer, "max_steps", -1))
-    return fixed if fixed > 0 else math.ceil(trainer.num_train_epochs * math.ceil(rows / batch))
+    return fixed if fixed > 0 else math.ceil(trainer.num_train_epochs * math.ceil(rows / _batch(trainer)))
 
 
 def _snapshots(trainer: TrainerSettings, steps: int) -> int:

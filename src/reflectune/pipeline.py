@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from reflectune.errors import UserError
-from reflectune.scoring.grading import check_grader
-from reflectune.settings.models import ModelSettings
+from reflectune.inference.gpus import log_idle_gpus
+from reflectune.preflight import check_inputs, check_stages
 from reflectune.settings.recipe import Recipe
 from reflectune.store.manifest import library_versions, record_stage
 from reflectune.store.processes import main_first
@@ -19,13 +19,11 @@ from reflectune.store.run import Run
 log = logging.getLogger(__name__)
 
 # Each module has a function of the stage's name, which takes the run and returns what the manifest keeps.
+# Any other stage is a trainer.
 _MODULES = {
     "sample": "data_gen.sample",
     "summarize": "data_gen.summarize",
-    "sft": "train.sft",
     "pairs": "data_gen.pairs",
-    "dpo": "train.dpo",
-    "grpo": "train.grpo",
     "explain": "eval.explanations",
     "sweep": "eval.sweep",
     "report": "report.stage",
@@ -40,11 +38,13 @@ def run_stages(recipe: Recipe, stages: Sequence[str] | None = None) -> dict[str,
     run = Run(recipe)
     if stages is None:
         check_inputs(run)
+    elif set(stages) != {"report"}:  # a report reads no question file
+        check_stages(run, stages)
     outcomes = {}
     for stage in recipe.stages if stages is None else stages:
         log.info("== %s", stage)
         start = time.monotonic()
-        outcomes[stage] = getattr(importlib.import_module(f"reflectune.{_MODULES[stage]}"), stage)(run)
+        outcomes[stage] = _run_stage(run, stage)
         gc.collect()  # a stage's models must be gone before the next one loads its own
         seconds = round(time.monotonic() - start, 1)
         entry = {
@@ -65,20 +65,11 @@ def run_stages(recipe: Recipe, stages: Sequence[str] | None = None) -> dict[str,
     return outcomes
 
 
-def check_inputs(run: Run) -> None:
-    """Find a wrong file, grader or model name now, and not an hour into the run. Loads no weights."""
-    recipe, pool = run.recipe, run.questions
-    for grader in {question.grader for question in (*pool.dev, *pool.test) if question.grader}:
-        check_grader(grader)
-    named: list[ModelSettings | None] = [recipe.policy, recipe.judge, recipe.summarize.summarizer, recipe.grader]
-    explaining = "explain" in recipe.stages or "explanations" in recipe.sweep.columns
-    named += [recipe.explain.paraphraser] * explaining
-    models = {run.revision(model): model for model in named if model is not None}
-    if run.grouping["nli"] or explaining:
-        run.revision(recipe.nli)
-    if {"pairs", "grpo"} & set(recipe.stages) or ("sweep" in recipe.stages and "selfreflect" in recipe.sweep.columns):
-        run.scores()
-    from reflectune.inference.loading import load_chat
+def _run_stage(run: Run, stage: str) -> Any:
+    if stage in _MODULES:
+        return getattr(importlib.import_module(f"reflectune.{_MODULES[stage]}"), stage)(run)
+    from reflectune.train.stage import train
 
-    for model in models.values():
-        load_chat(model)
+    if run.recipe.policy.device_map is None:
+        log_idle_gpus()
+    return train(run, stage)
