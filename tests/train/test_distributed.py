@@ -25,6 +25,15 @@ SAME_GLOBAL_BATCH = [
     for stage in ("sft", "dpo")
     for option in ("per_device_train_batch_size=1", "gradient_accumulation_steps=2")
 ]
+ONE_SIDED_LOSS = """
+import os
+from reflectune.train.losses import cross_entropy
+
+def loss(batch):
+    if os.environ["RANK"] == "1":
+        assert batch.base_logits().shape == batch.logits.shape
+    return cross_entropy(batch)
+"""
 
 
 class Alone:
@@ -35,6 +44,7 @@ class Alone:
         self.recipe = brief_recipe(
             folder,
             policy={"dtype": dtype},
+            lora={"layers": 0.5},
             sft={"max_steps": 3, "save_steps": 2},
             dpo={"max_steps": 3, "save_steps": 2},
             grpo={"max_steps": 2, "num_generations": 4, "per_device_train_batch_size": 2, "learning_rate": 1e-3},
@@ -63,6 +73,13 @@ class Alone:
                 torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
+def other_paths(folder):
+    """Options that must leave the training as it is: checkpointing, and cross-entropy as a plug-in."""
+    (folder / "mine.py").write_text(ONE_SIDED_LOSS)
+    checkpointing = [f"--{stage}.gradient_checkpointing=true" for stage in ("sft", "dpo")]
+    return ["--sft.loss", f"{folder}/mine.py:loss", *checkpointing]
+
+
 def check_adapter(folder):
     """It loads on the plain base, and changes its logits."""
     model, tokens = brief_model().model, torch.arange(20)[None]
@@ -82,7 +99,7 @@ def run(tmp_path):
 
 
 def test_the_scripts_under_ddp_match_one_process(alone, run):
-    options = alone.options(run)
+    options = [*alone.options(run), *other_paths(run.parent)]
     for stage in ("sft", "dpo"):
         assert Launch("ddp", f"train/{stage}.py", *options).succeed().out == ""
         alone.check(run, stage, zero=0)
@@ -90,7 +107,8 @@ def test_the_scripts_under_ddp_match_one_process(alone, run):
 
 @pytest.mark.parametrize(("config", "zero"), [("zero2", 2), ("zero3_offload", 3)])
 def test_zero_matches_one_process(alone, run, config, zero):
-    Launch(config, "-m", "reflectune", "run", "--stages", "[sft,dpo]", *alone.options(run)).succeed()
+    options = [*alone.options(run), *(other_paths(run.parent) if zero == 3 else ())]
+    Launch(config, "-m", "reflectune", "run", "--stages", "[sft,dpo]", *options).succeed()
     alone.check(run, "sft", zero)
     alone.check(run, "dpo", zero)
 
@@ -108,7 +126,7 @@ def test_every_stage_runs_in_one_zero3_launch(alone, run):
     for stage in ("sft", "dpo", "grpo"):
         check_adapter(run / "adapters/main" / stage / "final")
     assert history(run, "grpo", "kl")[0] == pytest.approx(0, abs=1e-3)
-    assert all(-1 < reward < 0 for reward in history(run, "grpo", "reward"))
+    assert all(-1 < reward < 0.1 for reward in history(run, "grpo", "reward"))
     (results,) = run.glob("**/results.json")
     assert {"main/sft", "main/dpo", "main/grpo"} <= {one["name"] for one in json.loads(results.read_text())["systems"]}
 

@@ -1,6 +1,9 @@
 """The SelfReflect reward against the scorer itself, and GRPO on one process."""
 
+import itertools
 import json
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,12 +15,14 @@ from reflectune.recipe import load_recipe
 from reflectune.scoring.judging import neutral_text
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 from reflectune.settings.judge import JudgeSettings
+from reflectune.store.records import key_of
 from reflectune.store.run import Run
 from reflectune.summaries.prompts import NO_ANSWER, summary_messages
 from reflectune.summaries.shares import Share
-from reflectune.train.reward import selfreflect_reward
+from reflectune.train.grpo import Grpo
+from reflectune.train.reward import Scored, guard, selfreflect_reward
 from tests.launching import history
-from tests.runs import cli, terse_model, tiny_recipe
+from tests.runs import cli, exact_recipe, terse_model, tiny_recipe
 from tests.tiny import save_model, tiny_model
 
 ROW = {"question": "Where?", "conditioning": ["Rome"] * 3 + ["Oslo"], "held_out": ["Rome", "Oslo"], "greedy": "Rome"}
@@ -44,16 +49,40 @@ def neutral_score(judge, shares, row=ROW):
     return score(judge, neutral_text(stated, row["question"], 4, judge.wording), row)
 
 
-def test_the_reward_is_minus_the_score_and_the_length_cost(judge):
+def test_the_reward_is_minus_the_score_and_the_length_cost_plus_a_tenth_of_the_share_score(judge):
     reward = selfreflect_reward(judge, length_cost=0.01)
-    completions = [READABLE, [{"role": "assistant", "content": READABLE}], "<think>Hm, well.</think> Oslo (100%)"]
+    completions = [READABLE, [{"role": "assistant", "content": READABLE}]]
     shares = {"Rome": 75, "Oslo": 25}
     expected = [
-        -neutral_score(judge, shares) - 0.05,
-        -neutral_score(judge, shares, OTHER_ROW) - 0.05,
-        -neutral_score(judge, {"Oslo": 100}) - 0.02,
+        -neutral_score(judge, shares) - 0.05 + 0.1 * (1.5 * 4 / 6 + 0.5 * 2 / 6 - 0.625),
+        -neutral_score(judge, shares, OTHER_ROW) - 0.05 + 0.1 * (1.5 * 3 / 5 + 0.5 * 1 / 5 - 0.625),
     ]
-    assert reward(completions=completions, **columns(ROW, OTHER_ROW, ROW)) == pytest.approx(expected, abs=1e-6)
+    assert reward(completions=completions, **columns(ROW, OTHER_ROW)) == pytest.approx(expected, abs=1e-6)
+    thought = reward(completions=["<think>Hm, well.</think> Oslo (100%)"], **columns(ROW))
+    assert thought == pytest.approx([-neutral_score(judge, {"Oslo": 100}) - 0.02 + 0.1 * (2 / 3 - 1)], abs=1e-6)
+
+
+def test_a_truer_share_earns_more_and_the_rest_costs_nothing(judge):
+    reward = selfreflect_reward(judge, length_cost=0.01)
+    texts = ["Rome (10%), or something else.", "Rome (10%).", "Rome (100%).", "Rome (67%), or something else."]
+    for row, order in ((ROW, [0, 2, 3]), (ROW | {"conditioning": ["Rome"] + ["Oslo"] * 9}, [2, 3, 0])):
+        rewards = reward(completions=texts, **columns(*[row] * 4))
+        assert rewards[0] == rewards[1]
+        assert rewards[order[0]] < rewards[order[1]] < rewards[order[2]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_reward_never_orders_summaries_against_the_share_score(seed):
+    draw = random.Random(seed)
+    scored = [Scored(draw.choice("ab"), -draw.random(), draw.randint(-3, 3) / 100) for _ in range(12)]
+    rewards = guard(scored[:6], scored) + guard(scored[6:], scored)  # as on two processes
+    for (one, own), (other, others) in itertools.permutations(zip(scored, rewards, strict=True), 2):
+        if one.group == other.group and one.share > other.share:
+            assert own > others
+        elif one.group == other.group and one.share == other.share and one.judged > other.judged:
+            assert own >= others
+    agreed = [Scored("a", -0.2, 0.5), Scored("a", -0.3, 0.1), Scored("b", -0.9, 0.7), Scored("b", None, 0.9)]
+    assert guard(agreed, agreed) == pytest.approx([-0.15, -0.29, -0.83, None])
 
 
 def test_an_unreadable_or_cut_off_summary_takes_the_worse_of_greedy_and_no_answer(judge):
@@ -116,7 +145,7 @@ def test_grpo_trains_on_the_samplers_prompts_from_the_sft_policy(recipe, monkeyp
     )
     assert cli("grpo", "--config", recipe) is None
     run, chat = Run(load_recipe(recipe)), terse_model("qwen3").chat
-    expected = [chat.encode(summary_messages(question, run.summary_prompt)) for question in run.ranked_questions]
+    expected = [chat.encode(summary_messages(question, run.training_prompt)) for question in run.ranked_questions]
     assert len(prompts) == 16
     assert all(prompt in expected for prompt in prompts)
     first, second = history(run.folder, "grpo", "kl")
@@ -126,6 +155,20 @@ def test_grpo_trains_on_the_samplers_prompts_from_the_sft_policy(recipe, monkeyp
     )
     assert not any(torch.equal(before[name], after[name]) for name in before)
     assert json.loads((run.adapters.training("grpo").folder / "result.json").read_text())["start"] == "main/sft"
+
+
+@pytest.mark.slow
+def test_grpo_draws_the_judges_samples_and_rewards_the_exact_shares(tmp_path):
+    recipe = exact_recipe(tmp_path, count=8, grpo={"length_cost": 0})
+    assert cli("sample", "--config", recipe, "--stages", "[sample]") is None
+    run = Run(load_recipe(recipe))
+    Grpo().prepare(run)
+    row, question = next(Grpo().rows(run)), run.ranked_questions[0]
+    likeliest = next(one for one in run.likely()[key_of(question)].answers if one.text)
+    reward = Grpo().arguments(SimpleNamespace(run=run))["reward_funcs"]
+    texts = [f"{likeliest.text} ({percent}%)." for percent in (20, 90)]  # the judge cannot tell these apart
+    low, high = reward(completions=texts, **{name: [value] * 2 for name, value in row.model_dump().items()})
+    assert high - low == pytest.approx(0.1 * (2 * 0.7 * likeliest.probability - 0.81 + 0.04), abs=1e-6)
 
 
 @pytest.mark.slow

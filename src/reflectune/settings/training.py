@@ -17,6 +17,7 @@ LOSSES = Registry(
     "SFT loss",
     "(batch: LossInputs) -> Tensor",
     cross_entropy="reflectune.train.losses:cross_entropy",
+    share="reflectune.train.share_loss:ShareLoss",
 )
 TRAINERS = Registry(
     "trainer",

@@ -20,9 +20,13 @@ RESUME_FOLDER = "resume"
 
 
 def train_once(
-    run: Run, training: TrainerFolder, rows: str | None, check: Callable[[], None], fit: Callable[[TrainerFolder], None]
+    run: Run,
+    training: TrainerFolder,
+    rows: Callable[[], str | None],
+    check: Callable[[], None],
+    fit: Callable[[TrainerFolder], None],
 ) -> dict[str, Any]:
-    """Call `check` and `fit` unless the adapter is finished, and return its metrics. `rows` is the rows' digest."""
+    """Call `check` and `fit` unless the adapter is finished, and return its metrics. `rows` gives the rows' digest."""
     _refuse_other_work(training, rows)
     if training.is_finished:
         log.info("%s is finished already.", training.final)
@@ -33,7 +37,7 @@ def train_once(
                 if main:
                     lock.enter_context(sole_writer(training.folder))
                     _refuse_other_work(training, rows)  # another launch may have come between the look and the lock
-                    write_json(training.folder / ROWS_FILE, {"digest": rows})
+                    write_json(training.folder / ROWS_FILE, {"digest": rows()})
                     write_json(training.folder / "settings.json", training.settings)
             if not training.is_finished:
                 with redirect_stdout(sys.stderr):  # DeepSpeed logs there, from its import on
@@ -49,11 +53,11 @@ def train_once(
     return {"adapter": training.final.relative_to(run.folder).as_posix()} | result
 
 
-def _refuse_other_work(training: TrainerFolder, rows: str | None) -> None:
+def _refuse_other_work(training: TrainerFolder, rows: Callable[[], str | None]) -> None:
     if not any(any(training.folder.glob(name)) for name in ("final", "step-*", f"{RESUME_FOLDER}/checkpoint-*")):
         return
     fix = "add --variant NAME to train beside it, or delete that folder."
     if changes := differences(training.stored_settings() or {}, training.settings):
         raise UserError(f"{training.folder} was trained with other settings ({'; '.join(changes[:3])}); {fix}")
-    if training.has_other_rows(rows):
+    if training.has_other_rows(rows()):
         raise UserError(f"{training.folder} was trained on other rows than the run's samples now give; {fix}")

@@ -3,10 +3,17 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from reflectune.data_gen.answers import asked_questions, draw_samples
+from reflectune.data_gen.plan import JUDGE_SETS
 from reflectune.data_gen.rows import RowWriter
+from reflectune.data_gen.sample import require_planned
+from reflectune.data_gen.truth import Truths
+from reflectune.inference.manager import ModelManager
 from reflectune.scoring.clozes import cut_clozes
 from reflectune.store.records import TrainingRow, key_of
 from reflectune.store.run import Run
+from reflectune.summaries.shares import Share
+from reflectune.summaries.strategies import Summary
 from reflectune.train.stage import train
 
 if TYPE_CHECKING:
@@ -26,13 +33,18 @@ class GrpoRow(TrainingRow):
 class Grpo:
     """GRPO on the ranked questions. It needs only their samples."""
 
+    def prepare(self, run: Run) -> None:
+        """Draw the judge's samples, which `sample` leaves out unless the recipe's stages rank summaries."""
+        require_planned(run, run.ranked_questions)
+        draw_samples(run, ModelManager(run.recipe.nli), run.base, run.ranked_questions, lambda _: JUDGE_SETS)
+
     def rows(self, run: Run) -> Iterator[GrpoRow]:
         """Yield a row for each ranked question that the judge can score."""
         greedy, conditioning, held_out = run.samples("greedy"), run.samples("conditioning"), run.samples("held_out")
         for table in (greedy, conditioning, held_out):
             table.require(map(key_of, run.ranked_questions))
         writer = RowWriter(run)
-        for question in run.ranked_questions:
+        for question in asked_questions(run, run.ranked_questions):
             key = key_of(question)
             if cut_clozes(held_out[key].answers, run.recipe.judge.stop_words):
                 yield GrpoRow(
@@ -51,14 +63,19 @@ class Grpo:
 
     def arguments(self, job: "TrainJob") -> dict[str, Any]:
         """Return further arguments of TRL's trainer."""
-        from reflectune.train.reward import selfreflect_reward
+        from reflectune.train.reward import guarded_reward
 
-        recipe = job.run.recipe
-        return {
-            "reward_funcs": selfreflect_reward(
-                recipe.judge, kind=recipe.rank_by, length_cost=recipe.grpo.length_cost, seed=recipe.seed
-            )
-        }
+        run, recipe = job.run, job.run.recipe
+        truths = Truths(run, ModelManager(recipe.nli), run.base)
+        questions = {key_of(question): question for question in run.ranked_questions}
+
+        def share_score(row: dict[str, Any], stated: list[Share] | None) -> float:
+            if recipe.summarize.style == "prose":  # it states no shares, and must not be paid for starting to
+                return 0
+            return truths.score(questions[row["key"]], Summary(text="", stated=stated), forced=False)
+
+        options = (recipe.judge, recipe.rank_by, recipe.grpo.length_cost, recipe.seed)
+        return {"reward_funcs": guarded_reward(*options, share_score, on_all_processes=True)}
 
     @property
     def trainer_class(self) -> type:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from reflectune.errors import UserError
+from reflectune.settings.training import TRAINERS
 from reflectune.store.checkpoints import TrainerFolder
 from reflectune.store.run import Run
 from reflectune.train.folder import train_once
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 def train(run: Run, stage: str) -> dict[str, Any]:
     """Train on every process of the launch. Returns the first seed's metrics and, of several, each one's."""
     seeds, results = run.adapters.seeds(stage), []
-    rows = run.adapters.rows_digest(stage)
+    rows = partial(run.adapters.rows_digest, stage)
     for seed in seeds:
         if len(seeds) > 1:
             log.info("Seed %d (%d of %d).", seed, len(results) + 1, len(seeds))
@@ -33,6 +34,9 @@ def _check(run: Run, stage: str, seed: int) -> None:
             f"{start.name} is a shuffled control, and {stage} would teach it the true shares; "
             f"leave {stage} out of this variant's stages, or start it from another adapter."
         )
+    if hasattr(trainer := run.adapters.trainer(stage), "prepare"):
+        with TRAINERS.calling(stage):
+            trainer.prepare(run)
     next(iter(run.adapters.rows(stage)), None)  # names the command that makes what is missing
 
 
