@@ -23,10 +23,12 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
     """Read a recipe file, a run folder's own recipe or the quickstart, and apply `section.key` overrides."""
     overrides = overrides or {}
     path = Path(config).expanduser() if config else QUICKSTART
+    if not config and _format_of(overrides.get("run_dir", "runs/quickstart")) == 1:
+        path = QUICKSTART.with_name("quickstart-format-1.yaml")
     values = stored_recipe(path, str(overrides.get("variant", "main"))) if is_run(path) else _read_file(path)
     values.setdefault("run_dir", f"runs/{path.stem}")
     values = with_overrides(values, overrides)
-    if read_manifest(Path(str(values["run_dir"])).expanduser())["format"] == 1:
+    if _format_of(values["run_dir"]) == 1:
         values = _merged(_FORMAT_1_DEFAULTS, values)
     recipe: Recipe = validated(Recipe, values)
     for name in {recipe.summarize.teacher, *recipe.summarize.baselines} - {"auto"}:
@@ -34,6 +36,10 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
     for name in recipe.sweep.confidences:
         ESTIMATORS.check(name)
     return recipe
+
+
+def _format_of(run_dir: object) -> int:
+    return int(read_manifest(Path(str(run_dir)).expanduser())["format"])
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:

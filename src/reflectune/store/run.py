@@ -88,7 +88,7 @@ class Run:
 
     @cached_property
     def judged_keys(self) -> set[str]:
-        """The evaluation questions that the judge scores. Under `sweep.judge_limit`, a draw that is blind to content."""
+        """The evaluation questions that the judge scores: under `sweep.judge_limit`, a random draw."""
         sweep, questions = self.recipe.sweep, self.evaluation_questions
         if "selfreflect" not in sweep.columns:
             return set()

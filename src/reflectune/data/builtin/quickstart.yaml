@@ -1,46 +1,55 @@
-# Every stage in a few minutes on a laptop. A run this small shows the mechanics and proves nothing.
-# It is sized for two slow cores: the shipped set has 120 questions.
+# Every stage in a few minutes on two cores. The shipped questions are easy enough for a 135M model to know some of them.
 run_dir: runs/quickstart
 
 questions:
-  limit: 72
-  dev_share: 0.22
-  test_share: 0.13
+  source: demo
+  limit: 700
+  dev_share: 0.07
+  test_share: 0.15
 
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 judge:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  max_clozes: 4
+  max_clozes: 3
 
 sample:
   teacher: 8
   conditioning: 6
   held_out: 3
-  max_new_tokens: 12
+  floor: 0.05
+  max_new_tokens: 10
 
 summarize:
   max_answers: 2
-  round_to: 5
+  min_share: 0.1
   max_new_tokens: 36
-  baselines: [repeated_greedy]
+  baselines: []
+  batch_size: 128
+
+lora:
+  layers: 0.5
 
 sft:
+  loss: share
   learning_rate: 1e-3
   num_train_epochs: 2
-  per_device_train_batch_size: 4
+  per_device_train_batch_size: 8
+  save_steps: 0.5
 
 pairs:
-  limit: 20
+  limit: 24
   attempts: 1
   per_question: 1
+  margin: 0.001
 
 dpo:
-  learning_rate: 5e-5
-  num_train_epochs: 1
+  learning_rate: 1e-5
   per_device_train_batch_size: 4
+  save_steps: 0.5
 
 sweep:
   snapshots: false
-  confidences: [eagle, stated]
+  judge_limit: 16
+  confidences: [likelihood, stated]

@@ -1,0 +1,59 @@
+# The study of docs/study.md: its data, and its first arm. `study/run.sh` runs every arm.
+#
+#   REFLECTUNE_DATA=FOLDER reflectune run --config configs/study.yaml
+#
+# No file that gives development or test questions here gave any to the first release's study.
+run_dir: runs/study
+stages: [sample, summarize, sft, sweep, report]
+
+questions:
+  sets:
+    - {source: "${REFLECTUNE_DATA}/webquestions/[tv][ea][sl]*.json", name: webquestions}  # test.json and val.json
+    - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.test.subset.txt", name: triviaqa}
+    - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[1-4]*.json", name: entities}  # 20 relations
+    - {source: "${REFLECTUNE_DATA}/webquestions/trainmodel.json", name: webquestions-train, use: train}
+    - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.dev.subset.txt", name: triviaqa-train, use: train}
+    # Never trained or tuned on:
+    - {source: "${REFLECTUNE_DATA}/nq_open/NQ-open.efficientqa.dev.1.1.jsonl", name: nq, use: test, limit: 130}
+    - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[5-8]*.json", name: new-relations, use: test, limit: 130}
+  limit: 3000
+  dev_share: 0.06
+  test_share: 0.06
+
+policy:
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+
+judge:
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  max_clozes: 8
+
+sample:
+  teacher: 16
+  conditioning: 16
+  held_out: 8
+  max_new_tokens: 16
+  batch_size: 64
+
+summarize:
+  max_answers: 3
+  max_new_tokens: 64
+  baselines: [probe]
+  batch_size: 128
+
+lora:
+  layers: 0.5
+
+sft:
+  loss: share
+  learning_rate: 1e-3
+  num_train_epochs: 1
+  per_device_train_batch_size: 32
+  gradient_checkpointing: false
+  warmup_steps: 10
+  save_steps: 0.5
+
+sweep:
+  snapshots: false
+  splits: [dev]
+  columns: [shares, accuracy]
+  batch_size: 64
