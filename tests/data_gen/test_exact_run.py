@@ -98,8 +98,9 @@ def test_the_teacher_is_checked_before_training(run):
 
 
 def test_a_run_on_shares_alone_needs_no_judge_and_no_samples_and_says_when_shares_are_flat(tmp_path, capsys):
-    sections = {"judge": {"model": "./nowhere"}, "sweep": {"columns": ["shares"]}, "summarize": {"baselines": []}}
+    sections = {"sweep": {"columns": ["shares"]}, "summarize": {"baselines": []}}
     recipe = exact_recipe(tmp_path, 60, stages=["sample", "summarize", "sweep"], **sections)
+    (tmp_path / "judge" / "model.safetensors").write_text("not weights")
     assert cli("run", "--config", recipe) is None
     assert "hardly vary" in capsys.readouterr().err
     assert {path.name.partition("-")[0] for path in tmp_path.glob("run/samples/*")} <= {"greedy", "likely", "forced"}

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
@@ -15,9 +15,16 @@ from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.questions import QuestionsSettings
 from reflectune.settings.summaries import PairsSettings, SampleSettings, ScoreKind, SummarizeSettings
 from reflectune.settings.sweep import SweepSettings
-from reflectune.settings.training import DpoSettings, GrpoSettings, LoraSettings, SftSettings
+from reflectune.settings.training import (
+    TRAINERS,
+    DpoSettings,
+    GrpoSettings,
+    LoraSettings,
+    SftSettings,
+    trainer_settings,
+)
 
-Stage = Literal["sample", "summarize", "sft", "pairs", "dpo", "grpo", "explain", "sweep", "report"]
+_OTHER_STAGES = ("sample", "summarize", "pairs", "explain", "sweep", "report")  # beside the trainers
 
 
 class Recipe(Settings):
@@ -26,7 +33,7 @@ class Recipe(Settings):
     run_dir: str = "runs/default"
     variant: str = Field("main", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")
     seed: int = Field(0, ge=0, lt=2**32)
-    stages: tuple[Stage, ...] = ("sample", "summarize", "sft", "pairs", "dpo", "sweep", "report")
+    stages: tuple[str, ...] = ("sample", "summarize", "sft", "pairs", "dpo", "sweep", "report")
     report_to: str | tuple[str, ...] = "none"
     questions: QuestionsSettings = QuestionsSettings()
     policy: GeneratorSettings = GeneratorSettings()
@@ -54,6 +61,15 @@ class Recipe(Settings):
     def rank_by(self) -> ScoreKind:
         """The kind of score that ranks training candidates."""
         return self.pairs.rank_by or self.score_kinds[0]
+
+    @model_validator(mode="after")
+    def _stages_exist(self) -> Self:
+        for stage in (stage for stage in self.stages if stage not in _OTHER_STAGES):
+            if ":" not in stage and stage not in TRAINERS:
+                known = ", ".join([*_OTHER_STAGES, *TRAINERS.names])
+                raise ValueError(f"stages names {stage!r}; use {known}, or a trainer as file.py:Name")
+            trainer_settings(self, stage)
+        return self
 
     @model_validator(mode="after")
     def _prose_has_no_neutral_score(self) -> Self:

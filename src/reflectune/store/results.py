@@ -79,6 +79,8 @@ class Outcome(BaseModel):
     first_correct: bool | None = None  # the summary's first answer
     answer: str | None = None
     correct: bool | None = None
+    undecided: bool = False  # the rules could not decide, which counts as wrong
+    graded_by_model: bool = False
     confidence: dict[str, float | None] = {}
     explanation: dict[str, Any] | None = None
 

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.data.questions.question import Question
-from reflectune.data.questions.splits import QuestionPool, load_questions
+from reflectune.data.questions.splits import QuestionPool
 from reflectune.errors import UserError
 from reflectune.hashing import digest
-from reflectune.inference.identity import describe_model, model_revision
+from reflectune.inference.identity import describe_model, model_revision, tokenizer_digest
 from reflectune.inference.manager import ModelManager
 from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import Recipe
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.adapters import Adapters
 from reflectune.store.checkpoints import Checkpoint
+from reflectune.store.grouping import cached_grouper
 from reflectune.store.manifest import read_manifest
+from reflectune.store.questions import cached_questions
 from reflectune.store.records import DpoRow, Likely, Samples, SampleSet, Score, SftRow, Summaries, key_of
 from reflectune.store.table import R, Table
 from reflectune.summaries import prompts
@@ -42,7 +44,7 @@ class Run:
     @cached_property
     def questions(self) -> QuestionPool:
         """The recipe's questions, by split."""
-        return load_questions(self.recipe.questions)
+        return cached_questions(self.recipe.questions, self.folder)
 
     @cached_property
     def teacher(self) -> str:
@@ -125,7 +127,9 @@ class Run:
 
     def identity(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Return what determines a checkpoint's outputs."""
-        return {**self.describe(checkpoint.model), "adapter": checkpoint.adapter_digest}
+        identity = {**self.describe(checkpoint.model), "adapter": checkpoint.adapter_digest}
+        own_tokenizer = checkpoint.adapter and tokenizer_digest(checkpoint.adapter)
+        return identity | ({"tokenizer": own_tokenizer} if own_tokenizer else {})
 
     def table(self, stem: str, record: type[R], made_by: str, **settings: Any) -> Table[R]:
         """Return the table `<stem>-<fingerprint of settings>`; `made_by` is the command that fills it."""
@@ -156,7 +160,7 @@ class Run:
 
     def grouper(self, models: ModelManager) -> Grouper:
         """Return what decides which answers are the same."""
-        return Grouper(self.recipe.summarize.grouping, models.entailment)
+        return cached_grouper(self, models)
 
     def written(self, name: str, checkpoint: Checkpoint | None = None, training: bool = False) -> Table[Summaries]:
         """Where a strategy's summaries are written out. They are recomputed each time, and never read back."""

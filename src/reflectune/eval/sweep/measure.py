@@ -9,6 +9,7 @@ from reflectune.data_gen.answers import draw_samples
 from reflectune.data_gen.plan import swept_strategies
 from reflectune.data_gen.sample import draw_planned
 from reflectune.data_gen.summaries import Written, own_summaries, write_baselines
+from reflectune.eval.sweep.checkpoints import seed_groups
 from reflectune.eval.sweep.checks import ShareChecks
 from reflectune.eval.sweep.confidences import Confidences
 from reflectune.inference.manager import ModelManager
@@ -40,7 +41,7 @@ class Measurements:
         self.evidence: dict[str, dict[Question, Evidence]] = {}
         self.sampled: dict[Question, list[Share]] = {}
         self.cut_off: dict[Question, float] = {}
-        self.seeds: dict[str, list[str]] = {}  # trainings that differ only in their seed
+        self.seeds: dict[str, list[str]] = seed_groups(run, checkpoints[1:])
 
     def measure(self) -> None:
         """Fill in the recipe's columns."""
@@ -160,10 +161,12 @@ class Measurements:
             for question, verdict in grade_answers(run, self._models, checkpoint.answerer, graded).items():
                 outcome = self.outcomes[checkpoint.name][question]
                 outcome.answer, outcome.correct = verdict.answer, verdict.correct
+                outcome.undecided, outcome.graded_by_model = verdict.undecided, verdict.by_model
 
     def _grade_first_answers(self) -> None:
         """Grade by rule what each summary names first. One that names nothing is wrong."""
-        graded = [question for question in self.questions if question.answers and grader_name(question) != "model"]
+        by_rule = (one for one in self.questions if grader_name(one) in ("alias", "number", "option", "yes_no"))
+        graded = [question for question in by_rule if question.answers]
         for name in ("greedy", *(checkpoint.name for checkpoint in self.checkpoints)):
             outcomes = [self.outcomes[name][question] for question in graded]
             firsts = [one.summary.stated[0].answer if one.summary and one.summary.stated else "" for one in outcomes]
