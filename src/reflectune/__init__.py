@@ -9,18 +9,21 @@ from typing import TYPE_CHECKING, Any
 from reflectune.errors import UserError
 
 if TYPE_CHECKING:
-    from reflectune.api import calibration, eagle_confidence, run, score_summaries
+    from reflectune.api import abstention_threshold, calibration, eagle_confidence, run, score_summaries
     from reflectune.serving.asking import load
     from reflectune.serving.likely import likely_answers
+    from reflectune.serving.rating import load_rater
     from reflectune.summaries.shares import read_shares
     from reflectune.train.reward import selfreflect_reward
 
 __all__ = [
     "UserError",
+    "abstention_threshold",
     "calibration",
     "eagle_confidence",
     "likely_answers",
     "load",
+    "load_rater",
     "read_shares",
     "run",
     "score_summaries",
@@ -29,6 +32,7 @@ __all__ = [
 _MODULES = {
     "likely_answers": "serving.likely",
     "load": "serving.asking",
+    "load_rater": "serving.rating",
     "read_shares": "summaries.shares",
     "selfreflect_reward": "train.reward",
 }

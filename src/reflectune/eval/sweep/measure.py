@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from reflectune.confidence.calibrator import Evidence
+from reflectune.confidence.estimator import Evidence
 from reflectune.data.questions.question import Question
 from reflectune.data_gen.answers import draw_samples
 from reflectune.data_gen.plan import swept_strategies
@@ -11,7 +11,7 @@ from reflectune.data_gen.sample import draw_planned
 from reflectune.data_gen.summaries import Written, own_summaries, write_baselines
 from reflectune.eval.sweep.checkpoints import seed_groups
 from reflectune.eval.sweep.checks import ShareChecks
-from reflectune.eval.sweep.confidences import Confidences
+from reflectune.eval.sweep.confidences import Confidences, sample_sets
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import grade, grader_name
 from reflectune.settings.summaries import ScoreKind
@@ -148,9 +148,7 @@ class Measurements:
         run = self._run
         graded = [question for question in self.questions if question.answers]
         confident = "confidence" in run.recipe.sweep.columns
-        sets: list[SampleSet] = (
-            ["greedy", "teacher"] if confident and "self_consistency" in run.recipe.sweep.confidences else ["greedy"]
-        )
+        sets: Sequence[SampleSet] = sample_sets(run) if confident else ["greedy"]
         for checkpoint in finalists if graded else ():
             draw_samples(run, self._models, checkpoint.answerer, graded, lambda _: sets)
             if confident:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.data.files.spreadsheet import write_csv
+from reflectune.eval.sweep.confidence_files import save_calibrations
 from reflectune.eval.sweep.measure import Measurements
 from reflectune.hashing import digest
 from reflectune.report.tables import latex, markdown, markdown_text, result_tables
 from reflectune.scoring.grading import grader_name
 from reflectune.store.atomic import replacing, sole_writer, write_json, write_text
-from reflectune.store.checkpoints import CALIBRATION_FILE
 from reflectune.store.records import key_of
 from reflectune.store.results import MetricValue, QuestionResult, Results
 from reflectune.store.run import Run
@@ -34,11 +34,7 @@ def write_outputs(run: Run, results: Results, measured: Measurements) -> Path:
         write_json(folder / "headline.json", _headline(results))
         write_json(folder / "calibration.json", _calibration(results))
         write_json(folder / "results.json", stored)
-    for checkpoint in measured.checkpoints:
-        calibrator = results.calibrators.get(checkpoint.name)
-        ours = checkpoint.adapter and checkpoint.adapter.resolve().is_relative_to(run.folder.resolve())
-        if checkpoint.adapter and ours and calibrator and calibrator.platt:
-            write_json(checkpoint.adapter / CALIBRATION_FILE, calibrator.model_dump(mode="json"))
+    save_calibrations(run, results, measured.checkpoints)
     write_json(folder.parent / "latest.json", {"sweep": folder.name})
     for name, destination in run.recipe.sweep.copies.items():
         with (folder / name).open("rb") as original, replacing(Path(destination).expanduser()) as copy:
