@@ -68,12 +68,12 @@ def test_one_command_trains_each_seed_from_the_same_seeds_sft_and_the_sweep_grou
 
     assert sft(again(variant="alone", sft__seeds=[], sft__seed=1))["adapter"] == "adapters/main/sft-seed1/final"
     sft(again(variant="hot", sft__seed=2, sft__learning_rate=0.05))
-    assert seed_groups(found(run).checkpoints) == {
+    assert seed_groups(run, found(run).checkpoints) == {
         "main/sft-seeds/step-1": ["main/sft-seed0/step-1", "main/sft-seed1/step-1"],
         "main/sft-seeds": ["main/sft-seed0", "main/sft-seed1"],
         "main/dpo-seeds": ["main/dpo-seed0", "main/dpo-seed1"],
     }
-    assert seed_groups([run.adapters.named(name) for name in ("main/sft-seed0", "main/sft-seed0/final")]) == {}
+    assert seed_groups(run, [run.adapters.named(name) for name in ("main/sft-seed0", "main/sft-seed0/final")]) == {}
     second_round = again(variant="next", dpo__start="main/dpo", dpo__seeds=[1, 0])
     assert second_round.adapters.start_of("dpo").name == "main/dpo-seed1"
 

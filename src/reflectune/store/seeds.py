@@ -13,12 +13,12 @@ from reflectune.store.checkpoints import Checkpoint, TrainerFolder, holds_adapte
 _START = re.compile(r'"start": "(\w+)"')  # in a trainer's own settings, and in those of its pairs
 
 
-def group_by_seed(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
+def group_by_seed(run_folder: Path, checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
     """Return the sets of two or more that had the same training up to the same step. Equal weights count once."""
 
     @cache
-    def by_digest(root: Path) -> dict[str | None, Path]:
-        folders = [*root.glob("*/*/final"), *root.glob("*/*/step-*")]
+    def by_digest() -> dict[str | None, Path]:
+        folders = [*run_folder.glob("adapters/*/*/final"), *run_folder.glob("adapters/*/*/step-*")]
         return {adapter_digest(folder): folder for folder in folders if _is_whole(folder)}
 
     def without_seed(adapter: Path, later: frozenset[str] = frozenset()) -> str | None:
@@ -26,12 +26,8 @@ def group_by_seed(checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
         if not isinstance(settings, dict) or "seed" not in settings:
             return None
 
-        root = adapter.parent.parent.parent
-
         def seedless(start: re.Match[str]) -> str:
-            folder = (
-                None if start[1] in later else by_digest(root).get(start[1])
-            )  # a copied folder can start from itself
+            folder = None if start[1] in later else by_digest().get(start[1])  # a copied folder can start from itself
             return (folder and without_seed(folder, later | {start[1]})) or start[0]
 
         return digest(_START.sub(seedless, json.dumps(settings | {"seed": None}, sort_keys=True)), adapter.name)

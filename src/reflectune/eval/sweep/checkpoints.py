@@ -76,13 +76,13 @@ def series_and_step(checkpoint: Checkpoint) -> tuple[str, int | None]:
     return checkpoint.name.removesuffix("/final"), checkpoint.usage.step if checkpoint.usage else None
 
 
-def seed_groups(checkpoints: Sequence[Checkpoint]) -> dict[str, list[str]]:
+def seed_groups(run: Run, checkpoints: Sequence[Checkpoint]) -> dict[str, list[str]]:
     """Name the sets of two or more checkpoints that differ only in their trainers' seeds.
 
     `main/sft-seed0` and `main/sft-seed1` make `main/sft-seeds`, and their snapshots `main/sft-seeds/step-20`.
     """
     groups: dict[str, list[str]] = {}
-    for members in group_by_seed(checkpoints):
+    for members in group_by_seed(run.folder, checkpoints):
         folder = Path(str(members[0].adapter)).resolve()
         name = f"{folder.parent.parent.name}/{trainer_of(folder.parent)}-seeds/{folder.name}".removesuffix("/final")
         while name in groups:  # one variant can hold seeds of two settings
