@@ -41,7 +41,7 @@ class Measurements:
         self.evidence: dict[str, dict[Question, Evidence]] = {}
         self.sampled: dict[Question, list[Share]] = {}
         self.cut_off: dict[Question, float] = {}
-        self.seeds: dict[str, list[str]] = seed_groups(checkpoints[1:])
+        self.seeds: dict[str, list[str]] = seed_groups(run, checkpoints[1:])
 
     def measure(self) -> None:
         """Fill in the recipe's columns."""
