@@ -54,7 +54,8 @@ _DENIED_AFTER = re.compile(
     re.IGNORECASE,
 )
 _HEARSAY = _Lead(
-    r"\b((?:al)?though |while |but )?(?:many|some|most|others|people|often|commonly|might|may|tempting to)\b[^.,;]{0,20}"
+    r"\b((?:al)?though |while |but )?(?:many|some|most|others|"
+    r"people|often|commonly|might|may|tempting to)\b[^.,;]{0,20}"
     r"\b(?:think|thought|believe|assume|say|guess|expect|mistaken)",
     r"[^.,;]{0,30}",
 )
