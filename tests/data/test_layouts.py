@@ -9,6 +9,7 @@ import pytest
 
 from reflectune.data.files import limits
 from reflectune.data.questions.read import as_json, read_questions
+from reflectune.data.questions.sources import QUICKSTART, source_files
 from reflectune.data.questions.splits import load_questions
 from reflectune.errors import UserError
 from reflectune.settings.questions import QuestionSet, QuestionsSettings
@@ -62,6 +63,20 @@ def test_a_named_column_of_lists_that_stayed_text_is_read_as_lists(tmp_path):
     assert read(code)[0].answers == ("['a', 'b']",)
 
 
+def test_an_index_outranks_the_letter_only_in_mmlu_pro_since_others_may_count_from_one(tmp_path):
+    row = {"question": "One?", "options": ["x", "y", "z"], "answer": "A", "answer_index": 1}
+    rows = [row, row | {"cot_content": ""}]
+    assert [one.answers for one in read(write(tmp_path / "q.jsonl", rows))] == [("A",), ("B",)]
+
+
+def test_demo_names_the_built_in_questions_unless_a_folder_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert source_files(QuestionSet(source="demo")) == [QUICKSTART.parent / "demo.jsonl"]
+    (tmp_path / "demo").mkdir()
+    write(tmp_path / "demo" / "q.jsonl", [{"question": "Mine?"}])
+    assert [one.question for one in read("demo")] == ["Mine?"]
+
+
 def test_trivia_blocks_may_run_over_lines_and_have_no_suffix(tmp_path):
     (tmp_path / "music").write_text("#Q Who sang:\nA hard day?\n^ B\nA B\nB A\n")
     (question,) = read(tmp_path)
@@ -74,7 +89,7 @@ def test_trivia_blocks_may_run_over_lines_and_have_no_suffix(tmp_path):
         ("t.txt", "#Q One?\n^ x\nA x\nB y\n#Q Two?\nA x\nB y\n", "line 5: the question has no line"),
         ("t.txt", "#Q One?\n^ z\nA x\nB y\n", "text of no choice"),
         ("t.txt", "#Q One?\n^ x\nA x\nC y\n", "where choice B"),
-        ("m.jsonl", '{"question": "One?", "options": ["x", "y"], "answer_index": -1}', "none of the 2 options"),
+        ("m.jsonl", '{"question": "One?", "options": ["x", "y"], "answer_index": -1, "src": "x"}', "none of the 2 options"),
         ("h.jsonl", json.dumps({"question": "Peru?", "history": TURNS[:1]}), "last turn is the user's"),
         ("h.jsonl", '{"question": "Peru?", "history": ["x"]}', "columns.history false"),
         ("wide.csv", "question" + ",c" * 500_000 + "\nWhy?" + ",1" * 500_000, "limit of 250,000 characters"),

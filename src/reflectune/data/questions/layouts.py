@@ -107,6 +107,18 @@ def _indexed_letter(row: Row) -> Any:
     return letters.get(index, row.get("answer"))
 
 
+def _is_mmlu_pro(row: Row) -> bool:
+    """Another file's index may count from 1, so without MMLU-Pro's own columns it must agree with the letter."""
+    index = str(row["answer_index"])
+    agrees = dict(zip(map(str, count()), OPTION_LETTERS, strict=False)).get(index, "?") == row.get("answer")
+    return agrees or "cot_content" in row or "src" in row
+
+
+def _listed_answers(column: str) -> Layout:
+    parts = {"answers": lambda row: list_in_cell(row[column])}
+    return Layout({"question", column}, parts, lambda row: row.keys().isdisjoint(USUAL_NAMES["answers"]))
+
+
 def rows_within(record: Record) -> Iterator[Record]:
     """Yield a record, or each question of one of SQuAD's articles or paragraphs, with its passage."""
     row = record.values
@@ -141,14 +153,12 @@ LAYOUTS = {
     "mmlu_pro": Layout(
         {"question", "options", "answer_index"},
         {"choices": _indexed_options, "answers": _indexed_letter},
+        _is_mmlu_pro,
         fewest_choices=1,
     ),
     "squad": Layout({"question", "answers"}, {"answers": _span_texts}, _is_squad),
-    "popqa": Layout(
-        {"question", "possible_answers"},
-        {"answers": lambda row: list_in_cell(row["possible_answers"])},
-        lambda row: row.keys().isdisjoint(USUAL_NAMES["answers"]),
-    ),
+    "popqa": _listed_answers("possible_answers"),
+    "popqa_in_words": _listed_answers("possible answers"),
     "mmlu_columns": Layout({"question", "a", "b"}, {"choices": _lettered_columns}),
     "mmlu": Layout(
         {"question", "choices", "answer"},
