@@ -89,7 +89,11 @@ def test_trivia_blocks_may_run_over_lines_and_have_no_suffix(tmp_path):
         ("t.txt", "#Q One?\n^ x\nA x\nB y\n#Q Two?\nA x\nB y\n", "line 5: the question has no line"),
         ("t.txt", "#Q One?\n^ z\nA x\nB y\n", "text of no choice"),
         ("t.txt", "#Q One?\n^ x\nA x\nC y\n", "where choice B"),
-        ("m.jsonl", '{"question": "One?", "options": ["x", "y"], "answer_index": -1, "src": "x"}', "none of the 2 options"),
+        (
+            "m.jsonl",
+            '{"question": "One?", "options": ["x", "y"], "answer_index": -1, "src": "x"}',
+            "none of the 2 options",
+        ),
         ("h.jsonl", json.dumps({"question": "Peru?", "history": TURNS[:1]}), "last turn is the user's"),
         ("h.jsonl", '{"question": "Peru?", "history": ["x"]}', "columns.history false"),
         ("wide.csv", "question" + ",c" * 500_000 + "\nWhy?" + ",1" * 500_000, "limit of 250,000 characters"),

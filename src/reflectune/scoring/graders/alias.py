@@ -68,7 +68,9 @@ def _spans(alias: str, question: str, text: str, found: Sequence[Word]) -> Itera
         echoed = f" {' '.join(phrase)} " in f" {' '.join(words(question))} "
         for start, end in occurrences(phrase, found, text):
             opens = start <= found[0].start
-            ends_clause = end >= found[-1].end or (not common and re.match(r"[.;]|,? because\b|, not\b", text[end:][:12]))
+            ends_clause = end >= found[-1].end or (
+                not common and re.match(r"[.;]|,? because\b|, not\b", text[end:][:12])
+            )
             closes = ends_clause and (opens or _LEAD_IN.search(text[max(start - 20, 0) : start]))
             if closes or not (common or echoed) or (opens and not common):
                 yield start, end
