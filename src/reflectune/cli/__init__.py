@@ -13,6 +13,7 @@ from reflectune.errors import UserError, first_line
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. A failure ends in one line and a non-zero status; only `--debug` shows its traceback."""
     arguments, overrides = build_parser().parse_known_args(argv)
+    arguments.words = list(sys.argv[1:] if argv is None else argv)
     from reflectune.cli import commands
     from reflectune.console import libraries_silenced, printable, start_logging
 

@@ -62,6 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = command("run", "run", "run every stage of a recipe", recipe=True, paths="[RUN]")
     run.add_argument("--dry-run", action="store_true", help="check the recipe, data and models, and estimate the work")
+    run.add_argument("--processes", type=int, metavar="N", help="start this many processes (default: one for each GPU)")
     run.add_argument(
         "--shuffled-control",
         action="store_true",

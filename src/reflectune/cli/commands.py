@@ -32,9 +32,15 @@ def run(arguments: Namespace, rest: Sequence[str]) -> None:
 
         print(printable(dry_run(recipe)))
     else:
-        from reflectune.pipeline import run_stages
+        from reflectune.launch import launch, process_count
+        from reflectune.pipeline import check_inputs, run_stages
+        from reflectune.store.run import Run
 
-        run_stages(recipe)
+        if (processes := process_count(recipe, arguments.processes)) > 1:
+            check_inputs(Run(recipe))  # a mistake is then said once, and not by each process
+            launch(processes, arguments.words)
+        else:
+            run_stages(recipe)
 
 
 def stage(arguments: Namespace, rest: Sequence[str]) -> None:
