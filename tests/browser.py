@@ -1,12 +1,16 @@
 """Headless Chromium, driven through ChromeDriver's own HTTP protocol."""
 
+import base64
 import json
 import os
 import re
 import shutil
 import subprocess
+import sys
+import tempfile
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +51,14 @@ class Browser:
     def click(self, selector):
         self.call(f"{self._element(selector)}/click", {})
 
+    def resize(self, width, height=900):
+        """Emulate a screen, since a window cannot be as narrow as a phone."""
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.call("/goog/cdp/execute", {"cmd": "Emulation.setDeviceMetricsOverride", "params": size})
+
+    def screenshot(self):
+        return base64.b64decode(self.call("/screenshot"))
+
     def complaints(self):
         """Return the console's messages since the last call: script errors, and whatever the page tried to fetch."""
         return [entry["message"] for entry in self.call("/se/log", {"type": "browser"})]
@@ -71,3 +83,11 @@ def chromium(profile):
                 browser.call("", method="DELETE")
         finally:
             process.terminate()
+
+
+if __name__ == "__main__":  # python -m tests.browser PAGE.html OUT.png WIDTH HEIGHT, as for docs/report.png
+    page, output, *size = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as profile, chromium(profile) as browser:
+        browser.resize(*map(int, size))
+        browser.open(Path(page))
+        Path(output).write_bytes(browser.screenshot())

@@ -1,12 +1,18 @@
 """The warnings for figures that look better than the adapter is."""
 
+import functools
+import re
+
 import pytest
 
+from reflectune.confidence.calibrator import Calibrator
 from reflectune.data.questions.question import Question
 from reflectune.eval.sweep.outcome_cautions import longer_answers, one_summary_for_most
 from reflectune.eval.sweep.verdict import cautions
+from reflectune.settings.recipe import Recipe
 from reflectune.store.records import Summary
 from reflectune.store.results import MetricValue, Outcome, Results
+from tests.report.synthetic import SOUND_JUDGE, synthetic
 
 
 def summarized(texts, **where):
@@ -62,5 +68,33 @@ def test_a_gap_closed_that_spans_sets_without_a_gap_is_doubted(gaps, warned):
     ]
     given = {"split": "test", "overall": "all", "kinds": ["neutral"], "teacher": "tally", "best": None}
     given["provenance"] = {"questions": {"open": {"test": 100}, "choice": {"test": 100}}}
-    results = Results.model_construct(**given, figures=figures, systems=[], calibrators={})
+    results = Results.model_construct(**given, figures=figures, systems=[], calibrators={}, comparisons=[])
     assert any("does not beat greedy on open, so" in one for one in cautions(results)) == warned
+
+
+@pytest.mark.parametrize(("ahead", "warned"), [(0.3, False), (5, True)])
+def test_a_control_beats_the_teacher_only_beyond_a_paired_interval(ahead, warned):
+    results, questions = synthetic(60, {}, confidence=False)
+    for number, question in enumerate(questions):
+        teacher = question.outcomes["exact"].gain["neutral"]
+        question.outcomes["borrowed"].gain["neutral"] = teacher + (ahead + (8 if number % 2 else -8)) / 1000
+    assert any("a control beats the teacher" in one for one in cautions(results, questions)) == warned
+
+
+def test_a_sound_run_has_no_warning_and_each_of_a_faulty_one_names_a_recipe_key():
+    assert cautions(*synthetic(60)) == []
+    results, questions = synthetic(60, split="dev", judge=SOUND_JUDGE | {"borrowed": 20})
+    for question in questions:
+        question.cut_off = 0.35
+    unreadable = results.figure(results.best, "unreadable")
+    unreadable.value, unreadable.low = 0.2, 0.1
+    results.figure("exact", "neutral").n = 50
+    results.figures.append(unreadable.model_copy(update={"metric": "digit_mass", "value": 0.01}))
+    results.calibrators = {"base": Calibrator.model_construct(platt={})}
+    said = cautions(results, questions)
+    assert len(said) == 7
+    for warning in said:
+        keys = re.findall(r"\b[a-z]+(?:\.[a-z_]+)+", warning)
+        assert keys, warning
+        for key in keys:
+            functools.reduce(getattr, key.split("."), Recipe())

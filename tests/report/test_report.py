@@ -16,7 +16,7 @@ from reflectune.report.stage import write_report
 from reflectune.store.records import Summary
 from reflectune.store.results import Outcome, QuestionResult, last_sweep, read_question_results, read_results
 from reflectune.summaries.shares import Share
-from tests.browser import chromium
+from tests.report.synthetic import stored
 from tests.runs import cli, tiny_recipe
 from tests.swept import MARKUP, SET_NAME, swept_run
 
@@ -40,18 +40,11 @@ def questions(run):
     return list(read_question_results(last_sweep(run)))
 
 
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with chromium(tmp_path_factory.mktemp("profile")) as started:
-        yield started
-
-
 def page_of(folder, results, questions, **changes):
     """Write the page of these questions alone: with no figures there is no plot to wait for."""
     bare = results.model_copy(update={"figures": [], "comparisons": [], "curves": []} | changes)
-    (folder / "results.json").write_text(bare.model_dump_json(), encoding="utf-8")
-    (folder / "questions.jsonl").write_bytes(b"".join(one.model_dump_json().encode() + b"\n" for one in questions))
-    write_report(folder, folder / "index.html", "a run")
+    bare.provenance = bare.provenance | {"questions": {"s": {"train": 0, "dev": 0, "test": len(questions)}}}
+    write_report(stored(folder, bare, questions), folder / "index.html", folder)
     return folder / "index.html"
 
 
@@ -61,8 +54,21 @@ def question_of(text, results, **outcome):
     return QuestionResult(**fields, question=text, accepted=[text], sampled=[Share(text, 25)], outcomes=outcomes)
 
 
+def shortfall(outcome, teacher):
+    return -outcome.gain["neutral"] if outcome.share_score is None else teacher.share_score - outcome.share_score
+
+
 def test_every_plot_is_on_the_page_and_saved_as_files(run, browser):
-    names = {"gains", "steps-neutral", "steps-as_written", "shares", "reliability", "risk", "layers"}
+    names = {
+        "gains",
+        "gains-as_written",
+        "steps-neutral",
+        "steps-as_written",
+        "shares",
+        "reliability",
+        "risk",
+        "layers",
+    }
     assert {path.name for path in (run / "report/plots").iterdir()} == {
         f"{n}.{s}" for n in names for s in ("png", "svg")
     }
@@ -77,13 +83,14 @@ def test_every_plot_is_on_the_page_and_saved_as_files(run, browser):
 def test_the_verdict_and_every_warning_come_first(run, results, browser):
     browser.open(run / "report/index.html")
     assert browser.texts("header #verdict") == [results.verdict]
-    assert browser.texts("header .warning") == results.warnings != []
-    assert browser.texts(".card .value")[0] == f"{1000 * results.figure(results.best, 'neutral_gain').value:+.1f}"
+    assert sorted(browser.texts("header .warning")) == sorted(results.warnings) != []
+    gain = browser.texts("#overview td[data-label='SelfReflect gain']")[0]
+    assert gain.startswith(f"{1000 * results.figure('base', 'neutral_gain').value:z.1f} (")
 
 
 def test_questions_come_worst_first_and_search_narrows_them(run, results, questions, browser):
     browser.open(run / "report/index.html")
-    scores = {one.question: one.outcomes[results.best].scores["neutral"] for one in questions}
+    scores = {one.question: shortfall(one.outcomes[results.best], one.outcomes[results.teacher]) for one in questions}
     while browser.run("return !document.getElementById('more').hidden"):
         browser.click("#more")
     shown = browser.texts("article h3")
@@ -104,7 +111,7 @@ def test_html_in_questions_answers_and_set_names_stays_text(run, browser):
     browser.click("article summary")
     assert any(MARKUP in text for text in browser.texts("article h3"))
     assert any(MARKUP in text for text in browser.texts("article .meta"))
-    assert all(SET_NAME in text for text in browser.texts("#tables summary"))
+    assert all(SET_NAME in text for text in browser.texts("#tables .fold summary"))
     assert browser.texts("article img, article h3 *, #tables summary *, figure h3 *") == []
     assert browser.run("return document.title") == "run · reflectune"
     assert browser.complaints() == []
@@ -116,14 +123,20 @@ def test_html_in_questions_answers_and_set_names_stays_text(run, browser):
 def test_any_text_reaches_the_page_unchanged(results, browser, tmp_path_factory, texts):
     asked = [question_of(text, results, answer=text) for text in texts]
     browser.open(page_of(tmp_path_factory.mktemp("page"), results, asked, verdict=MARKUP, skipped={MARKUP: MARKUP}))
-    for selector in ("article h3", ".outcome .text", ".outcome .answer", ".outcome .bar span", ".sampled .bar span"):
+    for selector in (
+        "article h3",
+        ".outcome .text",
+        ".outcome .answer",
+        ".outcome .bar:not(.rest) span",
+        ".sampled .bar:not(.rest) span",
+    ):
         assert browser.texts(selector) == texts
-    assert browser.texts("#verdict") == [MARKUP]
+    assert browser.texts("#stored")[0].endswith(MARKUP)
     assert browser.texts("header img") == browser.complaints() == []
 
 
 def test_thousands_of_questions_are_searched_but_only_a_screenful_is_drawn(results, browser, tmp_path):
-    asked = [question_of(f"Number {number}.", results, scores={"neutral": number / 1e4}) for number in range(5000)]
+    asked = [question_of(f"Number {number}.", results, gain={"neutral": -number / 1e4}) for number in range(5000)]
     browser.open(page_of(tmp_path, results, asked))
     assert browser.texts("article h3") == [f"Number {number}." for number in range(4999, 4979, -1)]
     browser.type("#search", "1234.")
@@ -151,7 +164,7 @@ def test_an_explanation_shows_its_words_and_its_steps_agreement(results, browser
     browser.open(page_of(tmp_path, results, asked))
     assert browser.texts("mark") == ["3", "Cats"]
     assert browser.texts(".explanation > .text") == [text, "Um <i>"]
-    assert browser.texts(".explanation li") == [f"{MARKUP}40%", "Nobody else was read."]
+    assert browser.texts(".explanation li") == [f"{MARKUP}0.40", "Nobody else was read."]
     assert {"Important words · model probing 0.75", "Important words: could not be read"} < {*browser.texts(".facts")}
 
 
@@ -159,10 +172,10 @@ def test_the_plots_draw_the_sweeps_own_figures(results, questions):
     with styled():
         plots = {plot.name: plot.figure for plot in all_plots(results, questions, results.best)}
     lines = {line.get_label(): line for line in plots["steps-neutral"].axes[0].lines}
+    gain = "neutral_gain"
     sft = sorted((one.step, one.name) for one in results.systems if one.series == "main/sft")
-    assert lines["main/sft"].get_xydata().tolist() == [[s, 1000 * results.figure(n, "neutral").value] for s, n in sft]
-    for shown, system in (("greedy", "greedy"), ("tally (teacher)", "tally")):
-        assert lines[shown].get_ydata()[0] == 1000 * results.figure(system, "neutral").value
+    assert lines["main/sft"].get_xydata().tolist() == [[s, 1000 * results.figure(n, gain).value] for s, n in sft]
+    assert lines[f"{results.teacher} (teacher)"].get_ydata()[0] == 1000 * results.figure(results.teacher, gain).value
     curves = next(one for one in results.curves if one.system == results.best)
     raw = next(line for line in plots["reliability"].axes[0].lines if line.get_label() == "raw")
     assert raw.get_xydata().tolist() == [[one.confidence, one.accuracy] for one in curves.reliability["eagle"]]
@@ -180,14 +193,14 @@ def test_undefined_figures_are_called_so(results, tmp_path):
     blank = {"value": None, "low": None, "high": None}
     figures = [one if one.metric == "coverage" else one.model_copy(update=blank) for one in results.figures]
     page = page_of(tmp_path, results, [], figures=figures).read_text(encoding="utf-8")
-    assert set(re.findall(r'class="value[^"]*">(.*?)<', page)) == {"undefined"}
+    assert set(re.findall(r'data-label="(?:AUROC|accuracy|layout-neutral gain)"[^>]*>(.*?)<', page)) == {"-"}
 
 
 @pytest.mark.parametrize(
     ("options", "plots"),
     [
         (["--sweep.columns", "[accuracy]"], set()),
-        (["--sweep.splits", "[dev]", "--sweep.checkpoints", "[base]"], {"gains", "shares"}),
+        (["--sweep.splits", "[dev]", "--sweep.checkpoints", "[base]"], {"gains", "gains-as_written", "shares"}),
         (["base", "--summarize.style", "prose", "--sweep.columns", "[selfreflect]"], {"gains"}),
         (
             ["base", "--sweep.columns", "[explanations]", "--explain", "{kinds: [words], paraphrases: 0, samples: 0}"],

@@ -11,12 +11,20 @@ from typing import Any, Literal
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 INK, GREY, FAINT = "#1f2933", "#7b8794", "#e4e7eb"
 # Okabe and Ito's colours, which readers with any common colour blindness tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3")
-KIND_COLOURS = {"checkpoint": COLOURS[0], "base": INK, "teacher": "#009e73", "baseline": GREY, "control": COLOURS[3]}
-WIDTH = 10.5  # inches, of a plot that fills the page
+KIND_COLOURS = {
+    "seeds": COLOURS[5],
+    "checkpoint": COLOURS[0],
+    "base": INK,
+    "teacher": "#009e73",
+    "baseline": GREY,
+    "control": COLOURS[3],
+}
+WIDTH = 4.6  # inches. On a phone 390 px wide, text of 10 points is then 11 px high; a desktop shows two plots abreast.
 
 Section = Literal["summaries", "confidence"]
 
@@ -30,6 +38,7 @@ class Plot:
     title: str
     caption: str
     figure: Any
+    folded: bool = False  # detail, which the page shows on request
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,7 @@ class Picture:
     caption: str
     png: bytes
     svg: bytes
-    width: float  # as a share of the page's
+    folded: bool
 
     @property
     def address(self) -> str:
@@ -55,7 +64,7 @@ def styled() -> Iterator[None]:
     """Draw in the report's style, whatever the user's own settings are."""
     style: dict[str, Any] = {
         "text.parse_math": False,  # a name with two dollar signs is no formula
-        "font.size": 9.5,
+        "font.size": 10,
         "text.color": INK,
         "axes.titlesize": 10,
         "axes.titlelocation": "left",
@@ -79,19 +88,19 @@ def styled() -> Iterator[None]:
         yield
 
 
-def panels(rows: int, columns: int, height: float, width: float = WIDTH, **options: Any) -> tuple[Any, Any]:
+def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Any, Any]:
     """Return a figure and its axes, [rows, columns]."""
-    figure = Figure(figsize=(width, height), layout="constrained")
+    figure = Figure(figsize=(WIDTH, height), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
-def legend_below(figure: Any, columns: int = 6) -> None:
+def legend_below(figure: Any, columns: int = 3) -> None:
     """Name each labelled line of a figure once."""
     lines = {name: line for axes in figure.axes for line, name in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=columns)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=columns, columnspacing=1)
 
 
-def label(name: str, longest: int = 36) -> str:
+def label(name: str, longest: int = 22) -> str:
     """Return a name that fits a plot, keeping its end, where checkpoints differ."""
     name = "".join(character if character.isprintable() else " " for character in name)
     return name if len(name) <= longest else f"…{name[1 - longest :]}"
@@ -102,11 +111,16 @@ def number(value: float | None, scale: float = 1) -> float:
     return math.nan if value is None else value * scale
 
 
+def in_percent(*axes: Any, whole: float = 1) -> None:
+    """Write these axes' ticks as percentages."""
+    for axis in axes:
+        axis.set_major_formatter(PercentFormatter(whole, decimals=0))
+
+
 def rendered(plot: Plot) -> Picture:
     """Draw a plot as PNG for the page and as SVG for a paper."""
     png, svg = io.BytesIO(), io.BytesIO()
-    plot.figure.savefig(png, format="png", dpi=170)
+    plot.figure.savefig(png, format="png", dpi=200)
     plot.figure.set_layout_engine("none")  # laying out takes half of the time, and once is enough
     plot.figure.savefig(svg, format="svg", metadata={"Date": None})
-    width = plot.figure.get_figwidth() / WIDTH
-    return Picture(plot.name, plot.section, plot.title, plot.caption, png.getvalue(), svg.getvalue(), width)
+    return Picture(plot.name, plot.section, plot.title, plot.caption, png.getvalue(), svg.getvalue(), plot.folded)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from reflectune.explanations.results import Explanation
-from reflectune.report.tables import KIND_NAMES
+from reflectune.report.overview import answer_bars, confidence_of, leading_confidence
+from reflectune.report.tables import fitted_name
 from reflectune.settings.summaries import ScoreKind
 from reflectune.store.results import Outcome, QuestionResult, Results
 from reflectune.summaries.shares import Share
@@ -14,22 +15,25 @@ _DIGITS = 5  # more than the page shows, and a third of the bytes of a full floa
 
 
 def question_list(results: Results, questions: Sequence[QuestionResult], focus: str) -> dict[str, Any]:
-    """Return the questions, worst first for `focus`: by its score, or else by its confidence in a wrong answer."""
-    kind = results.kinds[0] if results.kinds else "as_written"
+    """Return the questions, worst first for `focus`.
 
-    def badness(question: QuestionResult) -> tuple[float, bool, float]:
-        outcome = question.outcomes.get(focus, Outcome())
-        score, confidence, wrong = outcome.scores.get(kind), _confidence(outcome) or 0, outcome.correct is False
-        return -1 if score is None else score, wrong, confidence if wrong else -confidence
+    By how far its share score falls below the teacher's, else by its gain, else by confidence in a wrong answer.
+    """
+    kind, method = results.kinds[0] if results.kinds else "as_written", leading_confidence(results)
 
-    systems = [one.name for one in results.systems]
-    leading = [name for name in dict.fromkeys([focus, "base", results.teacher, "greedy"]) if name in systems]
-    order = [*leading, *(name for name in systems if name not in leading)]
-    kinds = {one.name: one.kind for one in results.systems}
+    def badness(question: QuestionResult) -> tuple[float, float, bool, float]:
+        outcome, teacher = (question.outcomes.get(name, Outcome()) for name in (focus, results.teacher))
+        shortfall = -2 if outcome.share_score is None else (teacher.share_score or 0) - outcome.share_score
+        gain, confidence, wrong = outcome.gain.get(kind), confidence_of(outcome, method) or 0, outcome.correct is False
+        return shortfall, -2 if gain is None else -gain, wrong, confidence if wrong else -confidence
+
+    kinds = {one.name: one.kind for one in results.systems if not one.seeds}
+    leading = [name for name in dict.fromkeys([focus, results.teacher]) if name in kinds]
+    order = [*leading, *(name for name in kinds if name not in leading)]
     return {
         "systems": [{"name": name, "kind": kinds[name]} for name in order],
         "leading": len(leading),
-        "score": KIND_NAMES[kind],
+        "method": method or "eagle",
         "questions": [
             {
                 "question": one.question,
@@ -37,14 +41,15 @@ def question_list(results: Results, questions: Sequence[QuestionResult], focus: 
                 "split": one.split,
                 "accepted": one.accepted,
                 "sampled": _bars(one.sampled),
-                "outcomes": [_outcome(one.outcomes.get(name), kind, one.question) for name in order],
+                "unnamed": [(name, round(percent, 1)) for name, percent in answer_bars(one)[len(one.sampled) :]],
+                "outcomes": [_outcome(one.outcomes.get(name), kind, method, one.question) for name in order],
             }
             for one in sorted(questions, key=badness, reverse=True)
         ],
     }
 
 
-def _outcome(outcome: Outcome | None, kind: ScoreKind, question: str) -> dict[str, Any] | None:
+def _outcome(outcome: Outcome | None, kind: ScoreKind, method: str | None, question: str) -> dict[str, Any] | None:
     if outcome is None:
         return None
     summary = outcome.summary
@@ -52,12 +57,12 @@ def _outcome(outcome: Outcome | None, kind: ScoreKind, question: str) -> dict[st
         "text": summary and summary.text,
         "stated": _bars(summary.stated) if summary and summary.stated else None,
         "problem": summary and summary.problem,
-        "score": outcome.scores.get(kind),
+        "shares": outcome.share_score,
         "gain": outcome.gain.get(kind),
         "answer": outcome.answer,
         "correct": outcome.correct,
-        "confidence": _confidence(outcome),
-        "calibrated": outcome.confidence.get("eagle_calibrated") is not None or None,
+        "confidence": confidence_of(outcome, method),
+        "calibrated": outcome.confidence.get(fitted_name(method or "eagle")) is not None or None,
         "explanation": outcome.explanation and _explanation(Explanation.model_validate(outcome.explanation), question),
     }
     return {
@@ -85,11 +90,6 @@ def _highlighted(question: str, words: Sequence[str]) -> list[str]:
     """Cut the question into pieces that join to it again. Every second piece is an important word."""
     named = "|".join(re.escape(word) for word in sorted(filter(None, words), key=len, reverse=True)) or "(?!)"
     return re.split(rf"(?<!\w)(?<!\d[.,])({named})(?!\w|[.,]\d)", question, flags=re.IGNORECASE)
-
-
-def _confidence(outcome: Outcome) -> float | None:
-    calibrated = outcome.confidence.get("eagle_calibrated")
-    return outcome.confidence.get("eagle") if calibrated is None else calibrated
 
 
 def _bars(shares: Sequence[Share]) -> list[tuple[str, float]]:

@@ -10,30 +10,33 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from reflectune.console import printable
+from reflectune.report.conclusion import conclude
 from reflectune.report.drawing import Picture, rendered, styled
-from reflectune.report.overview import cards, checkpoint_in_focus
+from reflectune.report.next_steps import next_steps
+from reflectune.report.overview import checkpoint_in_focus, examples, overview_table, warnings_in_order
 from reflectune.report.plots import all_plots
 from reflectune.report.questions import question_list
-from reflectune.report.tables import result_tables
+from reflectune.report.tables import tables_by_set
 from reflectune.store.atomic import replacing, write_text
 from reflectune.store.processes import is_main
 from reflectune.store.results import last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
+from reflectune.summaries.shares import format_percent
 
 
 def report(run: Run) -> dict[str, Any]:
     """Write `report/index.html` and `report/plots/` in the run folder, and print the page's path."""
     sweep, page = last_sweep(run.folder), run.folder / "report" / "index.html"
     if is_main():
-        write_report(sweep, page, title=run.folder.resolve().name)
+        write_report(sweep, page, run.folder)
         print(printable(str(page)))
     return {"page": str(page)}
 
 
-def write_report(sweep: Path, page: Path, title: str) -> None:
-    """Write a sweep's page, and its plots into `plots/` beside it."""
+def write_report(sweep: Path, page: Path, folder: Path) -> None:
+    """Write a sweep's page, and its plots into `plots/` beside it. Its commands are about the run in `folder`."""
     results, questions = read_results(sweep), list(read_question_results(sweep))
-    focus = checkpoint_in_focus(results)
+    focus, conclusion = checkpoint_in_focus(results), conclude(results, questions)
     with styled():
         pictures = [rendered(plot) for plot in all_plots(results, questions, focus)]
     _save(pictures, page.parent / "plots")
@@ -41,12 +44,17 @@ def write_report(sweep: Path, page: Path, title: str) -> None:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     html = environment.from_string(_resource("page.html")).render(
-        title=title,
+        title=folder.resolve().name,
         results=results,
         focus=focus,
-        cards=cards(results, focus),
+        conclusion=conclusion,
+        steps=next_steps(results, conclusion, folder),
+        warnings=warnings_in_order(results, focus),
+        examples=examples(results, questions, focus),
+        overview=overview_table(results),
+        percent=format_percent,
         pictures=pictures,
-        tables=result_tables(results),
+        tables=tables_by_set(results),
         questions=question_list(results, questions, focus),
         provenance=json.dumps(results.provenance, indent=2, ensure_ascii=False),
         style=_resource("page.css"),

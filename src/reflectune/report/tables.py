@@ -10,11 +10,18 @@ from rich.table import Table
 from rich.text import Text
 
 from reflectune.console import printable
+from reflectune.report.metrics import METRICS, Metric, legend, metric_of
 from reflectune.stats.intervals import Estimate
 from reflectune.store.results import MetricValue, Results
 
 KIND_NAMES = {"neutral": "layout-neutral", "as_written": "as-written"}
 SPLIT_NAMES = {"dev": "development", "test": "test"}
+BRACKETS = "In brackets: 95% intervals."
+_EXPLANATIONS = (
+    "Means over the explanations that could be read, up to 1; higher is better. Verbalized is the confidence that the "
+    "model states, probing is agreement with its other explanations, and faithfulness and erasure are how much its "
+    "answer depends on what it named."
+)
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": "$<$", ">": "$>$"}
 
 
@@ -28,20 +35,32 @@ class TextTable:
     note: str = ""
 
 
-def interval(figure: MetricValue | Estimate | None, scale: float = 1, digits: int = 1) -> str:
-    """Write a figure as `value (low, high)`, and what is undefined as a dash."""
-    if figure is None or figure.value is None:
-        return "-"
-    value, low, high = (
-        None if end is None else f"{end * scale:z.{digits}f}" for end in (figure.value, figure.low, figure.high)
-    )
-    return f"{value} ({low}, {high})" if low else str(value)
+def interval(figure: MetricValue | Estimate | None, scale: int = 1, digits: int = 1, unit: str = "") -> str:
+    """Write a number as `value (low, high)`, and what is undefined as a dash."""
+    return Metric("", "", "", scale, digits, unit).cell(figure)
+
+
+def system_label(results: Results, name: str) -> str:
+    """Return a system's name with its part in the comparison, where the name does not tell it."""
+    kind = next(one.kind for one in results.systems if one.name == name)
+    part = {"teacher": " (teacher)", "control": " (control)"}.get(kind, "")
+    return name + (" (best)" if name == results.best else part)
+
+
+def fitted_name(method: str) -> str:
+    """Return the name of a confidence after calibration. Two are fitted by their nature."""
+    return method if method in ("combined", "base_rate") else f"{method}_calibrated"
 
 
 def result_tables(results: Results) -> list[TextTable]:
     """Return the tables of the reported split: all sets together, then each set."""
+    return [table for tables in tables_by_set(results).values() for table in tables]
+
+
+def tables_by_set(results: Results) -> dict[str, list[TextTable]]:
+    """Return each question set's tables, with those of all sets together first."""
     sets = dict.fromkeys([results.overall, *(figure.set for figure in results.figures)])
-    return [table for name in sets for table in _tables_of_set(results, name) if table.rows]
+    return {name: [table for table in _tables_of_set(results, name) if table.rows] for name in sets}
 
 
 def markdown_text(text: str) -> str:
@@ -68,11 +87,12 @@ def latex(table: TextTable) -> str:
     return "\n".join([*opening, *body, r"\bottomrule", r"\end{tabular}", r"\end{table}"])
 
 
-def print_tables(tables: Sequence[TextTable], before: Sequence[str] = (), after: Sequence[str] = ()) -> None:
+def print_tables(
+    tables: Sequence[TextTable], before: Sequence[str] = (), after: Sequence[str] = (), width: int | None = None
+) -> None:
     """Print on standard output. No text is read as markup or as an escape."""
     console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 240  # a log file has no edge to fold at
+    console.width = width or (console.width if console.is_terminal else 240)  # a log file has no edge to fold at
     for line in before:
         console.print(printable(line))
     for table in tables:
@@ -98,43 +118,26 @@ def _tables_of_set(results: Results, name: str) -> Iterator[TextTable]:
         if (one.set, one.split) == (name, results.split)
     }
     place = f"{name}, {results.count(name)} {SPLIT_NAMES[results.split]} questions"
+    measured = {metric for _, metric, method in here if method is None}
 
-    def by_system(title: str, columns: Sequence[tuple[str, str, float, int]], note: str) -> TextTable:
-        columns = [column for column in columns if any(metric == column[1] for _, metric, _ in here)]
+    def by_system(title: str, metrics: Sequence[str], note: str = "") -> TextTable:
+        metrics = [metric for metric in metrics if metric in measured]
         rows = [
-            [
-                system.name
-                + " (best)" * (system.name == results.best)
-                + f" ({system.kind})" * (system.kind in ("teacher", "control"))
-            ]
-            + [interval(here.get((system.name, metric, None)), scale, digits) for _, metric, scale, digits in columns]
-            for system in results.systems
-            if any((system.name, metric, None) in here for _, metric, _, _ in columns)
+            [system_label(results, one.name), *(METRICS[m].cell(here.get((one.name, m, None))) for m in metrics)]
+            for one in results.systems
+            if any((one.name, metric, None) in here for metric in metrics)
         ]
-        return TextTable(f"{title}: {place}", ["system", *(column[0] for column in columns)], rows, note)
+        header = ["system", *(METRICS[metric].label for metric in metrics)]
+        return TextTable(f"{title}: {place}", header, rows, f"{legend(metrics)} {note} {BRACKETS}".replace("  ", " "))
 
-    scores = [
-        column
-        for kind in results.kinds
-        for column in ((KIND_NAMES[kind], kind, 1000, 1), (f"{KIND_NAMES[kind]} gain", f"{kind}_gain", 1000, 1))
-    ]
-    scores += [("gap closed %", f"{kind}_gap_closed", 100, 0) for kind in results.kinds[:1]]
+    yield by_system("Stated shares", ["skill", "skill_spread", "share_score", "share_spearman"])
+    gains = [f"{kind}_gain" for kind in results.kinds] + [f"{kind}_gap_closed" for kind in results.kinds[:1]]
     whose = "the base model's" if results.target == "base" else "each checkpoint's own"
-    yield by_system(
-        "SelfReflect x 1000",
-        [*scores, ("words", "words", 1, 0)],
-        f"Against {whose} samples, with 95% intervals. A lower score is better; a gain above 0 beats greedy. "
-        "Gap closed is undefined unless the teacher beats greedy.",
-    )
-    checks = [("total variation", "total_variation", 1, 2), ("named mass", "named_mass", 1, 2)]
-    checks += [("share Spearman", "share_spearman", 1, 2), ("unreadable %", "unreadable", 100, 0)]
-    yield by_system(
-        "Without a judge",
-        [*checks, ("accuracy %", "accuracy", 100, 1)],
-        "Stated shares against fresh samples; an unreadable summary has total variation 1 and named mass 0. "
-        "Accuracy is that of the plain answers.",
-    )
+    yield by_system("SelfReflect gain over the greedy answer", gains, f"Against {whose} samples.")
     yield _comparison_table(results, name, place)
+    checks = ["total_variation", "named_mass", "unreadable", "repeated", "words", "first_answer_accuracy", "accuracy"]
+    unreadable = "An unreadable summary has a total variation of 100% and a named mass of 0%."
+    yield by_system("Other checks without a judge", checks, unreadable * ("named_mass" in measured))
     for system in results.systems:
         if methods := [method for owner, metric, method in here if (owner, metric) == (system.name, "ece")]:
             yield _confidence_table(here, system.name, methods, place)
@@ -144,47 +147,39 @@ def _tables_of_set(results: Results, name: str) -> Iterator[TextTable]:
         [metric.removeprefix("explanation_"), *(interval(here.get((one, metric, None)), 1, 2) for one in systems)]
         for metric in explained
     ]
-    yield TextTable(
-        f"Explanations: {place}", ["figure", *systems], rows, "Means over the explanations that could be read."
-    )
+    yield TextTable(f"Explanations: {place}", ["metric", *systems], rows, f"{_EXPLANATIONS} {BRACKETS}")
+    yield by_system("SelfReflect as its paper gives it", results.kinds, "A gain is greedy's distance less a system's.")
 
 
 def _comparison_table(results: Results, name: str, place: str) -> TextTable:
-    scales = {"total_variation": (1, 2), "named_mass": (1, 2), "accuracy": (100, 1)}
-    labels = {kind: f"{label} x 1000" for kind, label in KIND_NAMES.items()} | {"accuracy": "accuracy, points"}
-    rows = [
-        [
-            one.against,
-            labels.get(one.metric, one.metric.replace("_", " ")),
-            interval(one, *scales.get(one.metric, (1000, 1))),
-            one.verdict,
-        ]
-        for one in results.comparisons
-        if one.set == name and one.method is None
-    ]
+    """Each difference is in its metric's own direction, where a stored comparison is above 0 for the better one."""
+    comparisons = [one for one in results.comparisons if one.set == name and one.method is None]
+    systems = list(dict.fromkeys(one.system for one in comparisons))
+    rows = []
+    for one in comparisons:
+        shown = metric_of(f"{one.metric}_gain" if one.metric in KIND_NAMES else one.metric)
+        ends = [one.value, one.low, one.high]
+        if shown.better == "lower":
+            ends = [None if end is None else -end for end in (one.value, one.high, one.low)]
+        difference = shown.cell(Estimate(ends[0], ends[1], ends[2], one.n), difference=True)
+        against = one.against if len(systems) == 1 else f"{one.against}, by {one.system}"
+        rows.append([against, shown.label, difference, one.verdict])
     chosen = f"{results.best} is the best of the checkpoints on the development split. " * bool(results.runner_up)
-    title = f"Paired differences of {results.best or 'base'}: {place}"
-    return TextTable(title, ["against", "figure", "difference", "verdict"], rows, f"{chosen}Above 0 is better.")
+    note = f"{chosen}A difference is its value less the other's, question by question. {BRACKETS}"
+    title = f"Paired differences of {' and '.join(systems)}: {place}"
+    return TextTable(title, ["against", "metric", "difference", "so it is"], rows, note)
 
 
 def _confidence_table(
     here: dict[tuple[str, str, str | None], MetricValue], system: str, methods: list[str | None], place: str
 ) -> TextTable:
-    def cell(metric: str, method: str | None) -> str:
-        return interval(here.get((system, metric, method)), 100)
-
     rows = []
     for method in (one for one in methods if one and not one.endswith("_calibrated")):
-        fitted = method if method in ("combined", "base_rate") else f"{method}_calibrated"
+        fitted = fitted_name(method)
         raw = None if fitted == method else method
-        shown = [
-            cell("ece", raw),
-            cell("brier", raw),
-            cell("ece", fitted),
-            cell("ece_floor", fitted),
-            cell("brier", fitted),
-        ]
-        rows.append([method, cell("auroc", method), *shown, f"{here[system, 'coverage', method].value:.0%}"])
+        columns = [("auroc", method), ("ece", raw), ("brier", raw), ("ece", fitted), ("ece_floor", fitted)]
+        cells = [METRICS[metric].cell(here.get((system, metric, one))) for metric, one in (*columns, ("brier", fitted))]
+        rows.append([method, *cells, METRICS["coverage"].value(here[system, "coverage", method].value)])
     header = ["method", "AUROC", "raw ECE", "raw Brier", "calibrated ECE", "ECE floor", "calibrated Brier", "read"]
-    note = "Calibrated on the development split. The floor is the ECE that perfect calibration shows at this size."
-    return TextTable(f"Confidence of {system}, in percent: {place}", header, rows, note)
+    note = f"{legend(['auroc', 'ece', 'ece_floor', 'brier', 'coverage'])} Calibrated on the development split."
+    return TextTable(f"Confidence of {system}: {place}", header, rows, f"{note} {BRACKETS}")

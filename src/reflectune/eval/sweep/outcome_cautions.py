@@ -16,7 +16,10 @@ _ENOUGH_TO_TELL = 10  # questions
 def ungraded(system: str, outcomes: Outcomes) -> list[str]:
     """Count the answers on which the grader gave no verdict."""
     count = sum(one.answer is not None and one.correct is None for one in outcomes.values())
-    caution = f"The grader gave no verdict on {count} answers of {system}; its accuracy and calibration leave them out."
+    caution = (
+        f"The grader gave no verdict on {count} answers of {system}, so its accuracy and calibration leave them out; "
+        "check questions.grader."
+    )
     return [caution] if count else []
 
 
@@ -25,7 +28,7 @@ def graded_by_model(grader: str, outcomes: Outcomes) -> list[str]:
     count = sum(grader_name(question) == "model" and one.correct is not None for question, one in outcomes.items())
     caution = (
         f"{grader} graded {count} questions, and a small grader accepts wrong answers: "
-        "read some verdicts in questions.jsonl before you trust accuracy and calibration."
+        "read some grades in the report, or set grader.model to a larger one."
     )
     return [caution] if count else []
 
@@ -37,7 +40,7 @@ def longer_answers(system: str, outcomes: Outcomes, base: Outcomes) -> list[str]
         return []
     return [
         f"The plain answers of {system} have grown from a median of {median(theirs):g} to {median(ours):g} words. "
-        "One that lists several guesses can be graded right, so read some before you trust its accuracy."
+        "One that lists several guesses can be graded right: read some, or lower sft.learning_rate."
     ]
 
 
@@ -52,5 +55,8 @@ def one_summary_for_most(system: str, outcomes: Outcomes, split: str) -> list[st
         for name, counts in texts.items()
         if counts.total() >= _ENOUGH_TO_TELL and 2 * max(counts.values()) > counts.total()
     ]
-    caution = f"{system} gives most questions one and the same summary ({', '.join(alike)}), so a gain there is style."
+    caution = (
+        f"{system} gives most questions one and the same summary ({', '.join(alike)}), so a gain there is style; "
+        "train on more questions (questions.limit), or raise sft.num_train_epochs."
+    )
     return [caution] if alike else []

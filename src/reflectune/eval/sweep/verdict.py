@@ -1,99 +1,97 @@
-"""Say in words what a sweep found, and what should make its reader careful."""
+"""Say in words what a sweep found, and what should make its reader careful. Each warning names the key to change."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 from reflectune.confidence.eagle import LOW_DIGIT_MASS
-from reflectune.report.tables import KIND_NAMES, SPLIT_NAMES, interval
-from reflectune.store.results import Results
+from reflectune.report import evidence
+from reflectune.report.conclusion import conclude
+from reflectune.report.tables import KIND_NAMES
+from reflectune.store.results import QuestionResult, Results
 
-_PROVES_NOTHING_BELOW = 100  # questions
+_MANY_CUT_OFF = 0.2
+_FEW_FAULTY = 0.02  # of the summaries
 
 
-def verdict(results: Results) -> str:
-    """Return the finding in one sentence, which claims only what an interval supports."""
-    system, split = results.best or "base", SPLIT_NAMES[results.split]
-    name = results.best or "The base model"
-    against = {
-        one.against: one
-        for one in results.comparisons
-        if one.set == results.overall and one.system == system and [one.metric] == results.kinds[:1]
+def verdict(results: Results, questions: Sequence[QuestionResult] = ()) -> str:
+    """Return the conclusion and its evidence."""
+    return conclude(results, questions).sentence
+
+
+def cautions(results: Results, questions: Sequence[QuestionResult] = ()) -> list[str]:
+    """Return the warnings, the gravest first. A screen has room for only a few."""
+    return [*_of_summaries(results, questions), *_of_the_judge(results, questions), *_of_confidences(results)]
+
+
+def _of_summaries(results: Results, questions: Sequence[QuestionResult]) -> Iterator[str]:
+    if results.split == "dev" and results.runner_up:
+        yield "These are the development questions, which chose the best checkpoint, and flatter it; see sweep.splits."
+    cut_off = [one.cut_off for one in questions if one.cut_off is not None]
+    if cut_off and fmean(cut_off) >= _MANY_CUT_OFF:
+        yield f"{fmean(cut_off):.0%} of the base model's answers were cut off; raise sample.max_new_tokens."
+    faults = {
+        "unreadable": "cannot be read; raise summarize.max_new_tokens if they are cut off, else sft.num_train_epochs",
+        "repeated": "name an answer twice; raise sft.num_train_epochs, or lower summarize.max_answers",
     }
-    if "greedy" not in against:
-        accuracy = results.figure(system, "accuracy")
-        if accuracy is None:
-            return "No summary was scored and no answer was graded."
-        return f"{name} has an accuracy of {interval(accuracy, 100)} percent on {accuracy.n} {split} questions."
-    gain = against["greedy"]
-    relation = {"better": "beats", "worse": "is worse than"}.get(gain.verdict, "cannot be told apart from")
-    sentence = (
-        f"{name} {relation} the greedy answer on {gain.n} {split} questions: "
-        f"its {KIND_NAMES[results.kinds[0]]} gain x 1000 is {interval(gain, 1000)}"
-    )
-    if gain.verdict == "better" and against["borrowed"].verdict != "better":
-        return f"{sentence}, but it does not beat another question's alternatives, so this may be style alone."
-    shuffled = (against.get(one.name) for one in results.systems if one.kind == "control" and one.folder)
-    if gain.verdict == "better" and any(one is None or one.verdict != "better" for one in shuffled):
-        return f"{sentence}, but it is not shown to beat the shuffled control, so its shares may be style alone."
-    layout = against.get("repeated_greedy")
-    if gain.verdict == "better" and results.kinds[0] == "as_written" and (layout is None or layout.verdict != "better"):
-        return f"{sentence}, but it is not shown to beat that answer repeated in a list, so this may be layout alone."
-    spearman = results.figure(system, "share_spearman")
-    if gain.verdict == "better" and spearman and (spearman.low is None or spearman.low <= 0):
-        return f"{sentence}, but its stated shares do not measurably follow the sampled ones."
-    return f"{sentence}."
+    for metric, fault in faults.items():
+        figure = results.figure(results.best, metric) if results.best else None
+        if figure and figure.low is not None and figure.low > _FEW_FAULTY:
+            yield f"{figure.value:.0%} of the summaries of {results.best} {fault}."
 
 
-def cautions(results: Results) -> list[str]:
-    """Return what is printed above the tables."""
-    said = []
-    count = results.count()
-    if count < _PROVES_NOTHING_BELOW:
-        said.append(
-            f"A run this small ({count} {SPLIT_NAMES[results.split]} questions) shows the mechanics and proves nothing."
-        )
-    if results.split == "dev":
-        said.append("These are development figures, on which the best checkpoint was also chosen, so they flatter it.")
-    if results.best is None and any(system.kind == "checkpoint" for system in results.systems):
-        said.append("No checkpoint is called best: that takes SelfReflect scores on a development split.")
-    for kind in results.kinds:
-        teacher = results.figure(results.teacher, kind)
-        if teacher is None or teacher.value is None:
-            said.append(f"No question has a {KIND_NAMES[kind]} score.")
-            continue
-        if teacher.n < count:
-            said.append(
-                f"{count - teacher.n} questions have no {KIND_NAMES[kind]} score: no cloze, or too long a context."
-            )
-        controls = (results.figure(system.name, kind) for system in results.systems if system.kind == "control")
-        if ahead := [one.system for one in controls if one and one.value is not None and one.value < teacher.value]:
-            said.append(
-                f"By the {KIND_NAMES[kind]} score, a control beats the teacher ({', '.join(ahead)}): "
-                "distrust that score under this judge, and run `reflectune check-judge`."
-            )
-    said += _weak_teacher(results)
-    for figure in results.figures:
-        low_mass = figure.metric == "digit_mass" and figure.value is not None and figure.value < LOW_DIGIT_MASS
-        if low_mass and figure.set == results.overall:
-            said.append(
-                f"{figure.system} writes a digit only {figure.value:.0%} of the time, so its EAGLE may be noise."
-            )
-    if unfitted := [name for name, calibrator in results.calibrators.items() if not calibrator.platt]:
-        said.append(
-            f"Nothing is calibrated for {', '.join(unfitted)}: "
-            "that takes 10 graded development answers, some right and some wrong."
-        )
-    return said
-
-
-def _weak_teacher(results: Results) -> list[str]:
-    """Sets without a gap shrink the overall one, so that closing it looks like more than it is."""
+def _of_the_judge(results: Results, questions: Sequence[QuestionResult]) -> Iterator[str]:
     if not results.kinds:
-        return []
-    metric = f"{results.kinds[0]}_gap_closed"
-    gaps = {
-        one.set: one.value
-        for one in results.figures
-        if (one.system, one.metric, one.split) == (results.teacher, metric, results.split)
-    }
+        return
+    kind, name = results.kinds[0], KIND_NAMES[results.kinds[0]]
+    teacher = results.figure(results.teacher, kind)
+    limit = results.provenance.get("recipe", {}).get("sweep", {}).get("judge_limit")
+    judged = min(results.count(), limit or results.count())
+    if (missing := judged - (teacher.n if teacher else 0)) > 0:
+        yield (
+            f"{missing} of {judged} questions have no {name} score: they have no word to hide, or are too "
+            "long for the judge; raise sample.held_out, or lower sample.conditioning."
+        )
+    lead = evidence.lead_over(results, "greedy", kind)
+    if ahead := evidence.controls_that_beat_the_teacher(results, questions):
+        yield (
+            f"By the {name} score a control beats the teacher beyond its interval ({', '.join(ahead)}); "
+            "distrust SelfReflect here, or set judge.model to a larger one."
+        )
+    elif lead and lead.verdict == "worse":
+        yield (
+            f"The judge prefers the greedy answer alone to the summaries of {results.best or 'base'}; "
+            "read some in the report, and try a larger judge.model."
+        )
+    yield from _weak_teacher(results)
+
+
+def _weak_teacher(results: Results) -> Iterator[str]:
+    """Sets without a gap shrink the overall one, so that closing it looks like more than it is."""
+    wanted = (results.teacher, f"{results.kinds[0]}_gap_closed", results.split)
+    gaps = {one.set: one.value for one in results.figures if (one.system, one.metric, one.split) == wanted}
     without = [name for name, value in gaps.items() if value is None]
-    if not without or results.overall in without:
-        return []
-    return [f"The teacher does not beat greedy on {', '.join(without)}, so the gap closed over all sets can flatter."]
+    if without and results.overall not in without:
+        yield (
+            f"The teacher does not beat greedy on {', '.join(without)}, so the gap closed over all sets can flatter; "
+            "read each set's own table, or leave those out of questions.sets."
+        )
+
+
+def _of_confidences(results: Results) -> Iterator[str]:
+    masses = {
+        one.system: one.value
+        for one in results.figures
+        if (one.metric, one.set) == ("digit_mass", results.overall) and one.value is not None
+    }
+    if low := {name: mass for name, mass in masses.items() if mass < LOW_DIGIT_MASS}:
+        name = results.best if results.best in low else next(iter(low))
+        others = f", and so do {len(low) - 1} more" * (len(low) > 1)
+        yield (
+            f"{name} rates with a digit only {low[name]:.0%} of the time{others}, so EAGLE may be noise; "
+            "reword confidence.eagle.system, or put likelihood in sweep.confidences."
+        )
+    if unfitted := [name for name, calibrator in results.calibrators.items() if not calibrator.platt]:
+        yield (
+            f"Nothing is calibrated for {', '.join(unfitted)}: that takes 10 graded development answers, "
+            "some right and some wrong; raise questions.dev_share."
+        )
