@@ -60,6 +60,8 @@ def shortfall(outcome, teacher):
 
 def test_every_plot_is_on_the_page_and_saved_as_files(run, browser):
     names = {
+        "skill",
+        "steps-skill",
         "gains",
         "gains-as_written",
         "steps-neutral",
@@ -200,7 +202,10 @@ def test_undefined_figures_are_called_so(results, tmp_path):
     ("options", "plots"),
     [
         (["--sweep.columns", "[accuracy]"], set()),
-        (["--sweep.splits", "[dev]", "--sweep.checkpoints", "[base]"], {"gains", "gains-as_written", "shares"}),
+        (
+            ["--sweep.splits", "[dev]", "--sweep.checkpoints", "[base]"],
+            {"skill", "gains", "gains-as_written", "shares"},
+        ),
         (["base", "--summarize.style", "prose", "--sweep.columns", "[selfreflect]"], {"gains"}),
         (
             ["base", "--sweep.columns", "[explanations]", "--explain", "{kinds: [words], paraphrases: 0, samples: 0}"],
