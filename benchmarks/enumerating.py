@@ -9,16 +9,26 @@ from harness import Cost
 from workloads import QUESTIONS, SHORT, request
 
 from reflectune.inference.enumeration import enumerate_answers
+from reflectune.inference.generation import Completion, Request
 from reflectune.inference.likely import DEFAULT_FLOOR
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.sampler import Sampler
 
 
-def run(lm: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
-    """Both sides agree if the listed answers are drawn about as often as their probabilities say."""
+Sampled = tuple[list[Request], list[list[Completion]], Cost]
+
+
+def timed_samples(lm: LanguageModel, options: argparse.Namespace) -> Sampled:
+    """Draw 50 short answers to each question."""
     requests = [request(options, SHORT, q, "timing", SHORT.samples) for q in QUESTIONS[: options.questions]]
-    with Cost(options.device).measuring() as sampling:
+    with Cost(options.device).measuring() as cost:
         samples = Sampler(lm).generate(requests)
+    return requests, samples, cost
+
+
+def run(lm: LanguageModel, options: argparse.Namespace, sampled: Sampled | None = None) -> dict[str, Any]:
+    """Both sides agree if the listed answers are drawn about as often as their probabilities say."""
+    requests, samples, sampling = sampled or timed_samples(lm, options)
     with Cost(options.device).measuring() as ours:
         found = enumerate_answers(lm, [replace(one, seeds=[None]) for one in requests], DEFAULT_FLOOR)
     gap = variance = mass = 0.0

@@ -27,14 +27,16 @@ import enumerating
 import sampling
 import scoring
 import torch
+import training
 from harness import Cost, judge_settings, load, note, setting, short_answers
 from workloads import QUESTIONS, SHORT, TEXTS, request, score_tasks
 
+from reflectune.inference import trie
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.sampler import Sampler
 from reflectune.scoring.selfreflect import selfreflect
 
-PARTS = ("agreement", "cudnn", "sampling", "enumeration", "scoring", "steps")
+PARTS = ("agreement", "cudnn", "sampling", "enumeration", "scoring", "steps", "training")
 Result = dict[str, Any]
 
 
@@ -70,7 +72,7 @@ class Parts:
 
     def cudnn(self) -> Result:
         """cuDNN plans its attention anew for each shape, and ours keep changing: so time new shapes, and known ones."""
-        before, found = torch.backends.cuda.cudnn_sdp_enabled(), {}
+        before, kernels, found = torch.backends.cuda.cudnn_sdp_enabled(), trie.KERNELS, {}
         lm, style = self.large, replace(self.style, samples=self.style.samples // 2)
         requests = [request(self.options, style, question, "cudnn", style.samples) for question in QUESTIONS[-8:]]
         try:
@@ -84,13 +86,15 @@ class Parts:
                 call()
             for side in ("without", "with"):
                 torch.backends.cuda.enable_cudnn_sdp(side == "with")
+                trie.KERNELS = None if side == "with" else kernels
                 found[side] = {f"{name}_seconds": [self._seconds(call) for _ in "12"] for name, call in work.items()}
                 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                     Sampler(lm).generate([replace(requests[0], max_new_tokens=1)])
                 found[side]["kernels"] = sorted({one.name for one in profile.events() if "::_scaled_dot" in one.name})
         finally:
             torch.backends.cuda.enable_cudnn_sdp(before)
-        return {"on_in_other_parts": before, **found}
+            trie.KERNELS = kernels
+        return {"on_in_the_baselines": before, **found}
 
     def _seconds(self, call: Callable[[], object]) -> float:
         with Cost(self.options.device).measuring() as cost:
@@ -109,8 +113,8 @@ class Parts:
 
     def steps(self) -> Result:
         """Run a tiny recipe in bfloat16, with one step of SFT and one of DPO."""
-        if lacking := [name for name in ("trl", "peft", "datasets", "pydantic") if find_spec(name) is None]:
-            return {"skipped": f"not installed: {', '.join(lacking)}"}
+        if skipped := _without_trl():
+            return skipped
         sys.path.append(str(Path(__file__).parents[1]))
         from reflectune.pipeline import run_stages
         from reflectune.recipe import load_recipe
@@ -123,6 +127,14 @@ class Parts:
         losses = {f"{stage}_loss": done[stage]["first_loss"] for stage in ("sft", "dpo")}
         # DPO starts from its reference, where its loss is ln 2.
         return {"agrees": losses["sft_loss"] > 0 and abs(losses["dpo_loss"] - math.log(2)) < 0.05, **losses}
+
+    def training(self) -> Result:
+        return _without_trl() or training.run(self.large, self._with(questions=training.BATCH if self.on_gpu else 2))
+
+
+def _without_trl() -> Result | None:
+    lacking = [name for name in ("trl", "peft", "datasets", "pydantic") if find_spec(name) is None]
+    return {"skipped": f"not installed: {', '.join(lacking)}"} if lacking else None
 
 
 def attempt(part: Callable[[], Result]) -> Result:
@@ -144,7 +156,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="in the order to run them")
     arguments.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments.add_argument("--model", choices=["random-7b", "random-small", "random-tiny"], help="the timed shape")
-    arguments.add_argument("--no-cudnn", action="store_true", help="switch off cuDNN attention in the other parts")
+    arguments.add_argument("--no-cudnn", action="store_true", help="switch off cuDNN attention in the baselines too")
     arguments.add_argument("--seconds", type=float, default=400, help="start no part after this long")
     arguments.add_argument("--output", type=Path, help="also write the object here, after each part")
     arguments.add_argument(

@@ -13,7 +13,7 @@ from reflectune.inference.gpus import log_idle_gpus
 from reflectune.preflight import check_inputs, check_stages
 from reflectune.settings.recipe import Recipe
 from reflectune.store.manifest import library_versions, record_stage
-from reflectune.store.processes import main_first
+from reflectune.store.processes import is_main, main_first
 from reflectune.store.run import Run
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,10 @@ def run_stages(recipe: Recipe, stages: Sequence[str] | None = None) -> dict[str,
             if main and stage != "report":  # a report changes nothing, and must not change the stored recipe
                 record_stage(run.folder, recipe.variant, recipe.model_dump(mode="json"), stage, entry)
         log.info("%s took %.0f s.", stage, seconds)
+    if is_main() and {"sweep", "report", "explain"} & outcomes.keys():
+        from reflectune.report.terminal import print_ending
+
+        print_ending(run.folder, outcomes)
     if skipped := [name for outcome in outcomes.values() for name in outcome.get("skipped", ())]:
         raise UserError(
             f"Skipped as broken: {', '.join(skipped)}. The other results are complete; see the log for why."
