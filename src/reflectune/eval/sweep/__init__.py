@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def sweep(run: Run) -> dict[str, Any]:
-    """Evaluate what is new, write the results, and print their tables."""
+    """Evaluate what is new, and write the results."""
     if not run.evaluation_questions:
         raise UserError("The recipe has no questions to evaluate on; add some, or raise questions.test_share.")
     _require_samples(run)
@@ -37,7 +37,6 @@ def sweep(run: Run) -> dict[str, Any]:
         if main:
             results = build_results(run, found, measurements)
             folder = write_outputs(run, results, measurements)
-            print_results(results)
             log.info("Results are in %s", folder)
             track(run, results)
             outcome |= {"best": results.best, "sweep": folder.name}

@@ -17,8 +17,8 @@ from reflectune.scoring.grading import grade, grader_name
 from reflectune.settings.summaries import ScoreKind
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.grades import grade_answers
-from reflectune.store.records import SampleSet
-from reflectune.store.results import Outcome
+from reflectune.store.records import SampleSet, key_of
+from reflectune.store.results import Outcome, QuestionResult
 from reflectune.store.run import Run
 from reflectune.store.scores import Scores
 from reflectune.summaries.shares import Share
@@ -93,6 +93,23 @@ class Measurements:
         mates = {name: names for names in self.seeds.values() for name in names}
         means = {name: fmean(gains[one] for one in mates.get(name, [name])) for name in gains}
         return sorted(gains, key=lambda name: (-means[name], -gains[name]))
+
+    def records(self) -> list[QuestionResult]:
+        """Return each question with what every system did on it."""
+        return [
+            QuestionResult(
+                key=key_of(question),
+                set=question.set,
+                split=str(question.split),
+                question=question.text,
+                accepted=list(question.answers),
+                grader=grader_name(question),
+                sampled=self.sampled.get(question, []),
+                cut_off=self.cut_off.get(question),
+                outcomes={system: outcomes[question] for system, outcomes in self.outcomes.items()},
+            )
+            for question in self.questions
+        ]
 
     def _summaries(self) -> None:
         """Write every checkpoint's summaries first and score them after, so that the judge is loaded once."""

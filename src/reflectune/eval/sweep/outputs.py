@@ -11,10 +11,8 @@ from reflectune.eval.sweep.confidence_files import save_calibrations
 from reflectune.eval.sweep.measure import Measurements
 from reflectune.hashing import digest
 from reflectune.report.tables import latex, markdown, markdown_text, result_tables
-from reflectune.scoring.grading import grader_name
 from reflectune.store.atomic import replacing, sole_writer, write_json, write_text
-from reflectune.store.records import key_of
-from reflectune.store.results import MetricValue, QuestionResult, Results
+from reflectune.store.results import MetricValue, Results
 from reflectune.store.run import Run
 
 
@@ -25,7 +23,7 @@ def write_outputs(run: Run, results: Results, measured: Measurements) -> Path:
     tables = result_tables(results)
     with sole_writer(folder):
         with replacing(folder / "questions.jsonl") as file:
-            file.writelines(record.model_dump_json().encode() + b"\n" for record in _question_results(measured))
+            file.writelines(record.model_dump_json().encode() + b"\n" for record in measured.records())
         blank = {"against": None, "verdict": None}
         write_csv(folder / "figures.csv", [{**row, **blank} for row in stored["figures"]] + stored["comparisons"])
         opening = [markdown_text(line) for line in (results.verdict, *results.warnings)]
@@ -40,23 +38,6 @@ def write_outputs(run: Run, results: Results, measured: Measurements) -> Path:
         with (folder / name).open("rb") as original, replacing(Path(destination).expanduser()) as copy:
             shutil.copyfileobj(original, copy)
     return folder
-
-
-def _question_results(measured: Measurements) -> list[QuestionResult]:
-    return [
-        QuestionResult(
-            key=key_of(question),
-            set=question.set,
-            split=str(question.split),
-            question=question.text,
-            accepted=list(question.answers),
-            grader=grader_name(question),
-            sampled=measured.sampled.get(question, []),
-            cut_off=measured.cut_off.get(question),
-            outcomes={system: outcomes[question] for system, outcomes in measured.outcomes.items()},
-        )
-        for question in measured.questions
-    ]
 
 
 def _headline(results: Results) -> dict[str, Any]:

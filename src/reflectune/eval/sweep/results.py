@@ -52,9 +52,10 @@ def build_results(run: Run, found: CheckpointSelection, measured: Measurements) 
             if members := [question for question in questions if question.split == split]:
                 _add_outcomes(results, measured, name, members, recipe.seed)
     add_confidence_results(run, results, measured, {overall: measured.questions, **sets})
-    results.warnings[:0] = [*cautions(results), *found.warnings, *_outcome_cautions(run, measured)]
+    records = measured.records()
+    results.warnings[:0] = [*cautions(results, records), *found.warnings, *_outcome_cautions(run, measured)]
     drop_unusable_calibrators(run, results, found)
-    results.verdict = verdict(results)
+    results.verdict = verdict(results, records)
     return results
 
 
