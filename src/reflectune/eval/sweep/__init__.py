@@ -14,7 +14,6 @@ from reflectune.eval.sweep.outputs import write_outputs
 from reflectune.eval.sweep.results import build_results
 from reflectune.eval.sweep.tracking import track
 from reflectune.inference.manager import ModelManager
-from reflectune.report.tables import print_results
 from reflectune.store.processes import main_first
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
