@@ -7,7 +7,7 @@ import pytest
 
 from reflectune.confidence.calibrator import Calibrator
 from reflectune.data.questions.question import Question
-from reflectune.eval.sweep.outcome_cautions import longer_answers, one_summary_for_most
+from reflectune.eval.sweep.outcome_cautions import graded_by_model, longer_answers, one_summary_for_most, ungraded
 from reflectune.eval.sweep.verdict import cautions
 from reflectune.settings.recipe import Recipe
 from reflectune.store.records import Summary
@@ -98,3 +98,12 @@ def test_a_sound_run_has_no_warning_and_each_of_a_faulty_one_names_a_recipe_key(
         assert keys, warning
         for key in keys:
             functools.reduce(getattr, key.split("."), Recipe())
+
+
+@pytest.mark.parametrize(("undecided", "by_model", "warned"), [(2, False, False), (9, False, True), (9, True, False)])
+def test_answers_that_the_rules_could_not_decide_are_counted_where_they_matter(undecided, by_model, warned):
+    outcomes = answered(["Lima"] * 100)
+    for number, one in enumerate(outcomes.values()):
+        one.correct, one.undecided, one.graded_by_model = False, number < undecided, by_model and number < undecided
+    assert ["decide 9 of the 100" in one for one in ungraded("base", outcomes)] == [True] * warned
+    assert ["graded 9 questions" in one for one in graded_by_model("grader", outcomes)] == [True] * by_model

@@ -150,6 +150,18 @@ def test_a_difference_keeps_its_metrics_own_sign_and_unit():
     assert table.rows[0][1:] == ["total variation", "-20 points (-25, -10)", "better"]
 
 
+def test_a_pair_of_confidences_reads_the_same_whichever_was_stored_first():
+    results = run_of("worked")[0].model_copy(deep=True)
+    stored = {"metric": "brier", "value": 0.02, "low": 0.01, "high": 0.04, "verdict": "better"}
+    pairs = ({"method": "eagle_calibrated", "against": "first"}, {"method": "second", "against": "eagle_calibrated"})
+    results.comparisons = [results.comparisons[0].model_copy(update=stored | pair) for pair in pairs]
+    (table,) = (one for one in result_tables(results) if "against others" in one.title)
+    assert table.rows == [
+        ["first", "Brier", "-0.020 (-0.040, -0.010)", "better"],
+        ["second", "Brier", "0.020 (0.010, 0.040)", "worse"],
+    ]
+
+
 @settings(max_examples=8)
 @given(st.text(min_size=1), st.integers(1, 40), st.integers(0, 12))
 def test_the_screen_holds_any_text_and_counts_the_warnings_that_do_not_fit(text, repeats, warnings):

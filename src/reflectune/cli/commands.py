@@ -27,16 +27,18 @@ def run(arguments: Namespace, rest: Sequence[str]) -> None:
     recipe = _recipe(arguments, rest)
     if arguments.shuffled_control:
         recipe = _shuffled_control(recipe)
+    from reflectune.launch import launch, process_count
+
+    processes = process_count(recipe, arguments.processes)
     if arguments.dry_run:
         from reflectune.dry_run import dry_run
 
-        print(printable(dry_run(recipe)))
+        print(printable(dry_run(recipe, processes)))
     else:
-        from reflectune.launch import launch, process_count
         from reflectune.pipeline import check_inputs, run_stages
         from reflectune.store.run import Run
 
-        if (processes := process_count(recipe, arguments.processes)) > 1:
+        if processes > 1:
             check_inputs(Run(recipe))  # a mistake is then said once, and not by each process
             launch(processes, arguments.words)
         else:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reflectune.report import evidence
+from reflectune.report.confidence_tables import leading_confidence
 from reflectune.report.metrics import METRICS
-from reflectune.report.overview import leading_confidence
 from reflectune.report.tables import SPLIT_NAMES
 from reflectune.store.results import Comparison, QuestionResult, Results
 

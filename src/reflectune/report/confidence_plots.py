@@ -7,13 +7,14 @@ from dataclasses import replace
 from matplotlib.ticker import MaxNLocator
 
 from reflectune.hashing import digest
+from reflectune.report.confidence_tables import NOT_LEADING
 from reflectune.report.drawing import COLOURS, GREY, INK, Plot, in_percent, label, legend_below, number, panels
 from reflectune.report.metrics import METRICS
 from reflectune.store.results import Curves, Results
 
 _PER_ROW = 2
 _PARTS = ("value", "low", "high")
-_LEFT_OUT = ("base_rate", "eagle_argmax", "last_layer")  # a constant and EAGLE's ablations, which the tables hold
+_SHOWN_UNFOLDED = 4  # reliability diagrams
 
 
 def confidence_plots(results: Results, focus: str) -> Iterator[Plot]:
@@ -27,13 +28,13 @@ def confidence_plots(results: Results, focus: str) -> Iterator[Plot]:
         suffix = "" if name == results.overall else f"-{name if plain else digest(name)[:8]}"
         layers = [one for one in of_set.values() if one.system in ("base", curves.system)]
         plots = [*_risk(curves, where, suffix), *_reliability(results, curves, where, suffix)]
-        yield from (replace(plot, folded=bool(suffix)) for plot in plots)
+        yield from (replace(plot, folded=plot.folded or bool(suffix)) for plot in plots)
         yield from _layers(results, layers, where, suffix)
 
 
 def _methods(names: Sequence[str]) -> list[str]:
     raw = dict.fromkeys(name.removesuffix("_calibrated") for name in names)
-    return [name for name in raw if name not in _LEFT_OUT]
+    return [name for name in raw if name not in NOT_LEADING]
 
 
 def _reliability(results: Results, curves: Curves, where: str, suffix: str) -> Iterator[Plot]:
@@ -51,9 +52,9 @@ def _reliability(results: Results, curves: Curves, where: str, suffix: str) -> I
                 fitted = name != method or method == "combined"
                 colour, total = COLOURS[0 if fitted else 1], sum(one.count for one in bins)
                 x, y = [one.confidence for one in bins], [one.accuracy for one in bins]
-                axes.plot(x, y, color=colour, linewidth=1, label="calibrated" if fitted else "raw")
+                axes.plot(x, y, color=colour, linewidth=1, label="fitted" if fitted else "raw")
                 axes.scatter(x, y, [6 + 240 * one.count / total for one in bins], colour, alpha=0.7, linewidths=0)
-        axes.set_title(f"{method}\n{_figures_of(results, curves, method)}")
+        axes.set_title(f"{label(method, 20)}\n{_figures_of(results, curves, method)}")
         axes.set(xlim=(-0.06, 1.06), ylim=(-0.06, 1.06), xlabel="confidence", xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
         in_percent(axes.xaxis, axes.yaxis)
     for row in grid:
@@ -62,9 +63,12 @@ def _reliability(results: Results, curves: Curves, where: str, suffix: str) -> I
     caption = (
         "A good confidence follows the diagonal, and below it is overconfident. A dot is one of ten bins, and grows "
         "with its questions. AUROC is how well it tells right from wrong, from 0.5 (chance) to 1. ECE is its mean gap "
-        "from the diagonal, raw → calibrated; lower is better, but even a constant can have a low one."
+        "from the diagonal, raw → fitted on development questions; lower is better, but even a constant can "
+        "have a low one."
     )
-    yield Plot(f"reliability{suffix}", "confidence", f"Reliability: {where}", caption, figure)
+    yield Plot(
+        f"reliability{suffix}", "confidence", f"Reliability: {where}", caption, figure, len(methods) > _SHOWN_UNFOLDED
+    )
 
 
 def _figures_of(results: Results, curves: Curves, method: str) -> str:
@@ -83,16 +87,17 @@ def _risk(curves: Curves, where: str, suffix: str) -> Iterator[Plot]:
     methods = [name for name in _methods(list(curves.risk)) if curves.risk.get(name)]
     if not methods:
         return
-    figure, ((axes,),) = panels(1, 1, 4.1)
+    figure, ((axes,),) = panels(1, 1, 3.6 + 0.11 * len(methods))
     palette = (*COLOURS, "#009e73", INK)
     for index, method in enumerate(methods):
         coverage, risk = zip(*((one.coverage, one.risk) for one in curves.risk[method]), strict=True)
-        look = {"color": palette[index % len(palette)], "linewidth": 2.2 if method == "eagle" else 1.1}
-        axes.plot(coverage, risk, marker="." if len(risk) < 12 else "", label=method, clip_on=False, **look)
+        look = {"color": palette[index % len(palette)], "linewidth": 2.2 if method == "combined" else 1.1}
+        look["linestyle"] = ("-", ":", "-.")[index // len(palette) % 3]
+        axes.plot(coverage, risk, marker="." if len(risk) < 12 else "", label=label(method, 20), clip_on=False, **look)
     axes.axhline(curves.risk[methods[0]][-1].risk, color=GREY, linestyle="--", linewidth=0.9, label="answering all")
     axes.set(xlim=(0, 1), ylim=(0, 1.02), xlabel="questions answered, most confident first", ylabel="wrong among them")
     in_percent(axes.xaxis, axes.yaxis)
-    legend_below(figure, columns=3)
+    legend_below(figure, columns=2)
     caption = "What abstaining buys. Lower is better; the left end rests on a few questions, and is noisy."
     yield Plot(f"risk{suffix}", "confidence", f"Risk against coverage: {where}", caption, figure)
 

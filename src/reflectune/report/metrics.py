@@ -4,9 +4,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reflectune.stats.intervals import Estimate
-from reflectune.store.results import MetricValue
+from reflectune.store.results import Comparison, MetricValue
 
 Better = Literal["higher", "lower", ""]
+BRACKETS = "In brackets: 95% intervals."
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """A table whose cells are plain text."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,13 @@ class Metric:
             return text
         return f"{text} ({self.number(figure.low)}, {self.number(figure.high)})"
 
+    def difference(self, stored: Comparison, *, turned: bool = False) -> str:
+        """Write a difference in the metric's own direction. As stored, it is above 0 for the better system."""
+        ends = [stored.value, stored.low, stored.high]
+        if (self.better == "lower") != turned:
+            ends = [None if end is None else -end for end in (stored.value, stored.high, stored.low)]
+        return self.cell(Estimate(ends[0], ends[1], ends[2], stored.n), difference=True)
+
     def phrase(self, figure: MetricValue | Estimate, *, difference: bool = False) -> str:
         """Write `62% (55 to 69)`, for a sentence."""
         return self.cell(figure, difference=difference).replace(", ", " to ")
@@ -73,6 +91,9 @@ METRICS = {
     "named_mass": _percent("named mass", "how many of the model's answers the summary names"),
     "accuracy": _percent("accuracy", "how often the plain answer is correct", digits=1),
     "auroc": Metric("AUROC", "how well confidence tells right answers from wrong; 0.5 is chance"),
+    "prr": Metric("PRR", "what declining the least confident answers gains; 0 is random and 1 the most possible"),
+    "coverage_at_risk": _percent("answered", "test questions that reach the threshold"),
+    "error_at_risk": _percent("wrong among them", "the errors that the threshold lets through", "lower"),
     "ece": _percent("ECE", "the mean gap between confidence and accuracy", "lower", 1),
     "ece_floor": _percent("ECE floor", "the ECE that perfect calibration shows on this many questions", "", 1),
     "brier": Metric("Brier", "the mean squared error of the confidence", "lower", digits=3),

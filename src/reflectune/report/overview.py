@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from reflectune.report.confidence_tables import NOT_LEADING, fitted_name, leading_confidence
 from reflectune.report.evidence import subject_of, training_of, value_of
-from reflectune.report.metrics import METRICS
-from reflectune.report.tables import BRACKETS, SPLIT_NAMES, TextTable, fitted_name, system_label
+from reflectune.report.metrics import BRACKETS, METRICS, TextTable
+from reflectune.report.tables import SPLIT_NAMES, system_label
 from reflectune.store.results import Outcome, QuestionResult, Results
 
 _EXAMPLES_AT = (0.1, 0.5, 0.9)  # of the questions, from those that the model is surest of to the least sure
 _MOST_METHODS, _MOST_TRAINERS = 6, 3
-_SELFREFLECT = "SelfReflect gain: a judge's preference for the summary over greedy, x 1000; higher is better."
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,6 @@ def checkpoint_in_focus(results: Results) -> str:
     return results.best or ["base", *controls, *trained][-1]
 
 
-def leading_confidence(results: Results) -> str | None:
-    """Return the confidence to show first. The test results take no part in the choice."""
-    methods = [one.method for one in results.figures if one.metric == "auroc" and one.method != "base_rate"]
-    return "eagle" if "eagle" in methods else next(iter(methods), None)
-
-
 def overview_table(results: Results) -> TextTable:
     """Return the base, each trainer, the strongest control and the teacher by the leading metrics.
 
@@ -54,17 +48,20 @@ def overview_table(results: Results) -> TextTable:
         return f"{heading or METRICS[metric].label}: {METRICS[metric].explained}."
 
     columns: list[tuple[str, str, str | None, str]] = [("Skill", "skill", None, line("skill", "Skill"))]
-    columns += [("SelfReflect gain", gain, None, _SELFREFLECT)] if gain else []
+    if gain and (judged := results.figure(results.teacher, gain)):
+        part = f" on {judged.n} of them" * (judged.n < results.count())
+        meaning = f"SelfReflect gain: a judge's preference over the greedy answer{part}, x 1000; higher is better."
+        columns.append(("SelfReflect gain", gain, None, meaning))
     columns = [one for one in columns if any(figure.metric == one[1] for figure in results.figures)]
     if method and not columns:
         system = results.best or "base"
         methods = [str(one.method) for one in results.figures if (one.system, one.metric) == (system, "auroc")]
         methods = [one for one in dict.fromkeys([method, *methods]) if not one.endswith("_calibrated")]
-        methods = [one for one in methods if one not in ("eagle_argmax", "last_layer", "base_rate")][:_MOST_METHODS]
+        methods = [one for one in methods if one not in NOT_LEADING][:_MOST_METHODS]
         rows = [[one, cell(system, "ece", one), cell(system, "auroc", one)] for one in methods]
         return TextTable(title, ["confidence", "ECE", "AUROC"], rows, "\n".join([line("ece"), line("auroc"), BRACKETS]))
     if method:
-        ece = f"ECE: the mean gap between the {method} confidence and accuracy; lower is better."
+        ece = f"ECE: the mean gap between accuracy and the {method} confidence; lower is better."
         columns += [("ECE", "ece", method, ece), ("AUROC", "auroc", method, line("auroc"))]
     columns = columns or [("Accuracy", "accuracy", None, line("accuracy", "Accuracy"))]
     rows = [

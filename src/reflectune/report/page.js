@@ -48,10 +48,10 @@ function facts(outcome, name) {
   return part("span", "facts", ...parts.flatMap((one, index) => (index ? [" · ", one] : [one])));
 }
 
-function answer({ answer, correct, confidence, calibrated }) {
+function answer({ answer, correct, confidence, fit }) {
   if (answer == null) return null;
   const grade = correct == null ? [] : [" · ", part("span", correct ? "good" : "bad", correct ? "right" : "wrong")];
-  const rated = confidence == null ? null : ` · ${calibrated ? "calibrated" : "raw"} ${data.method} confidence ${percent(100 * confidence)}`;
+  const rated = confidence == null ? null : ` · ${data.method} confidence ${percent(100 * confidence)} (${fit ?? "raw"})`;
   return part("div", "facts", "Plain answer: ", part("span", "answer", answer), ...grade, rated);
 }
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from reflectune.explanations.results import Explanation
-from reflectune.report.overview import answer_bars, confidence_of, leading_confidence
-from reflectune.report.tables import fitted_name
+from reflectune.report.confidence_tables import fitted_name, is_uninformative, leading_confidence
+from reflectune.report.overview import answer_bars, confidence_of
 from reflectune.settings.summaries import ScoreKind
 from reflectune.store.results import Outcome, QuestionResult, Results
 from reflectune.summaries.shares import Share
@@ -30,6 +30,7 @@ def question_list(results: Results, questions: Sequence[QuestionResult], focus: 
     kinds = {one.name: one.kind for one in results.systems if not one.seeds}
     leading = [name for name in dict.fromkeys([focus, results.teacher]) if name in kinds]
     order = [*leading, *(name for name in kinds if name not in leading)]
+    fits = {name: "uninformative" if is_uninformative(results, name, method) else "calibrated" for name in order}
     return {
         "systems": [{"name": name, "kind": kinds[name]} for name in order],
         "leading": len(leading),
@@ -42,14 +43,18 @@ def question_list(results: Results, questions: Sequence[QuestionResult], focus: 
                 "accepted": one.accepted,
                 "sampled": _bars(one.sampled),
                 "unnamed": [(name, round(percent, 1)) for name, percent in answer_bars(one)[len(one.sampled) :]],
-                "outcomes": [_outcome(one.outcomes.get(name), kind, method, one.question) for name in order],
+                "outcomes": [
+                    _outcome(one.outcomes.get(name), kind, method, fits[name], one.question) for name in order
+                ],
             }
             for one in sorted(questions, key=badness, reverse=True)
         ],
     }
 
 
-def _outcome(outcome: Outcome | None, kind: ScoreKind, method: str | None, question: str) -> dict[str, Any] | None:
+def _outcome(
+    outcome: Outcome | None, kind: ScoreKind, method: str | None, fit: str, question: str
+) -> dict[str, Any] | None:
     if outcome is None:
         return None
     summary = outcome.summary
@@ -62,7 +67,7 @@ def _outcome(outcome: Outcome | None, kind: ScoreKind, method: str | None, quest
         "answer": outcome.answer,
         "correct": outcome.correct,
         "confidence": confidence_of(outcome, method),
-        "calibrated": outcome.confidence.get(fitted_name(method or "eagle")) is not None or None,
+        "fit": None if outcome.confidence.get(fitted_name(method or "eagle")) is None else fit,
         "explanation": outcome.explanation and _explanation(Explanation.model_validate(outcome.explanation), question),
     }
     return {

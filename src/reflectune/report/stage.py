@@ -9,7 +9,6 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from reflectune.console import printable
 from reflectune.report.conclusion import conclude
 from reflectune.report.drawing import Picture, rendered, styled
 from reflectune.report.next_steps import next_steps
@@ -25,11 +24,10 @@ from reflectune.summaries.shares import format_percent
 
 
 def report(run: Run) -> dict[str, Any]:
-    """Write `report/index.html` and `report/plots/` in the run folder, and print the page's path."""
+    """Write `report/index.html` and `report/plots/` in the run folder."""
     sweep, page = last_sweep(run.folder), run.folder / "report" / "index.html"
     if is_main():
         write_report(sweep, page, run.folder)
-        print(printable(str(page)))
     return {"page": str(page)}
 
 

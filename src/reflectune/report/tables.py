@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from rich import box
 from rich.console import Console
@@ -10,29 +9,19 @@ from rich.table import Table
 from rich.text import Text
 
 from reflectune.console import printable
-from reflectune.report.metrics import METRICS, Metric, legend, metric_of
+from reflectune.report.confidence_tables import confidence_tables
+from reflectune.report.metrics import BRACKETS, METRICS, Metric, TextTable, legend, metric_of
 from reflectune.stats.intervals import Estimate
 from reflectune.store.results import MetricValue, Results
 
 KIND_NAMES = {"neutral": "layout-neutral", "as_written": "as-written"}
 SPLIT_NAMES = {"dev": "development", "test": "test"}
-BRACKETS = "In brackets: 95% intervals."
 _EXPLANATIONS = (
     "Means over the explanations that could be read, up to 1; higher is better. Verbalized is the confidence that the "
     "model states, probing is agreement with its other explanations, and faithfulness and erasure are how much its "
     "answer depends on what it named."
 )
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": "$<$", ">": "$>$"}
-
-
-@dataclass(frozen=True)
-class TextTable:
-    """A table whose cells are plain text."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    note: str = ""
 
 
 def interval(figure: MetricValue | Estimate | None, scale: int = 1, digits: int = 1, unit: str = "") -> str:
@@ -45,11 +34,6 @@ def system_label(results: Results, name: str) -> str:
     kind = next(one.kind for one in results.systems if one.name == name)
     part = {"teacher": " (teacher)", "control": " (control)"}.get(kind, "")
     return name + (" (best)" if name == results.best else part)
-
-
-def fitted_name(method: str) -> str:
-    """Return the name of a confidence after calibration. Two are fitted by their nature."""
-    return method if method in ("combined", "base_rate") else f"{method}_calibrated"
 
 
 def result_tables(results: Results) -> list[TextTable]:
@@ -132,15 +116,17 @@ def _tables_of_set(results: Results, name: str) -> Iterator[TextTable]:
 
     yield by_system("Stated shares", ["skill", "skill_spread", "share_score", "share_spearman"])
     gains = [f"{kind}_gain" for kind in results.kinds] + [f"{kind}_gap_closed" for kind in results.kinds[:1]]
+    teacher = here.get((results.teacher, results.kinds[0], None)) if results.kinds else None
+    judged = f" The judge scored {teacher.n} of the questions." if teacher and teacher.n < results.count(name) else ""
     whose = "the base model's" if results.target == "base" else "each checkpoint's own"
-    yield by_system("SelfReflect gain over the greedy answer", gains, f"Against {whose} samples.")
+    yield by_system("SelfReflect gain over the greedy answer", gains, f"Against {whose} samples.{judged}")
     yield _comparison_table(results, name, place)
     checks = ["total_variation", "named_mass", "unreadable", "repeated", "words", "first_answer_accuracy", "accuracy"]
     unreadable = "An unreadable summary has a total variation of 100% and a named mass of 0%."
     yield by_system("Other checks without a judge", checks, unreadable * ("named_mass" in measured))
     for system in results.systems:
-        if methods := [method for owner, metric, method in here if (owner, metric) == (system.name, "ece")]:
-            yield _confidence_table(here, system.name, methods, place)
+        own = {(metric, method): one for (owner, metric, method), one in here.items() if owner == system.name}
+        yield from confidence_tables(results, system.name, name, own, place)
     explained = dict.fromkeys(metric for _, metric, _ in here if metric.startswith("explanation_"))
     systems = list(dict.fromkeys(system for system, metric, _ in here if metric in explained))
     rows = [
@@ -148,38 +134,20 @@ def _tables_of_set(results: Results, name: str) -> Iterator[TextTable]:
         for metric in explained
     ]
     yield TextTable(f"Explanations: {place}", ["metric", *systems], rows, f"{_EXPLANATIONS} {BRACKETS}")
-    yield by_system("SelfReflect as its paper gives it", results.kinds, "A gain is greedy's distance less a system's.")
+    yield by_system(
+        "SelfReflect as its paper gives it", results.kinds, "A gain is greedy's distance less a system's." + judged
+    )
 
 
 def _comparison_table(results: Results, name: str, place: str) -> TextTable:
-    """Each difference is in its metric's own direction, where a stored comparison is above 0 for the better one."""
     comparisons = [one for one in results.comparisons if one.set == name and one.method is None]
     systems = list(dict.fromkeys(one.system for one in comparisons))
     rows = []
     for one in comparisons:
         shown = metric_of(f"{one.metric}_gain" if one.metric in KIND_NAMES else one.metric)
-        ends = [one.value, one.low, one.high]
-        if shown.better == "lower":
-            ends = [None if end is None else -end for end in (one.value, one.high, one.low)]
-        difference = shown.cell(Estimate(ends[0], ends[1], ends[2], one.n), difference=True)
         against = one.against if len(systems) == 1 else f"{one.against}, by {one.system}"
-        rows.append([against, shown.label, difference, one.verdict])
+        rows.append([against, shown.label, shown.difference(one), one.verdict])
     chosen = f"{results.best} is the best of the checkpoints on the development split. " * bool(results.runner_up)
     note = f"{chosen}A difference is its value less the other's, question by question. {BRACKETS}"
     title = f"Paired differences of {' and '.join(systems)}: {place}"
     return TextTable(title, ["against", "metric", "difference", "so it is"], rows, note)
-
-
-def _confidence_table(
-    here: dict[tuple[str, str, str | None], MetricValue], system: str, methods: list[str | None], place: str
-) -> TextTable:
-    rows = []
-    for method in (one for one in methods if one and not one.endswith("_calibrated")):
-        fitted = fitted_name(method)
-        raw = None if fitted == method else method
-        columns = [("auroc", method), ("ece", raw), ("brier", raw), ("ece", fitted), ("ece_floor", fitted)]
-        cells = [METRICS[metric].cell(here.get((system, metric, one))) for metric, one in (*columns, ("brier", fitted))]
-        rows.append([method, *cells, METRICS["coverage"].value(here[system, "coverage", method].value)])
-    header = ["method", "AUROC", "raw ECE", "raw Brier", "calibrated ECE", "ECE floor", "calibrated Brier", "read"]
-    note = f"{legend(['auroc', 'ece', 'ece_floor', 'brier', 'coverage'])} Calibrated on the development split."
-    return TextTable(f"Confidence of {system}: {place}", header, rows, f"{note} {BRACKETS}")

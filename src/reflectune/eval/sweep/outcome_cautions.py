@@ -5,27 +5,36 @@ from collections.abc import Mapping
 from statistics import median
 
 from reflectune.data.questions.question import Question
-from reflectune.scoring.grading import grader_name
 from reflectune.store.results import Outcome
 
 Outcomes = Mapping[Question, Outcome]  # of one system
 
 _ENOUGH_TO_TELL = 10  # questions
+_FEW_UNDECIDED = 0.02  # of the answers: accuracy cannot be too low by more than this
 
 
 def ungraded(system: str, outcomes: Outcomes) -> list[str]:
-    """Count the answers on which the grader gave no verdict."""
-    count = sum(one.answer is not None and one.correct is None for one in outcomes.values())
-    caution = (
-        f"The grader gave no verdict on {count} answers of {system}, so its accuracy and calibration leave them out; "
-        "check questions.grader."
-    )
-    return [caution] if count else []
+    """Count the answers that have no grade, and those that are wrong only because the rules could not decide."""
+    answered = [one for one in outcomes.values() if one.answer is not None]
+    said = []
+    if count := sum(one.correct is None for one in answered):
+        said.append(
+            f"The grader gave no verdict on {count} answers of {system}, so its accuracy and calibration leave them "
+            "out; check questions.grader."
+        )
+    if (count := sum(bool(one.undecided) and not one.graded_by_model for one in answered)) > _FEW_UNDECIDED * len(
+        answered
+    ):
+        said.append(
+            f"The rules could not decide {count} of the {len(answered)} answers of {system}, which count as wrong; "
+            "set questions.grader to rules_then_model to have a model grade them."
+        )
+    return said
 
 
 def graded_by_model(grader: str, outcomes: Outcomes) -> list[str]:
     """Name a model that graded."""
-    count = sum(grader_name(question) == "model" and one.correct is not None for question, one in outcomes.items())
+    count = sum(bool(one.graded_by_model) and one.correct is not None for one in outcomes.values())
     caution = (
         f"{grader} graded {count} questions, and a small grader accepts wrong answers: "
         "read some grades in the report, or set grader.model to a larger one."

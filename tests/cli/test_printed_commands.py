@@ -1,0 +1,135 @@
+"""The walk-through's commands, and every command that a run's ending can print, run as written on tiny models."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from reflectune.report.conclusion import Conclusion, conclude
+from reflectune.report.next_steps import next_steps
+from reflectune.store.results import last_sweep, read_results
+from tests.hub import stand_in_hub
+from tests.runs import cli, exact_recipe
+
+pytestmark = [pytest.mark.sweep, pytest.mark.slow]
+PAGE = (Path(__file__).parents[2] / "docs/walkthrough.md").read_text()
+MODEL, RUN = "HuggingFaceTB/SmolLM2-360M-Instruct", Path("runs/mine")
+*COMMANDS, UPLOAD = [line for block in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL) for line in block.splitlines()]
+
+
+def block(language):
+    return re.search(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)[1]
+
+
+def run(command, *more):
+    program, *words = shlex.split(command.replace(MODEL, str(Path("policy").resolve())), comments=True)
+    assert program == "reflectune"
+    assert cli(*words, *more) is None, command
+
+
+def latest():
+    return read_results(last_sweep(RUN))
+
+
+@pytest.fixture(scope="module")
+def walked(tmp_path_factory):
+    """The folder after the walk-through's first training, and a copy of that run."""
+    folder = tmp_path_factory.mktemp("walk")
+    tiny = yaml.safe_load(Path(exact_recipe(folder)).read_text())
+    recipe = yaml.safe_load(block("yaml").replace(MODEL, str(folder / "policy")))
+    for section in ("policy", "judge", "sample", "summarize", "lora", "sft", "pairs", "dpo"):  # to make it small
+        recipe[section] = tiny[section] | recipe.get(section, {})
+    recipe["questions"] |= {"limit": 24, "dev_share": 0.2, "test_share": 0.2}
+    recipe["pairs"]["limit"] = 4
+    (folder / "my.yaml").write_text(yaml.safe_dump(recipe))
+    (folder / "my.csv").write_text(block("csv") + "".join(f"What is item {number}?,b\n" for number in range(30)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr("reflectune.report.stage.all_plots", lambda *_: [])
+        run("reflectune run --config my.yaml")
+    shutil.copytree(folder / RUN, folder / "trained")
+    return folder
+
+
+@pytest.fixture
+def trained(walked, monkeypatch):
+    monkeypatch.chdir(walked)
+    monkeypatch.setattr("reflectune.report.stage.all_plots", lambda *_: [])  # most of the time, and tested elsewhere
+    shutil.rmtree(RUN)
+    shutil.copytree("trained", RUN)
+    return latest()
+
+
+def test_the_walk_through_leads_from_a_csv_to_an_upload(trained, monkeypatch, tmp_path, capsys):
+    for command in COMMANDS:
+        run(command)
+        printed = capsys.readouterr().out
+        if command.startswith("reflectune run") and "--dry-run" not in command:
+            assert len(printed.splitlines()) <= 40
+            assert max(map(len, printed.splitlines())) <= 100
+            assert printed.count("\nNext:\n") == 1
+            assert " ".join(printed.split()).startswith(latest().verdict)
+    assert [one.name for one in latest().systems if one.kind == "control" and one.folder] == ["shuffled/sft"]
+    assert (RUN / "export/main-sft/README.md").is_file()
+    with stand_in_hub(monkeypatch, tmp_path) as hub:
+        run(UPLOAD, "--base-id", "maker/base")  # a tiny model is a local folder, which has no id of its own
+    assert "adapter_model.safetensors" in hub.repositories["OWNER/NAME"].files
+
+
+def steps_of(results, kind, **more):
+    return [step.command for step in next_steps(results, Conclusion(kind, "", "", "", **more), RUN)]
+
+
+def test_the_commands_for_shipping_are_the_walk_throughs_own(trained):
+    ask, *others = steps_of(trained, "ship")
+    run(ask)
+    assert len(others) == 2
+    assert set(others) < set(COMMANDS)
+
+
+def test_too_few_questions_leads_to_a_sweep_of_more(trained):
+    run(steps_of(trained, "too_few", needed=50)[0])
+    assert sum(latest().provenance["questions"]["my"].values()) == 32
+    assert latest().count() > trained.count()
+
+
+def test_style_leads_to_a_longer_training_and_collapse_to_a_gentler_one(trained):
+    run(steps_of(trained, "style")[0])
+    steps = {one.name: one.step for one in latest().systems}
+    assert steps["longer/sft"] == 2 * steps["main/sft"]
+    assert "--variant longer-2 --sft.num_train_epochs 4" in steps_of(latest(), "style")[0]
+    trained.systems[1].name = trained.best = "main/dpo"
+    run(steps_of(trained, "collapsed")[0])
+    assert "gentler/dpo" in {one.name for one in latest().systems}
+
+
+def test_a_judge_that_cannot_tell_is_checked_on_the_runs_own_answers(trained, capsys):
+    run(steps_of(trained, "judge")[0], "--embedder", "judge", "--limit", 2)
+    assert "judge prefers the good summary" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", ["--sweep.columns [accuracy]", "base", "--sweep.splits [dev]"])
+def test_the_commands_after_a_partial_sweep_run_from_the_screen(trained, capsys, options):
+    run(f"reflectune sweep {RUN} {options}")
+    printed = capsys.readouterr().out.partition("\nNext:\n")[2].replace("\\\n", "")
+    assert len(printed.splitlines()) == 2
+    for command in printed.splitlines():
+        run(command)
+    assert conclude(latest()).kind not in ("unscored", "untrained")
+
+
+def test_a_control_alone_leads_to_the_real_adapter(trained, capsys):
+    run("reflectune run --config my.yaml --run_dir runs/control --summarize.shuffle_shares true")
+    printed = capsys.readouterr().out
+    assert printed.startswith("Do not ship main/sft: it is a control")
+    run(printed.partition("\nNext:\n")[2].splitlines()[0])
+    assert read_results(last_sweep(Path("runs/control"))).best == "real/sft"
+
+
+def test_verbose_adds_every_table_to_a_finished_runs_ending(trained, capsys):
+    run(steps_of(trained, "unscored")[1])
+    printed = capsys.readouterr().out
+    assert 0 < printed.index("Paired differences of main/sft") < printed.index("\nNext:\n")
