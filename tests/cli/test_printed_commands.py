@@ -30,6 +30,12 @@ def run(command, *more):
     assert cli(*words, *more) is None, command
 
 
+def hurry(patch):
+    """Plots and resampling are most of a tiny run's time, and are tested elsewhere."""
+    patch.setattr("reflectune.report.stage.all_plots", lambda *_: [])
+    patch.setattr("reflectune.stats.intervals.RESAMPLES", 50)
+
+
 def latest():
     return read_results(last_sweep(RUN))
 
@@ -48,7 +54,7 @@ def walked(tmp_path_factory):
     (folder / "my.csv").write_text(block("csv") + "".join(f"What is item {number}?,b\n" for number in range(30)))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setattr("reflectune.report.stage.all_plots", lambda *_: [])
+        hurry(patch)
         run("reflectune run --config my.yaml")
     shutil.copytree(folder / RUN, folder / "trained")
     return folder
@@ -57,7 +63,7 @@ def walked(tmp_path_factory):
 @pytest.fixture
 def trained(walked, monkeypatch):
     monkeypatch.chdir(walked)
-    monkeypatch.setattr("reflectune.report.stage.all_plots", lambda *_: [])  # most of the time, and tested elsewhere
+    hurry(monkeypatch)
     shutil.rmtree(RUN)
     shutil.copytree("trained", RUN)
     return latest()
@@ -107,6 +113,7 @@ def test_style_leads_to_a_longer_training_and_collapse_to_a_gentler_one(trained)
 
 
 def test_a_judge_that_cannot_tell_is_checked_on_the_runs_own_answers(trained, capsys):
+    run(f"reflectune sweep {RUN} --sweep.columns [selfreflect] --sweep.judge_limit 2")
     run(steps_of(trained, "judge")[0], "--embedder", "judge", "--limit", 2)
     assert "judge prefers the good summary" in capsys.readouterr().out
 
