@@ -72,7 +72,8 @@ def test_a_prompt_is_too_long_only_where_it_exceeds_the_models_own_context(stand
     assert server.generate([Request(long, (1, 2))]) == [[Completion("", "too_long")] * 2]
     assert len(stand_in.bodies) == 1
     with pytest.raises(UserError, match="too little context"):
-        server.generate([Request(ASK)])
+        server.generate([Request(ASK)] * 10)
+    assert len(stand_in.bodies) == 1 + 10 + 4  # only the first to be sent alone waits through the retries
 
 
 def test_requests_that_crowd_each_other_out_are_sent_again_alone(stand_in, model):

@@ -5,13 +5,13 @@ otherwise correlate with anything else that differs between them.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from reflectune.explanations.results import Explanation, Probes, Reference
-from reflectune.stats.intervals import Estimate, centred_ranks, complete_rows, mean, proportion, weighted_bootstrap
+from reflectune.stats.intervals import Estimate, complete_rows, mean, proportion, resampled_ranks, weighted_bootstrap
 
 _CONFIDENCES = ("verbalized", "sample_probing", "model_probing", "sample_probing_feature", "model_probing_feature")
 _FAITHFULNESS = ("faithfulness", "faithfulness_feature", "erasure")
@@ -63,7 +63,7 @@ def analyse(explanations: Sequence[Explanation], kinds: Sequence[str], seed: int
 def spearman_within(x: _Column, y: _Column, sets: Sequence[str], seed: int = 0) -> Estimate:
     """Estimate the correlation of ranks that are taken within each set, as shares of its size."""
     first, second, groups = _grouped(x, y, sets)
-    rankers = [(rows, _ranks(first[rows]), _ranks(second[rows])) for rows in groups]
+    rankers = [(rows, resampled_ranks(first[rows]), resampled_ranks(second[rows])) for rows in groups]
 
     def correlation(weights: np.ndarray) -> np.ndarray:
         sums = np.zeros((3, len(weights)))
@@ -79,7 +79,7 @@ def spearman_within(x: _Column, y: _Column, sets: Sequence[str], seed: int = 0) 
 def auroc_within(confidence: _Column, correct: Sequence[bool | None], sets: Sequence[str], seed: int = 0) -> Estimate:
     """Estimate the chance that a right answer has more confidence than a wrong one of the same set."""
     c, y, groups = _grouped(confidence, correct, sets)
-    rankers = [(rows, _ranks(c[rows])) for rows in groups]
+    rankers = [(rows, resampled_ranks(c[rows])) for rows in groups]
 
     def area(weights: np.ndarray) -> np.ndarray:
         lead, pairs = np.zeros((2, len(weights)))
@@ -128,9 +128,3 @@ def _grouped(x: _Column, y: _Column, sets: Sequence[str]) -> tuple[np.ndarray, n
     # Equal agreements that were summed in another order differ in the last bit, and must still tie.
     first, second = (np.array([float(f"{value:.12g}") for value in column]) for column in (first, second))
     return first, second, [np.flatnonzero(group == number) for number in np.unique(group)]
-
-
-def _ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Like `centred_ranks`, for resamples that draw more or fewer of a set's rows than it has."""
-    ranks = centred_ranks(column)
-    return lambda weights: ranks(weights) + (len(column) - weights.sum(axis=1, keepdims=True)) / 2

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from reflectune.data.extraction import extract, normalize_answer
+from reflectune.data import extraction
 from reflectune.data.questions.question import Question
 from reflectune.explanations.prompts import CHAIN_START
 from reflectune.explanations.results import Step
@@ -78,7 +78,9 @@ def normal_form(question: Question, answer: str, *, cut_off: bool = False) -> st
     answer = _without_confidence(answer)
     if cut_off and question.format not in ("yes_no", "choice"):
         return None
-    return (normalize_answer(answer) or None) if question.format in ("short", "long") else extract(question, answer)
+    if question.format in ("short", "long"):
+        return extraction.normal_form(answer) or None
+    return extraction.extract(question, answer)
 
 
 def _whole_lines(reply: Completion) -> str:

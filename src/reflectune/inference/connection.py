@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +42,7 @@ class Connection:
     """A server's address and key. Retries are made here, since the client's own look only at the status."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        self._settings = settings
+        self._settings, self._thread = settings, threading.local()
         self._key = os.environ.get(settings.api_key_env, "").strip()
         self.where = "The server at " + re.sub(r"(?<=//)[^/]*@|\?.*", "", settings.url)
         if not re.match(r"https?://\S+$", settings.url):
@@ -52,9 +53,10 @@ class Connection:
         self._client = openai.OpenAI(base_url=settings.url, api_key=key, max_retries=0, timeout=settings.timeout)
 
     def each(self, send: Callable[[T], R], calls: Sequence[T]) -> list[R]:
-        """Send calls side by side, and then, alone, any for which the server had no room."""
+        """Send calls side by side, and then, alone and with retries, any for which the server had no room."""
 
         def attempt(call: T) -> R | ContextError:
+            self._thread.in_pool = True
             try:
                 return send(call)
             except ContextError as error:
@@ -69,16 +71,15 @@ class Connection:
             pool.shutdown(wait=False, cancel_futures=True)  # after an error or Ctrl-C, send nothing more
         return [send(call) if isinstance(one, ContextError) else one for call, one in zip(calls, results, strict=True)]
 
-    def post(
-        self, path: str, body: dict[str, Any], read: Callable[[Any], R], retry: Callable[[ServerError], bool]
-    ) -> R:
+    def post(self, path: str, body: dict[str, Any], read: Callable[[Any], R], *, retry: bool = True) -> R:
         """Return what `read` makes of the reply's JSON. A reply that it cannot read counts as a passing failure."""
         attempt = 0
         while True:
             try:
                 return self._post_once(path, body, read)
             except ServerError as error:
-                if attempt == self._settings.retries or not (error.passing and retry(error)):
+                crowded = isinstance(error, ContextError) and getattr(self._thread, "in_pool", False)
+                if crowded or attempt == self._settings.retries or not (retry and error.passing):
                     raise
                 time.sleep(min(_FIRST_PAUSE * 2**attempt if error.wait is None else error.wait, _LONGEST_PAUSE))
             attempt += 1

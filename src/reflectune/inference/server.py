@@ -15,7 +15,7 @@ from reflectune.inference.chat import Chat
 from reflectune.inference.completions import Call, Reply, body_of, read_choice
 from reflectune.inference.connection import Connection, ContextError, ServerError, UndecodableError
 from reflectune.inference.forcing import ForcedReplies, fitting_chunks
-from reflectune.inference.generation import Completion, Message, Request, finish_reply
+from reflectune.inference.generation import Completion, Finish, Message, Request, finish_reply
 from reflectune.inference.loading import LanguageModel, from_pretrained
 from reflectune.inference.marks import after_trace
 from reflectune.inference.probe import PROBE, Probe
@@ -173,13 +173,10 @@ class Server:
                 raise self._connection.too_small(f"it cut a reply off after {written} tokens")
             return [first, *others]
 
-        def worth_retrying(error: ServerError) -> bool:
-            return not (isinstance(error, ContextError) and self._too_long(call.request))
-
         body = body_of(call, self._chat, self._server.kind) | {"model": self._model}
         path = "/completions" if "prompt" in body else "/chat/completions"
         try:
-            return self._connection.post(path, body, read, retry=worth_retrying)
+            return self._connection.post(path, body, read)
         except ContextError:
             if self._too_long(call.request):
                 return too_long
@@ -193,7 +190,8 @@ class Server:
     def _completion(self, reply: Reply, request: Request) -> Completion:
         if reply.finish == "too_long":
             return Completion("", "too_long")
-        text, finish = reply.text, reply.finish
+        text = reply.text
+        finish: Finish = reply.finish
         if self._chat.thinking or reply.trace or after_trace(text) is not None:
             unclosed = self._chat.starts_in_trace and not reply.trace and after_trace(text) is None
             if unclosed or (reply.trace and not text.strip()):

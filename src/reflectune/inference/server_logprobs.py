@@ -38,7 +38,7 @@ class Logprobs:
         yield self.top(prefix, self.vocabulary)
 
     def _post(self, path: str, body: dict[str, Any], read: Callable[[Any], R]) -> R:
-        return self.connection.post(path, body, read, lambda _error: self.retry)
+        return self.connection.post(path, body, read, retry=self.retry)
 
 
 def _value(logprob: float) -> float:
