@@ -1,28 +1,35 @@
 """Exports, their model cards, and uploads through the real client to a stand-in Hub."""
 
+import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import HfApi, ModelCard
 from markdown_it import MarkdownIt
+from openai import OpenAI
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from reflectune.publish.card import EXAMPLE_QUESTION
+from reflectune.publish.usage import EXAMPLE_QUESTION
 from reflectune.report.tables import interval, markdown_text
 from reflectune.serving.asking import load
 from reflectune.store.atomic import read_json, write_json
 from reflectune.store.portable import scrubbed
 from reflectune.store.results import last_sweep, read_results
 from tests.hub import TOKEN, stand_in_hub
+from tests.llama import llama_server, needs_llama_server
 from tests.runs import cli
 from tests.swept import SET_NAME, base_of, in_float32, swept_run
+from tests.tiny import TEMPLATES
 
 pytestmark = [pytest.mark.sweep, pytest.mark.slow]
 
@@ -89,8 +96,9 @@ def test_the_export_is_the_best_adapter_with_what_ask_needs_and_no_more(run, cap
     files = files_of(Path(capsys.readouterr().out.strip()))
     assert files.pop("adapter_model.safetensors") == (best / "adapter_model.safetensors").read_bytes()
     assert files.pop("calibration.json") == (best / "calibration.json").read_bytes()
+    prompts = {"prompt.json", "system_prompt.txt"}
     ours = {"README.md", "export.json", "reflectune.json", "trained_on.json", "adapter_config.json"}
-    assert set(files) == ours | {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+    assert set(files) == ours | {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"} | prompts
     assert results.best in files["README.md"].decode()
 
 
@@ -250,3 +258,70 @@ def test_the_cards_example_runs_in_a_fresh_process_and_agrees_with_ask(run, hub,
     from_hub = load("me/mine").ask(EXAMPLE_QUESTION)
     assert (from_hub.summary, from_hub.calibrated) == (expected.summary, True)
     assert from_hub.confidence == pytest.approx(expected.confidence, abs=1e-3)
+
+
+def edit_config(folder, name, **values):
+    write_json(folder / name, read_json(folder / name) | values)
+
+
+def test_the_cards_server_command_follows_the_adapter(run):
+    def command():
+        card = card_of(exported(run, "--checkpoint", "main/sft"))
+        return card, shlex.split("".join(re.findall(r"^vllm serve.*", card, re.MULTILINE)))
+
+    folder = run / "adapters/main/sft/final"
+    (folder / "chat_template.jinja").write_text(TEMPLATES["qwen3"][0])
+    edit_config(folder, "adapter_config.json", rank_pattern={"gate_up_proj": 24})
+    edit_config(folder, "reflectune.json", thinking=True, thinking_tokens=300)
+    card, words = command()
+    flags = dict(pairwise(words))
+    assert (flags["--max-lora-rank"], flags["--generation-config"]) == ("32", "vllm")
+    assert json.loads(flags["--default-chat-template-kwargs"]) == {"enable_thinking": True}
+    assert flags["--chat-template"] == "chat_template.jinja"
+    assert f"max_new_tokens={read_json(folder / 'reflectune.json')['summary']['max_new_tokens'] + 300}," in card
+    edit_config(folder, "adapter_config.json", target_parameters=["mlp.experts.gate_up_proj"])
+    card, words = command()
+    assert not words
+    assert "--merge" in card
+
+
+def as_trained_under_the_answering_prompt(folder):
+    usage = read_json(folder / "reflectune.json")
+    edit_config(folder, "reflectune.json", summary=usage["summary"] | {"answering": usage["answer"]})
+    weights = load_file(folder / "adapter_model.safetensors")  # and long enough to change what the model says
+    stronger = {name: weight * (100 if "lora_B" in name else 1) for name, weight in weights.items()}
+    save_file(stronger, folder / "adapter_model.safetensors")
+
+
+def test_a_merged_export_still_gives_the_bases_answers(run, hub):
+    folder, questions = run / "adapters/main/sft/final", [f"Item {number}?" for number in range(4)]
+    as_trained_under_the_answering_prompt(folder)
+    command = ("publish", run, "--checkpoint", "main/sft", "--output", run.parent / "out", "--repo", "me/mine")
+    assert cli(*command, "--merge") is None
+    assert "plain answers come from the base model" in card_of(run.parent / "out")
+    expected, merged = (load(name).ask_many(questions) for name in (folder, "me/mine"))
+    assert [(one.summary, one.answer) for one in merged] == [(one.summary, one.answer) for one in expected]
+    assert [one.eagle for one in merged] == pytest.approx([one.eagle for one in expected], abs=1e-4)
+    without = shutil.copytree(run.parent / "out", run.parent / "without", ignore=shutil.ignore_patterns("unmerge"))
+    reply = load(without).ask(questions[0])
+    assert reply.eagle != pytest.approx(expected[0].eagle, abs=1e-4)
+    assert not reply.calibrated
+    assert cli(*command, "--base-id", "maker/base") is None
+    assert set(hub.repositories["me/mine"].files) == {*files_of(run.parent / "out"), ".gitattributes"}
+
+
+@needs_llama_server
+def test_a_bare_question_on_llama_cpp_gets_the_summary_of_ask(run):
+    questions = [f"Item {number}?" for number in range(8)]
+    folder = exported(run, "--checkpoint", "main/dpo", "--gguf", "float32")
+    expected = load(run / "adapters/main/dpo").ask_many(questions, outputs=["summary"])
+    assert "llama-server --model model.gguf" in card_of(folder)
+    opening, bare = read_json(folder / "prompt.json"), [[{"role": "user", "content": text}] for text in questions]
+    assert opening[0]["content"] == (folder / "system_prompt.txt").read_text()
+    with llama_server(folder / "model.gguf") as url:
+        create = partial(OpenAI(base_url=url, api_key="none").chat.completions.create, model="", temperature=0)
+        served = [create(messages=messages, max_tokens=12) for messages in bare]
+        full = create(messages=opening + bare[0], max_tokens=12)
+    assert [one.choices[0].message.content for one in served] == [one.summary for one in expected]
+    assert len({one.summary for one in expected}) > 1
+    assert full.usage.prompt_tokens == served[0].usage.prompt_tokens > len(opening[0]["content"])

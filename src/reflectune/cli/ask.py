@@ -2,95 +2,120 @@
 
 import dataclasses
 import json
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic_core import to_jsonable_python
 
 from reflectune.cli.common import read_overrides
-from reflectune.console import printable
 from reflectune.data.questions.question import Question
 from reflectune.data.questions.read import read_questions
 from reflectune.errors import UserError
+from reflectune.settings.models import DType
 from reflectune.settings.questions import QuestionSet
+from reflectune.settings.recipe import validated, with_overrides
 
 if TYPE_CHECKING:
-    from reflectune.explanations.results import Explanation, Probes
-    from reflectune.serving.asking import Reply
-
-_INDENT = 13
+    from reflectune.serving.asking import Reflector
 
 
 def add_command(commands: Any) -> None:
     """Add `reflectune ask`."""
-    ask = commands.add_parser("ask", help="ask an adapter for its one-pass summary and EAGLE confidence")
+    summary = "show a model's likely answers, its answer, and its confidence"
+    ask = commands.add_parser("ask", help=summary, description=summary)
     ask.add_argument("question", nargs="?")
-    ask.add_argument("--adapter", required=True, metavar="DIR_OR_HUB_ID")
+    which = ask.add_mutually_exclusive_group(required=True)
+    which.add_argument("--adapter", metavar="DIR_OR_HUB_ID", help="an adapter or an export: its one-pass summary")
+    which.add_argument("--model", metavar="DIR_OR_HUB_ID", help="any chat model, untrained: its exact answers")
     ask.add_argument("--questions", metavar="FILE", help="ask every question of a file")
+    ask.add_argument("--messages", metavar="JSON", help="a chat in OpenAI's form, in place of the question")
+    ask.add_argument("--system", default="", metavar="TEXT", help="a system prompt")
+    ask.add_argument("--history", metavar="JSON", help="the messages before the question")
     ask.add_argument("--context", action="append", default=[], metavar="PASSAGE", help="may be repeated")
+    ask.add_argument("--outputs", metavar="LIST", help="what to compute, such as '[summary, likelihood]'")
     ask.add_argument("--explain", action="store_true", help="add an explanation with its probing confidence")
     ask.add_argument("--json", action="store_true", help="print one JSON object a question")
-    ask.add_argument("--base", metavar="MODEL", help="where the base model is, if not where the adapter says")
-    ask.add_argument("--trust-remote-code", action="store_true")
+    add_model_options(ask)
+    ask.epilog = "--format long asks for sentences. --questions takes a set's options, such as --columns.question TEXT."
     ask.set_defaults(handler=_ask)
 
 
-def _ask(arguments: Namespace, rest: Sequence[str]) -> None:
-    read_overrides(rest, allowed="nothing")
-    questions = _questions(arguments)
+def add_model_options(parser: Any) -> None:
+    """Add the options that `ask` and `serve` share."""
+    parser.add_argument("--calibration", metavar="FILE", help="a file of `reflectune calibrate`")
+    parser.add_argument("--confidences", metavar="LIST", help="more confidences to measure, such as '[p_true]'")
+    parser.add_argument("--floor", type=float, default=0.02, help="the least probability of an exact answer (0.02)")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="of the answer, and of the summary")
+    parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="questions in a batch (32)")
+    parser.add_argument("--dtype", choices=get_args(DType))
+    parser.add_argument("--device", help="cpu, cuda:N, or auto to spread the model over all GPUs")
+    parser.add_argument("--base", metavar="MODEL", help="where the base model is, if not where the adapter says")
+    parser.add_argument("--trust-remote-code", action="store_true")
+
+
+def load_as_asked(name: str, arguments: Namespace, *, exact: bool | None) -> "Reflector":
+    """Load a model under the shared options."""
     from reflectune.serving.asking import load
 
-    reflector = load(arguments.adapter, base=arguments.base, trust_remote_code=arguments.trust_remote_code)
-    for index, reply in enumerate(reflector.ask_each(questions, explain=arguments.explain)):
+    shared = ("base", "trust_remote_code", "floor", "calibration", "dtype", "device", "max_new_tokens")
+    return load(name, exact=exact, **{option: getattr(arguments, option) for option in shared})
+
+
+def names_in(text: str | None) -> list[str]:
+    """Read `[a, b]` or `a,b`."""
+    return [name for part in (text or "").strip("[] ").split(",") if (name := part.strip("\"' "))]
+
+
+def _ask(arguments: Namespace, rest: Sequence[str]) -> None:
+    from reflectune.serving.display import as_text
+    from reflectune.serving.replies import read_outputs
+
+    questions = _questions(arguments, rest)
+    chosen, more = names_in(arguments.outputs), names_in(arguments.confidences)
+    read_outputs(["answer", *chosen, *more])  # before the model is loaded
+    reflector = load_as_asked(arguments.adapter or arguments.model, arguments, exact=arguments.adapter is None)
+    replies = reflector.ask_each(
+        questions,
+        explain=arguments.explain,
+        outputs=(chosen or reflector.usual_outputs) + more,
+        batch_size=arguments.batch_size,
+        progress=len(questions) > arguments.batch_size and not sys.stdout.isatty(),
+    )
+    for index, reply in enumerate(replies):
         if arguments.json:
             print(json.dumps(to_jsonable_python(reply)), flush=True)
         else:
-            print("\n" * (index > 0) + _as_text(reply, with_question=arguments.questions is not None), flush=True)
+            text = as_text(reply, chosen + more, question=bool(arguments.questions), summary=bool(arguments.adapter))
+            print("\n" * (index > 0) + text, flush=True)
 
 
-def _questions(arguments: Namespace) -> list[Question]:
-    if bool((arguments.question or "").strip()) == bool(arguments.questions):
-        raise UserError('Give either one question, as in `reflectune ask "QUESTION"`, or a file as --questions.')
+def _questions(arguments: Namespace, rest: Sequence[str]) -> list[Question]:
+    from reflectune.serving.replies import in_chat, read_row
+
+    if sum(map(bool, [(arguments.question or "").strip(), arguments.messages, arguments.questions])) != 1:
+        raise UserError(
+            'Give either one question, as in `reflectune ask "QUESTION"`, or --messages, or a file as --questions.'
+        )
     if arguments.questions:
-        questions = list(read_questions(QuestionSet(source=arguments.questions)))
+        options = with_overrides({"source": arguments.questions}, read_overrides(rest))
+        questions = list(read_questions(validated(QuestionSet, options)))
     else:
-        questions = [Question(arguments.question)]
+        row = {"question": arguments.question or None, "messages": _json(arguments.messages, "--messages")}
+        questions = [read_row(row | read_overrides(rest, allowed="format"))[0]]
+    history = _json(arguments.history, "--history") or ()
     return [
-        dataclasses.replace(one, context="\n\n".join(filter(None, [*arguments.context, one.context])))
+        dataclasses.replace(
+            in_chat(one, arguments.system, history),
+            context="\n\n".join(filter(None, [*arguments.context, one.context])),
+        )
         for one in questions
     ]
 
 
-def _as_text(reply: "Reply", *, with_question: bool) -> str:
-    rows = [("Question", reply.question)] * with_question + [("Summary", reply.summary), ("Answer", reply.answer)]
-    if reply.confidence is not None:
-        kind = f"calibrated EAGLE; raw {reply.eagle:.2f}" if reply.calibrated else "raw EAGLE, uncalibrated"
-        rows.append(("Confidence", f"{reply.confidence:.2f} ({kind})"))
-    if reply.combined is not None:
-        rows.append(("Combined", f"{reply.combined:.2f} (EAGLE, likelihood and P(true), calibrated together)"))
-    rows += _explained(reply.explanation) if reply.explanation else []
-    rows += [("Note", note) for note in reply.notes]
-    # A model's own line breaks are indented, so that its text cannot pass for a line of ours.
-    lines = (f"{label + ':':{_INDENT}}" + printable(text).replace("\n", "\n" + " " * _INDENT) for label, text in rows)
-    return "\n".join(lines)
-
-
-def _explained(explanation: "Explanation") -> list[tuple[str, str]]:
-    def probing(kind: str, samples: "Probes") -> str:
-        agreement = explanation.figures.get(f"{kind}_model_probing")
-        if agreement is None:
-            return f"no probing confidence: none of {samples.asked} sampled explanations could be read"
-        return f"probing confidence {agreement:.2f}, from {samples.read} of {samples.asked} sampled explanations"
-
-    words, chain = explanation.words, explanation.chain
-    named = reasoned = "The model's explanation could not be read."
-    if words and words.readable:
-        named = f"{', '.join(words.words)}\n({probing('words', words.samples)})"
-    if chain and chain.readable:
-        steps = [
-            f"{number}. {step.text}" + ("" if step.agreement is None else f" [agreement {step.agreement:.2f}]")
-            for number, step in enumerate(chain.steps, 1)
-        ]
-        reasoned = "\n".join([*steps, f"So: {chain.answer}", f"({probing('chain', chain.samples)})"])
-    return [("Key words", named), ("Reasoning", reasoned)]
+def _json(text: str | None, option: str) -> Any:
+    try:
+        return text and json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f'{option} is no JSON ({error}); write [{{"role": "user", "content": "..."}}].') from None

@@ -1,6 +1,5 @@
 """Write a release's model card."""
 
-import json
 import re
 from typing import Any
 
@@ -8,21 +7,20 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
 from reflectune.confidence.calibrator import Calibrator
-from reflectune.data.questions.question import Question
 from reflectune.inference.chat import Chat
 from reflectune.publish.release import Release
+from reflectune.publish.usage import code_block, how_to_use
 from reflectune.report.tables import KIND_NAMES, markdown, markdown_text, result_tables
 from reflectune.store.portable import public_name
 from reflectune.store.results import Results
-from reflectune.summaries.prompts import summary_messages
 
-EXAMPLE_QUESTION = "Which city is the capital of Australia?"
-_THINKING_TOKENS = 1024
 _IN_METADATA: dict[tuple[str, str | None], str] = {
     **{(kind, None): f"SelfReflect, {name} (lower is better)" for kind, name in KIND_NAMES.items()},
     **{(f"{kind}_gain", None): f"SelfReflect gain over greedy, {name}" for kind, name in KIND_NAMES.items()},
+    ("share_score", None): "Share score of the stated shares",
+    ("skill", None): "Skill (0 is a hedged greedy answer, 1 the teacher)",
     ("total_variation", None): "Total variation of stated shares (lower is better)",
-    ("share_spearman", None): "Spearman of stated and sampled shares",
+    ("share_spearman", None): "Spearman of stated and true shares",
     ("accuracy", None): "Accuracy",
     ("auroc", "eagle"): "AUROC of EAGLE",
     ("ece", "eagle_calibrated"): "ECE of calibrated EAGLE (lower is better)",
@@ -30,8 +28,8 @@ _IN_METADATA: dict[tuple[str, str | None], str] = {
 }
 
 
-def model_card(release: Release, chat: Chat, calibrator: Calibrator | None) -> str:
-    """Return the text of `README.md`. The verdict comes first, whatever it is."""
+def model_card(release: Release, chat: Chat, loader: str, calibrator: Calibrator | None) -> str:
+    """Return the text of `README.md`. The verdict comes first, whatever it is. `loader` names the auto class."""
     usage, results = release.usage, release.evaluation
     what = "A model with a merged LoRA adapter" if release.merged else "A LoRA adapter"
     origin = "trained with reflectune" if release.trained_here else "trained elsewhere, which reflectune asks"
@@ -43,7 +41,7 @@ def model_card(release: Release, chat: Chat, calibrator: Calibrator | None) -> s
         "would give to a question, and how often.",
         f"**{markdown_text(verdict)}**",
         "\n".join(f"- {markdown_text(warning)}" for warning in (results.warnings if results else ())),
-        *_use(release, chat),
+        *how_to_use(release, chat, loader),
         *(_results(results, release) if results else ()),
         *_training(release),
         *_limits(release, calibrator),
@@ -81,54 +79,6 @@ def _metadata(release: Release) -> ModelCardData:
         **base,
         **release.licence,
     )
-
-
-def _use(release: Release, chat: Chat) -> list[str]:
-    usage, here, revision = release.usage, release.repo or ".", release.pinned_revision
-    messages = chat.prepare(summary_messages(Question(EXAMPLE_QUESTION), usage.summary))
-    limit = usage.summary.max_new_tokens + _THINKING_TOKENS * usage.thinking
-    pin, base = f', revision="{revision}"' if revision else "", json.dumps(usage.base_model)
-    local = not release.base_on_hub and not release.merged
-    loading = [
-        f"base = AutoModelForCausalLM.from_pretrained({base}{pin})" + "  # the base model's folder" * local,
-        "model = PeftModel.from_pretrained(base, name)",
-    ]
-    code = [
-        *["from peft import PeftModel"] * (not release.merged),
-        "from transformers import AutoModelForCausalLM, AutoTokenizer",
-        "",
-        f'name = "{here}"',
-        "tokenizer = AutoTokenizer.from_pretrained(name)",
-        *(["model = AutoModelForCausalLM.from_pretrained(name)"] if release.merged else loading),
-        "",
-        "messages = [",
-        *(f"    {message!r}," for message in messages),
-        "]",
-        "inputs = tokenizer.apply_chat_template(",
-        '    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt",',
-        f"    {', '.join(f'{key}={value!r}' for key, value in chat.template_options.items())},",
-        ")",
-        f"output = model.generate(**inputs, max_new_tokens={limit}, do_sample=False, repetition_penalty=1.0)",
-        'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
-    ]
-    served = usage.base_model if release.base_on_hub else "BASE_FOLDER"
-    serving = f"vllm serve {here} --served-model-name reflectune"
-    if not release.merged:
-        serving = f"vllm serve {served}{f' --revision {revision}' if revision else ''} --enable-lora "
-        rank = max(8, 2 ** (release.rank - 1).bit_length())  # vLLM takes only powers of two
-        serving += f"--max-lora-rank {rank} --lora-modules reflectune={here}"
-    return [
-        "## Use",
-        "It was trained on exactly this prompt. " * release.trained_here
-        + "Decode greedily. With `transformers`"
-        + (" alone:" if release.merged else " and `peft` alone:"),
-        _block("python", "\n".join(code)),
-        "With reflectune, which adds the model's plain answer and its EAGLE confidence:",
-        _block("sh", f'reflectune ask "{EXAMPLE_QUESTION}" --adapter {here}' + " --base BASE_FOLDER" * local),
-        "To serve it, send the same messages at temperature 0 to the model `reflectune`. A server gives the summary, "
-        "but not EAGLE, which needs hidden states. This command has not been run with these weights.",
-        _block("sh", serving),
-    ]
 
 
 def _results(results: Results, release: Release) -> list[str]:
@@ -177,7 +127,10 @@ def _limits(release: Release, calibrator: Calibrator | None) -> list[str]:
     limits = [
         "A stated share is meant to say how often the model would give an answer, not how likely that answer is to be "
         "true. The model can be consistently wrong.",
-        "Training changes the answers that the summary describes. Reflectune trains on the base model's.",
+        "The summary describes the base model's answers. Plain answers and confidences come from the base model, "
+        "so accuracy and calibration are the base model's."
+        if release.usage.summary.answering
+        else "Training changes the answers that the summary describes. Reflectune trains on the base model's.",
         "Nothing is known of other prompts, languages or kinds of question than those named here.",
         "Small judges notice which answers a summary names far better than its percentages, and reward layout.",
         confidence,
@@ -186,10 +139,4 @@ def _limits(release: Release, calibrator: Calibrator | None) -> list[str]:
 
 
 def _yaml(values: dict[str, Any]) -> str:
-    return _block("yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True).rstrip())
-
-
-def _block(language: str, code: str) -> str:
-    """Fence code with more backticks than it holds in a row."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}{language}\n{code}\n{fence}"
+    return code_block("yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True).rstrip())

@@ -10,20 +10,19 @@ from pathlib import Path
 
 from reflectune.errors import UserError
 from reflectune.inference.identity import files_digest
-from reflectune.publish.card import model_card
-from reflectune.publish.llama_cpp import GGUF_FILE, GgufType, write_gguf
-from reflectune.publish.release import Release, base_file, base_licence, evaluation_of, training_of
+from reflectune.publish.files import EXPORT_FILE, files_in, write_export
+from reflectune.publish.llama_cpp import GgufType
+from reflectune.publish.release import Release, base_licence, evaluation_of, training_of
 from reflectune.recipe import load_recipe
-from reflectune.store.atomic import read_json, write_json, write_text
-from reflectune.store.checkpoints import CALIBRATION_FILE, TRAINED_ON_FILE, USAGE_FILE, Checkpoint, read_usage
-from reflectune.store.manifest import is_run, library_versions, read_manifest
-from reflectune.store.portable import is_commit, is_hub_id, public_name, read_calibrator
+from reflectune.store.atomic import read_json
+from reflectune.store.checkpoints import Checkpoint, read_usage
+from reflectune.store.manifest import is_run, read_manifest
+from reflectune.store.portable import UNMERGE_FOLDER, is_commit, is_hub_id, public_name
 from reflectune.store.processes import is_main
 from reflectune.store.results import Results, last_sweep, read_results
 from reflectune.store.run import Run
 
 log = logging.getLogger(__name__)
-EXPORT_FILE = "export.json"  # lists an export's files, so that only an untouched export is ever replaced
 
 
 def publish(
@@ -67,7 +66,7 @@ def publish(
         merged=merge,
         gguf=gguf,
         trained_here=chosen.usage is not None,
-        rank=read_json(Path(str(chosen.adapter)) / "adapter_config.json").get("r") or 1,
+        adapter_config=read_json(Path(str(chosen.adapter)) / "adapter_config.json"),
         usage=usage.model_copy(update={"base_model": base}),
         base_on_hub=bool(base_id) or not local_base,
         licence=base_licence(chosen.model, base_id),
@@ -77,9 +76,11 @@ def publish(
     output.mkdir(parents=True, exist_ok=True)
     # Beside the output, so that a failure leaves an earlier export whole, and moving in copies nothing.
     with tempfile.TemporaryDirectory(prefix=".export-", dir=output.resolve().parent) as draft:
-        _write(Path(draft), chosen, release)
+        write_export(Path(draft), chosen, release)
         for path in replaced:
             path.unlink()
+        if (output / UNMERGE_FOLDER).is_dir():
+            (output / UNMERGE_FOLDER).rmdir()
         for path in sorted(Path(draft).iterdir(), key=lambda path: path.name != EXPORT_FILE):
             shutil.move(path, output / path.name)
     log.info("Exported %s to %s", chosen.name, output)
@@ -131,57 +132,13 @@ def _earlier_export(output: Path) -> list[Path]:
     """Return the files that this export will replace, and refuse a folder that holds anything else."""
     if output.is_file():
         raise UserError(f"{output} is a file; give a new or empty folder as --output.")
-    present = sorted(output.iterdir()) if output.exists() else []
+    present = files_in(output) if output.exists() else {}
     listed = {}
     with suppress(UserError, OSError, KeyError, TypeError, ValueError):
         listed = dict(read_json(output / EXPORT_FILE)["files"])
-    for path in present:
-        is_list = path.name == EXPORT_FILE and bool(listed)
-        if not is_list and not (path.is_file() and listed.get(path.name) == files_digest([path])):
-            cause = "has been edited since it was exported" if path.name in listed else "is no part of an export"
+    for name, path in present.items():
+        is_list = name == EXPORT_FILE and bool(listed)
+        if not is_list and not (path.is_file() and listed.get(name) == files_digest([path])):
+            cause = "has been edited since it was exported" if name in listed else "is no part of an export"
             raise UserError(f"{path} {cause}, and is not overwritten; give a new or empty folder as --output.")
-    return present
-
-
-def _write(folder: Path, checkpoint: Checkpoint, release: Release) -> None:
-    from transformers import AutoModelForCausalLM
-
-    from reflectune.inference.adapters import attach, read_weights
-    from reflectune.inference.loading import from_pretrained, load_chat, resolve_dtype
-
-    source, settings, usage = Path(str(checkpoint.adapter)), checkpoint.model, release.usage
-    read_weights(source)  # refuses empty and non-finite weights
-    if release.merged:
-        model = from_pretrained(AutoModelForCausalLM, settings, dtype=resolve_dtype(settings.dtype))
-        model = attach(model, source).merge_and_unload(safe_merge=True)
-        model.save_pretrained(folder)
-        if licence := base_file(settings, "LICENSE"):
-            shutil.copyfile(licence, folder / "LICENSE")
-    else:
-        shutil.copyfile(source / "adapter_model.safetensors", folder / "adapter_model.safetensors")
-        base = {"base_model_name_or_path": usage.base_model, "revision": release.pinned_revision}
-        write_json(folder / "adapter_config.json", read_json(source / "adapter_config.json") | base)
-    chat = load_chat(settings, thinking=usage.thinking)
-    chat.tokenizer.save_pretrained(folder, save_jinja_files=not isinstance(chat.tokenizer.chat_template, dict))
-    if release.gguf:
-        write_gguf(model, chat.tokenizer, folder / GGUF_FILE, release.gguf)
-    for path in folder.glob("*config.json"):  # transformers notes there where it loaded from
-        kept = {key: one for key, one in read_json(path).items() if not re.fullmatch(r"_?name_or_path|.*_file", key)}
-        write_json(path, kept)
-
-    write_json(folder / USAGE_FILE, usage.model_dump(mode="json"))
-    if (source / TRAINED_ON_FILE).is_file():
-        shutil.copyfile(source / TRAINED_ON_FILE, folder / TRAINED_ON_FILE)
-    calibrator = release.evaluation and release.evaluation.calibrators.get(release.name)
-    if not (calibrator and calibrator.platt):
-        calibrator = read_calibrator(source / CALIBRATION_FILE)
-    if calibrator:
-        write_json(folder / CALIBRATION_FILE, calibrator.model_dump(mode="json"))
-    write_text(folder / "README.md", model_card(release, chat, calibrator))
-    record = {
-        "checkpoint": release.name,
-        "adapter_digest": checkpoint.adapter_digest,
-        "libraries": library_versions(),
-        "files": {path.name: files_digest([path]) for path in sorted(folder.iterdir())},
-    }
-    write_json(folder / EXPORT_FILE, record)
+    return list(present.values())

@@ -42,12 +42,17 @@ class Release:
     merged: bool
     gguf: GgufType | None
     trained_here: bool  # if not, `usage` holds the prompts that a sweep would ask it with
-    rank: int
+    adapter_config: dict[str, Any]
     usage: AdapterMetadata
     base_on_hub: bool
     licence: dict[str, Any]  # the base's `license` keys, as its card has them
     training: TrainingFacts
     evaluation: Results | None
+
+    @property
+    def rank(self) -> int:
+        """The adapter's largest rank."""
+        return int(max([self.adapter_config.get("r") or 1, *(self.adapter_config.get("rank_pattern") or {}).values()]))
 
     @property
     def pinned_revision(self) -> str | None:

@@ -1,194 +1,212 @@
-"""Load an adapter and ask it: its one-pass summary, its answer, and how likely that answer is to be right."""
+"""A loaded model that is asked for its likely answers, its plain answer, and how likely that is to be right."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from reflectune.confidence.calibrator import Calibrator, Evidence
-from reflectune.confidence.eagle import LOW_DIGIT_MASS, Rating, eagle_confidence, p_true, rate
-from reflectune.confidence.likelihood import likelihood
-from reflectune.data.questions.question import OPTION_LETTERS, Question
+from reflectune import console
+from reflectune.confidence.calibrator import Calibrator, read_calibration
+from reflectune.confidence.rater import RatedAnswer, Rater
+from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
 from reflectune.explanations.probe import explain_one
 from reflectune.explanations.results import Explanation
-from reflectune.inference.chat import Chat
-from reflectune.inference.generation import Completion, Request
-from reflectune.inference.hub import local_folder
-from reflectune.inference.identity import model_revision
-from reflectune.inference.loading import LanguageModel
-from reflectune.inference.logprobs import answer_logprobs
+from reflectune.inference.generation import Completion, Message
+from reflectune.inference.likely import LOWEST_FLOOR
 from reflectune.inference.manager import ModelManager
 from reflectune.inference.sampler import Sampler
-from reflectune.settings.confidence import ConfidenceSettings
+from reflectune.serving.opening import Opened, model_options, open_checkpoint
+from reflectune.serving.replies import Outputs, Query, Reply, checked_count, read_outputs, read_row, read_rows
+from reflectune.serving.writing import TOO_LONG, Draft, Writer, lacks
 from reflectune.settings.explain import ExplainSettings
-from reflectune.settings.models import GeneratorSettings, NliSettings
+from reflectune.settings.models import NliSettings
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
-from reflectune.store.atomic import read_json
-from reflectune.store.checkpoints import CALIBRATION_FILE, USAGE_FILE, AdapterMetadata, Checkpoint, read_usage
-from reflectune.store.portable import is_commit, read_calibrator, readable
-from reflectune.summaries.prompts import answer_messages, summary_messages
-from reflectune.summaries.shares import Share
-from reflectune.summaries.strategies import read_summary
+from reflectune.store.checkpoints import USAGE_FILE
+from reflectune.summaries.shares import leading_answer
 
 log = logging.getLogger(__name__)
-
-_BATCH = 16
-_HOW_TO_RUN = {"thinking", "thinking_tokens", "dtype"}  # of a usage file, which never turns on remote code
-_PROBLEMS = {
-    "too_long": "The question and its passages exceed the model's window; shorten them.",
-    "cut_off": "The summary was cut off at its token limit.",
-    "empty": "The summary is empty.",
-    "unreadable": "The summary does not state shares that can be read.",
-}
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What a model says about one question. A figure that could not be read is `None`."""
-
-    question: str
-    summary: str
-    shares: list[Share] | None  # None for prose, and for a summary that cannot be read
-    answer: str  # the greedy one, which the confidences are about
-    confidence: float | None  # EAGLE, after the saved Platt map if `calibrated`
-    calibrated: bool
-    eagle: float | None  # before that map
-    combined: float | None  # the saved fit of EAGLE, likelihood and P(true), where there is one
-    notes: list[str]  # reasons to doubt the above, in words
-    explanation: Explanation | None = None
+BATCH_SIZE = 32
 
 
 class Reflector:
-    """A loaded model, with the prompts that it was trained on and the calibration that was fitted for it."""
+    """A loaded model, with its prompts and its calibration. Threads may share it: their batches take turns."""
 
-    def __init__(self, checkpoint: Checkpoint, calibrator: Calibrator | None) -> None:
-        usage, model = checkpoint.usage, checkpoint.model
-        self._answer_prompt = usage.answer if usage else AnswerPrompt()
-        self._summary_prompt = usage.summary if usage else SummaryPrompt()
-        self._calibrator = calibrator
-        self._settings = calibrator.settings if calibrator else ConfidenceSettings()
-        self._models = ModelManager(NliSettings())
-        self._writer = self._models.writer(checkpoint)
-        self._lm = self._models.model(model, checkpoint.adapter, thinking=model.thinking)
+    def __init__(
+        self, opened: Opened, calibrator: Calibrator | None, floor: float | None, max_new_tokens: int | None
+    ) -> None:
+        """With a `floor`, the summary is that of the enumerated answers, and no model writes it."""
+        usage = opened.checkpoint.usage
+        answering, summing = (usage.answer, usage.summary) if usage else (AnswerPrompt(), SummaryPrompt())
+        self._limits = (max_new_tokens or answering.max_new_tokens, max_new_tokens or summing.max_new_tokens)
+        logged = calibrator.prompt if calibrator else None  # a threshold holds only for answers given as in its log
+        self._answerer, self._calibrator, self._floor = opened.answerer, calibrator, floor
+        self._from_base = opened.answerer != opened.checkpoint
+        self._answer_leads = self._from_base and logged is None and floor is None
+        self._models, self._lock = ModelManager(NliSettings()), threading.Lock()
+        tuned, plain = self._models.backend(opened.checkpoint), self._models.backend(opened.answerer)
+        self._writer = Writer(tuned, plain, summing, logged or answering)
+        self._room = opened.checkpoint.model.thinking_tokens * opened.checkpoint.model.thinking
+        lm = (plain if floor else tuned).states()
+        self.chat, self.window = lm.chat, lm.window
+        self.usual_outputs = ["summary", "answer", "confidence", *["eagle"] * (floor is None)]
 
-    def ask(self, question: str, *, context: str = "", choices: Sequence[str] = (), explain: bool = False) -> Reply:
-        """Ask one question, after any passages in `context`."""
-        if not question.strip():
-            raise UserError("The question is empty; give some text.")
-        if isinstance(choices, str) or len(choices) > len(OPTION_LETTERS):
-            raise UserError(f"Give the choices as a list of at most {len(OPTION_LETTERS)} texts.")
-        asked = Question(question, context=context, choices=tuple(choices), format="choice" if choices else "short")
-        return next(self.ask_each([asked], explain=explain))
-
-    def ask_each(self, questions: Sequence[Question], *, explain: bool = False) -> Iterator[Reply]:
-        """Ask many questions, in batches, and yield the replies in order."""
-        for start in range(0, len(questions), _BATCH):
-            batch = questions[start : start + _BATCH]
-            for question, reply in zip(batch, self._replies(batch), strict=True):
-                yield replace(reply, explanation=self._explain(question)) if explain else reply
-
-    def _explain(self, question: Question) -> Explanation:
-        lm = LanguageModel(self._lm.model, Chat(self._lm.chat.tokenizer))  # a pre-filled reply has no room for thinking
-        return explain_one(Sampler(lm), self._models.entailment, question, ExplainSettings())
-
-    def _replies(self, questions: Sequence[Question]) -> Iterator[Reply]:
-        summing, answering = self._summary_prompt, self._answer_prompt
-        prompts = [answer_messages(question, answering) for question in questions]
-        requests = [Request(summary_messages(one, summing), [None], summing.max_new_tokens) for one in questions]
-        requests += [Request(prompt, [None], answering.max_new_tokens) for prompt in prompts]
-        written = [reply for (reply,) in self._writer.generate(requests)]
-        summaries, answers = written[: len(questions)], written[len(questions) :]
-
-        pairs = [(one.text_with_context, answer.text) for one, answer in zip(questions, answers, strict=True)]
-        ratings = rate(self._lm, pairs, self._settings.eagle)
-        evidence = [
-            Evidence({"eagle": eagle_confidence(one, self._settings.eagle) if one else None}) for one in ratings
-        ]
-        if self._calibrator and self._calibrator.combined:
-            logprobs = answer_logprobs(self._lm, prompts, [answer.text for answer in answers])
-            for one, own, verdict in zip(evidence, logprobs, p_true(self._lm, pairs, self._settings), strict=True):
-                one.raw |= {"likelihood": likelihood(own), "p_true": verdict}
-        return map(self._reply, questions, summaries, answers, ratings, evidence)
-
-    def _reply(
-        self, question: Question, summary: Completion, answer: Completion, rating: Rating | None, evidence: Evidence
+    def ask(
+        self,
+        question: str | Sequence[Message] | None = None,
+        *,
+        messages: Sequence[Message] | None = None,
+        system: str = "",
+        history: Sequence[Message] = (),
+        context: str | Sequence[str] = "",
+        choices: Sequence[str] = (),
+        outputs: Sequence[str] | None = None,
+        max_new_tokens: int | None = None,
+        explain: bool = False,
     ) -> Reply:
-        shares, problem = read_summary(summary, self._summary_prompt.style)
-        notes = [_PROBLEMS[problem]] if problem else []
-        raw = evidence.raw if answer.text else {}
-        platt = self._calibrator.platt.get("eagle") if self._calibrator else None
-        eagle = raw.get("eagle")
-        if answer.finish == "length":
-            notes.append("The answer was cut off at its token limit.")
-        if rating is None or answer.finish == "too_long":
-            notes += [] if problem == "too_long" else [_PROBLEMS["too_long"]]
-        elif eagle is None:
-            notes.append("The model gave no answer, so there is no confidence.")
-        elif platt is None:
-            notes.append("The confidence is uncalibrated: it is no probability. A sweep on graded questions fits one.")
-        elif platt.weights[0] <= 0:
-            notes.append("EAGLE was no higher for right answers than for wrong ones when it was calibrated.")
-        if rating and eagle is not None and rating.digit_mass < LOW_DIGIT_MASS:
-            notes.append("The model seldom rates an answer with a digit, so EAGLE may be noise.")
+        """Ask one question, or the last one of a chat, after any passages in `context`."""
+        row = {"question": question, "messages": messages, "system": system, "history": history}
+        asked, _ = read_row(row | {"context": context, "choices": choices})
+        return next(self.ask_each([asked], explain=explain, outputs=outputs, max_new_tokens=max_new_tokens))
+
+    def ask_many(self, rows: Iterable[Any], *, progress: bool = True, **options: Any) -> list[Reply]:
+        """Ask many questions in batches, and return the replies in order, each with its row's `id`.
+
+        A row is a text, a list of messages, or a mapping with `id` and the arguments of `ask` that make up a question.
+        The options are `outputs`, `max_new_tokens`, `explain` and `batch_size`.
+        """
+        return list(self.ask_each(rows, progress=progress, **options))
+
+    def ask_each(
+        self,
+        questions: Iterable[Any],
+        *,
+        explain: bool = False,
+        outputs: Sequence[str] | None = None,
+        max_new_tokens: int | None = None,
+        batch_size: int = BATCH_SIZE,
+        progress: bool = False,
+    ) -> Iterator[Reply]:
+        """As `ask_many`, but yield each batch's replies when they are ready. Every row is checked before any work."""
+        wanted = read_outputs(self.usual_outputs if outputs is None else outputs)
+        wanted = replace(wanted, parts=wanted.parts | {"explanation"}) if explain else wanted
+        limit = None if max_new_tokens is None else checked_count("max_new_tokens", max_new_tokens)
+        rows, size = read_rows(questions), checked_count("batch_size", batch_size)
+        batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+        for batch in console.progress("Asking", batches, shown=progress):
+            replies = self.replies([self.query(question, limit, limit) for question, _ in batch], wanted)
+            yield from (replace(reply, id=name) for reply, (_, name) in zip(replies, batch, strict=True))
+
+    def query(self, question: Question, answer_tokens: int | None = None, summary_tokens: int | None = None) -> Query:
+        """Give a question its token limits, by default this model's."""
+        return Query(question, answer_tokens or self._limits[0], summary_tokens or self._limits[1])
+
+    def count_tokens(self, query: Query) -> tuple[int, int]:
+        """Return the tokens of the answer's prompt, and the context length that the query needs. Never waits."""
+        requests = [self._writer.answer_request(query), *[self._writer.summary_request(query)] * (not self._floor)]
+        prompts = [len(self.chat.encode(one.messages)) for one in requests]
+        return prompts[0], self._room + max(n + one.max_new_tokens for n, one in zip(prompts, requests, strict=True))
+
+    def rater(self, outputs: Outputs) -> Rater | None:
+        """Return what measures the confidences among `outputs`, if there are any."""
+        names, calibrator = list(outputs.confidences), self._calibrator if "confidence" in outputs.parts else None
+        if "confidence" in outputs.parts and calibrator is None:
+            names = list(dict.fromkeys(["likelihood" if self._floor else "eagle", *names]))
+        if not names and calibrator is None:
+            return None
+        return Rater(self._models, self._answerer, self._writer.answer_prompt, names, calibrator)
+
+    def replies(self, queries: Sequence[Query], outputs: Outputs) -> list[Reply]:
+        """Answer one batch."""
+        drafts = [Draft(query) for query in queries]
+        with self._lock:
+            rater = self.rater(outputs)
+            self._write(drafts, outputs, rater)
+            rated: Sequence[RatedAnswer | None] = [None] * len(drafts)
+            if rater:  # with the answers and shares as they were written, which is how a calibration was fitted
+                pairs = [(one.query.question, one.answer.text if one.answer else "") for one in drafts]
+                rated = rater.rate(pairs, stated=[one.shares for one in drafts])
+            if self._answer_leads and "summary" in outputs.parts:
+                self._writer.lead_with_answers(drafts)
+            replies = [self._reply(*pair, outputs) for pair in zip(drafts, rated, strict=True)]
+            if "explanation" not in outputs.parts:
+                return replies
+            return [replace(one, explanation=self._explain(query)) for one, query in zip(replies, queries, strict=True)]
+
+    def _write(self, drafts: Sequence[Draft], outputs: Outputs, rater: Rater | None) -> None:
+        if "summary" in outputs.parts or (rater and "summary" in rater.needs):
+            if self._floor:
+                return self._writer.enumerate(drafts, self._floor)
+            self._writer.summarize(drafts)
+        if outputs.parts & {"answer", "confidence"}:
+            self._writer.answer(drafts)
+        elif rater:  # nobody asked for the plain answer, so the summary's first is rated where there is one
+            for draft in drafts:
+                draft.answer = Completion(draft.shares[0].answer, "stop") if draft.shares else None
+            self._writer.answer([draft for draft in drafts if draft.answer is None])
+        return None
+
+    def _explain(self, query: Query) -> Explanation:
+        sampler = Sampler(self._writer.plain.states())  # a pre-filled reply has no room for thinking
+        return explain_one(sampler, self._models.entailment, query.question, ExplainSettings())
+
+    def _reply(self, draft: Draft, rated: RatedAnswer | None, outputs: Outputs) -> Reply:
+        notes = [draft.problem] if draft.problem else []
+        answer, finish = (draft.answer.text, draft.answer.finish) if draft.answer else (None, None)
+        if answer and not (self._from_base or self._floor):  # a trained model may answer in its summaries' format
+            answer = leading_answer(answer)
+        notes += {"length": ["The answer was cut off at its token limit."], "too_long": [TOO_LONG]}.get(str(finish), [])
+        if answer and draft.shares and finish == "stop" and lacks(draft, answer):
+            notes.append("The plain answer is none of the summary's answers.")
+        chosen = rated if "confidence" in outputs.parts else None
+        values = rated.values if rated else {}
         return Reply(
-            question=question.text,
-            summary=summary.text,
-            shares=shares,
-            answer=answer.text,
-            confidence=platt([eagle]) if platt else eagle,
-            calibrated=platt is not None and eagle is not None,
-            eagle=eagle,
-            combined=self._calibrator.confidences(Evidence(raw)).get("combined") if self._calibrator else None,
-            notes=notes,
+            question=draft.query.question.text,
+            summary=draft.summary,
+            shares=draft.shares,
+            answer=answer,
+            confidence=chosen.confidence if chosen else None,
+            calibrated=bool(chosen and chosen.calibrated),
+            eagle=values.get("eagle"),
+            combined=values.get("combined"),
+            notes=list(dict.fromkeys(notes + draft.notes + (rated.notes if rated and finish != "too_long" else []))),
+            method=chosen.method if chosen else None,
+            confidences=dict(values),
+            abstain=chosen.abstain if chosen else None,
+            finish=finish,
         )
 
 
-def load(adapter: str | Path, *, base: str | Path | None = None, trust_remote_code: bool = False) -> Reflector:
-    """Load an adapter or a full model from a folder or the Hub. `base` says where an adapter's base model is."""
-    folder = local_folder(str(adapter))
-    if (folder / "final" / "adapter_config.json").is_file():
-        folder /= "final"
-    with readable(folder / USAGE_FILE):
-        usage = read_usage(folder)
-    calibrator = read_calibrator(folder / CALIBRATION_FILE)
-    saved = usage.model_dump(include=_HOW_TO_RUN) if usage else {}
-    model = GeneratorSettings(model=str(folder), trust_remote_code=trust_remote_code, **saved)
-    is_adapter = (folder / "adapter_config.json").is_file()
-    if is_adapter:
-        model, same = _base_of(folder, usage, base, model)
-        if not same:
-            log.warning("%s is not the base that the adapter was trained on, so no calibration is used.", model.model)
-            calibrator = None
-    elif not (folder / "config.json").is_file():
-        raise UserError(f"{adapter} holds no adapter and no model; give a folder such as RUN/adapters/main/dpo.")
-    elif base is not None:
-        raise UserError(f"{adapter} is a full model and needs no base; leave out --base.")
-    if usage is None:
+def load(
+    adapter: str | Path,
+    *,
+    base: str | Path | None = None,
+    trust_remote_code: bool = False,
+    exact: bool | None = False,
+    floor: float = 0.02,
+    calibration: str | Path | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    max_new_tokens: int | None = None,
+) -> Reflector:
+    """Load an adapter or a full model from a folder or the Hub. `base` says where an adapter's base model is.
+
+    With `exact`, a summary lists the answers whose exact probability reaches `floor`, which needs no training; `None`
+    means so for an untrained model. `calibration` is a file of `reflectune calibrate`, in place of the adapter's own.
+    """
+    limit = None if max_new_tokens is None else checked_count("max_new_tokens", max_new_tokens)
+    if not (isinstance(floor, int | float) and LOWEST_FLOOR <= floor <= 1):
+        raise UserError(f"The floor must be a probability from {LOWEST_FLOOR:g} to 1, such as 0.02 (given {floor!r}).")
+    given = read_calibration(Path(calibration).expanduser()) if calibration else None
+    opened = open_checkpoint(str(adapter), base, model_options(dtype, device, trust_remote_code))
+    checkpoint = opened.checkpoint
+    exact = not (checkpoint.is_adapter or checkpoint.usage) if exact is None else exact
+    if exact and checkpoint.model.thinking:
+        raise UserError(
+            f"{adapter} thinks before it answers, so its answers cannot be enumerated; ask for its summary."
+        )
+    if checkpoint.usage is None and not exact:
         log.warning("%s has no %s, so it is asked with the default prompts.", adapter, USAGE_FILE)
-    return Reflector(Checkpoint(str(adapter), model, folder, is_adapter), calibrator)
-
-
-def _base_of(
-    folder: Path, usage: AdapterMetadata | None, given: str | Path | None, model: GeneratorSettings
-) -> tuple[GeneratorSettings, bool]:
-    """Return the base model to load, and False where it is known to differ from the one that was trained on."""
-    if usage is None:
-        with readable(folder / "adapter_config.json"):
-            config = read_json(folder / "adapter_config.json")
-            named, revision = config.get("base_model_name_or_path"), config.get("revision")
-    else:
-        named, revision = usage.base_model, usage.base_revision
-    # A local base is known by a digest of its files, which no Hub knows as a revision.
-    was_local = usage is not None and not is_commit(usage.base_revision)
-    name = str(given or named or "")
-    if name and Path(name).expanduser().is_dir():
-        model = model.model_copy(update={"model": str(Path(name).expanduser())})
-        same = not was_local or model_revision(model) == revision
-        if not same and given is None:
-            raise UserError(f"{name} has changed since the adapter was trained; give the original model as --base.")
-        return model, same
-    if not name or name.startswith((".", "/", "~")) or name.count("/") > 1 or (was_local and "/" not in name):
-        raise UserError(f"Cannot find the adapter's base model {name!r}; give its folder or Hub id as --base.")
-    pinned = revision if name == named and not was_local else None
-    return model.model_copy(update={"model": name, "revision": pinned}), name == named or usage is None or was_local
+    return Reflector(opened, given or opened.calibrator, floor if exact else None, limit)

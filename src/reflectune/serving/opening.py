@@ -1,0 +1,96 @@
+"""Find out what a user's folder or Hub id holds: an adapter and its base, a merged export, or a plain model."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from reflectune.confidence.calibrator import Calibrator
+from reflectune.errors import UserError
+from reflectune.inference.hub import local_folder
+from reflectune.inference.identity import model_revision
+from reflectune.settings.models import DType, GeneratorSettings
+from reflectune.store.atomic import read_json
+from reflectune.store.checkpoints import CALIBRATION_FILE, USAGE_FILE, AdapterMetadata, Checkpoint, read_usage
+from reflectune.store.portable import UNMERGE_FOLDER, is_commit, read_calibrator, readable
+
+log = logging.getLogger(__name__)
+_HOW_TO_RUN = {"thinking", "thinking_tokens", "dtype"}  # of a usage file, which never turns on remote code
+
+
+@dataclass(frozen=True)
+class Opened:
+    """What writes the summaries, and what gives and rates the plain answers. Nothing is loaded yet."""
+
+    checkpoint: Checkpoint
+    answerer: Checkpoint
+    calibrator: Calibrator | None  # the folder's own
+
+
+def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any]) -> Opened:
+    """Open a folder or a Hub id. `options` are model settings, which win over those that were saved."""
+    folder = local_folder(name)
+    if (folder / "final" / "adapter_config.json").is_file():
+        folder /= "final"
+    with readable(folder / USAGE_FILE):
+        usage = read_usage(folder)
+    calibrator = read_calibrator(folder / CALIBRATION_FILE)
+    saved = usage.model_dump(include=_HOW_TO_RUN) if usage else {}
+    # A Hub model keeps its id, by which a calibration knows it.
+    model = GeneratorSettings(model=str(folder) if Path(name).expanduser().is_dir() else name, **saved | options)
+    if (folder / "adapter_config.json").is_file():
+        model, same = _base_of(folder, usage, base, model)
+        checkpoint = Checkpoint(name, model, folder, is_adapter=True)
+        if not same:
+            log.warning(
+                "%s is not the base that the adapter was trained on, so its calibration is not used.", model.model
+            )
+        return Opened(checkpoint, checkpoint.answerer, calibrator if same else None)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name} holds no adapter and no model; give a folder such as RUN/adapters/main/dpo.")
+    if base is not None:
+        raise UserError(f"{name} is a full model and needs no base; leave out --base.")
+    checkpoint = Checkpoint(name, model, folder)
+    if (folder / UNMERGE_FOLDER).is_dir():
+        return Opened(checkpoint, Checkpoint("base", model, folder / UNMERGE_FOLDER, is_adapter=True), calibrator)
+    # Such a model's calibration was fitted on the answers of its base, which is out of reach.
+    return Opened(checkpoint, checkpoint, None if usage and usage.summary.answering else calibrator)
+
+
+def model_options(dtype: str | None, device: str | None, trust_remote_code: bool) -> dict[str, Any]:
+    """Check how a caller wants the model loaded, and return that as model settings."""
+    if dtype not in (None, *get_args(DType)):
+        raise UserError(f"The dtype is one of {', '.join(get_args(DType))} (given {dtype!r}).")
+    devices = ["auto", "cpu", *["cuda"] * torch.cuda.is_available()]
+    devices += [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    if device is not None and str(device) not in devices:
+        raise UserError(f"There is no device {device} here; use {', '.join(devices)}.")
+    options = {"dtype": dtype, "device_map": device and str(device), "trust_remote_code": trust_remote_code}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _base_of(
+    folder: Path, usage: AdapterMetadata | None, given: str | Path | None, model: GeneratorSettings
+) -> tuple[GeneratorSettings, bool]:
+    """Return the base model to load, and False where it is known to differ from the one that was trained on."""
+    if usage is None:
+        with readable(folder / "adapter_config.json"):
+            config = read_json(folder / "adapter_config.json")
+            named, revision = config.get("base_model_name_or_path"), config.get("revision")
+    else:
+        named, revision = usage.base_model, usage.base_revision
+    # A local base is known by a digest of its files, which no Hub knows as a revision.
+    was_local = usage is not None and not is_commit(usage.base_revision)
+    name = str(given or named or "")
+    if name and Path(name).expanduser().is_dir():
+        model = model.model_copy(update={"model": str(Path(name).expanduser())})
+        same = not was_local or model_revision(model) == revision
+        if not same and given is None:
+            raise UserError(f"{name} has changed since the adapter was trained; give the original model as --base.")
+        return model, same
+    if not name or name.startswith((".", "/", "~")) or name.count("/") > 1 or (was_local and "/" not in name):
+        raise UserError(f"Cannot find the adapter's base model {name!r}; give its folder or Hub id as --base.")
+    pinned = revision if name == named and not was_local else None
+    return model.model_copy(update={"model": name, "revision": pinned}), name == named or usage is None or was_local

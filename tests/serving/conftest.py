@@ -1,0 +1,52 @@
+import pytest
+from peft import LoraConfig, get_peft_model
+
+from reflectune.inference.generation import Completion
+from reflectune.inference.identity import model_revision
+from reflectune.inference.sampler import Sampler
+from reflectune.settings.models import ModelSettings
+from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
+from reflectune.store.atomic import write_json
+from reflectune.store.checkpoints import AdapterMetadata
+from tests.runs import brief_model
+from tests.tiny import save_model
+
+PROMPT = AnswerPrompt(instruction="Answer.", examples=(("Up?", "a"),), max_new_tokens=6)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A model that answers with a few of the letters a to d."""
+    return save_model(brief_model(), tmp_path_factory.mktemp("models") / "brief")
+
+
+@pytest.fixture(scope="session")
+def adapters(base, tmp_path_factory):
+    """One random adapter, as trained under the answering prompt (`new`) and under a prompt of its own (`old`)."""
+    model = get_peft_model(brief_model().model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    known = {"base_model": base, "base_revision": model_revision(ModelSettings(model=base)), "dtype": "float32"}
+    folders = {}
+    for name, answering in (("new", PROMPT), ("old", None)):
+        folders[name] = tmp_path_factory.mktemp(name)
+        model.save_pretrained(folders[name])
+        summary = SummaryPrompt(instruction="Sum up.", max_new_tokens=8, answering=answering)
+        usage = AdapterMetadata(**known, thinking=False, answer=PROMPT, summary=summary)
+        write_json(folders[name] / "reflectune.json", usage.model_dump(mode="json"))
+    return folders
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Have the model write what `reply_to(request)` says, since a random one writes no summary. Returns the requests."""
+
+    def install(reply_to):
+        seen = []
+
+        def generate(_, requests):
+            seen.extend(requests)
+            return [[Completion(reply_to(request), "stop")] * len(request.seeds) for request in requests]
+
+        monkeypatch.setattr(Sampler, "generate", generate)
+        return seen
+
+    return install
