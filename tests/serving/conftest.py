@@ -37,7 +37,7 @@ def adapters(base, tmp_path_factory):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Have the model write what `reply_to(request)` says, since a random one writes no summary. Returns the requests."""
+    """Have the model write what `reply_to(request)` says, as a random one writes no summary. Returns the requests."""
 
     def install(reply_to):
         seen = []

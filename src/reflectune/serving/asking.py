@@ -29,6 +29,7 @@ from reflectune.summaries.shares import leading_answer
 
 log = logging.getLogger(__name__)
 BATCH_SIZE = 32
+_CHAT_TOKENS = 256  # for an answer under the caller's own messages, where nothing of ours asks for a few words
 
 
 class Reflector:
@@ -40,8 +41,9 @@ class Reflector:
         """With a `floor`, the summary is that of the enumerated answers, and no model writes it."""
         usage = opened.checkpoint.usage
         answering, summing = (usage.answer, usage.summary) if usage else (AnswerPrompt(), SummaryPrompt())
-        self._limits = (max_new_tokens or answering.max_new_tokens, max_new_tokens or summing.max_new_tokens)
         logged = calibrator.prompt if calibrator else None  # a threshold holds only for answers given as in its log
+        answer_tokens = _CHAT_TOKENS if logged else answering.max_new_tokens
+        self._limits = (max_new_tokens or answer_tokens, max_new_tokens or summing.max_new_tokens)
         self._answerer, self._calibrator, self._floor = opened.answerer, calibrator, floor
         self._from_base = opened.answerer != opened.checkpoint
         self._answer_leads = self._from_base and logged is None and floor is None
