@@ -27,7 +27,7 @@ from reflectune.store.portable import scrubbed
 from reflectune.store.results import last_sweep, read_results
 from tests.hub import TOKEN, stand_in_hub
 from tests.llama import llama_server, needs_llama_server
-from tests.runs import cli
+from tests.runs import cli, exact_recipe
 from tests.swept import SET_NAME, base_of, in_float32, swept_run
 from tests.tiny import TEMPLATES
 
@@ -325,3 +325,19 @@ def test_a_bare_question_on_llama_cpp_gets_the_summary_of_ask(run):
     assert [one.choices[0].message.content for one in served] == [one.summary for one in expected]
     assert len({one.summary for one in expected}) > 1
     assert full.usage.prompt_tokens == served[0].usage.prompt_tokens > len(opening[0]["content"])
+
+
+def test_the_card_has_skill_with_its_controls_and_says_where_plain_answers_come_from(tmp_path, monkeypatch):
+    in_float32(monkeypatch)
+    recipe, run = exact_recipe(tmp_path, stages=["sample", "summarize", "sft"]), tmp_path / "run"
+    assert cli("run", "--config", recipe) is None
+    assert cli("run", "--config", recipe, "--variant", "mixed", "--summarize.shuffle_shares", "true") is None
+    assert cli("sweep", "--config", recipe, "--sweep.columns", "[shares]") is None
+    results, card = read_results(last_sweep(run)), ModelCard(card_of(exported(run)))
+    table = card.text.partition("Stated shares")[2].split("\n\n")[1]
+    assert all(f"| {name}" in table for name in ("main/sft", "hedged_greedy", "length", "mixed/sft"))
+    listed = {one.metric_type: one.metric_value for one in card.data.eval_results}
+    assert listed["share_score"] == results.figure("main/sft", "share_score").value
+    assert "No shuffled control" not in card.text
+    assert "no SelfReflect scores" in card.text
+    assert "plain answers come from the base model" in card.text

@@ -88,6 +88,17 @@ def _results(results: Results, release: Release) -> list[str]:
             f"The judge was {markdown_text(public_name(judge['model']))} (revision {judge['revision']}) at "
             f"temperature {judge['temperature']:g}. SelfReflect scores compare only under one judge and wording."
         )
+    else:
+        parts.append("This sweep used no judge, so it has no SelfReflect scores.")
+    if results.figure(release.name, "share_score"):
+        shuffled = any(one.kind == "control" and one.folder for one in results.systems)
+        parts.append(
+            "The share score and skill need no judge: they measure the stated shares against the true ones. Three "
+            "controls have the style alone: `hedged_greedy` gives every greedy answer one share, `length` sets it by "
+            "the answer's length, and a shuffled control is trained on other questions' shares."
+            + " No shuffled control was in this sweep."
+            * (not shuffled)
+        )
     if release.merged:
         parts.append("These figures are the adapter's, before merging, which rounds the weights.")
     return [*parts, *map(markdown, result_tables(results))]

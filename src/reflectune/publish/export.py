@@ -15,7 +15,7 @@ from reflectune.publish.llama_cpp import GgufType
 from reflectune.publish.release import Release, base_licence, evaluation_of, training_of
 from reflectune.recipe import load_recipe
 from reflectune.store.atomic import read_json
-from reflectune.store.checkpoints import Checkpoint, read_usage
+from reflectune.store.checkpoints import Checkpoint, holds_adapter, locate, read_usage
 from reflectune.store.manifest import is_run, read_manifest
 from reflectune.store.portable import UNMERGE_FOLDER, is_commit, is_hub_id, public_name
 from reflectune.store.processes import is_main
@@ -107,10 +107,9 @@ def _choose(run_folder: Path, name: str | None, results: Results | None) -> tupl
     if name is None:
         raise UserError("No sweep has chosen a checkpoint; run `reflectune sweep`, or name one with --checkpoint.")
     swept = next((one.folder for one in results.systems if one.name == name), None) if results else None
-    inside = run_folder / "adapters" / name
-    places = [run_folder / swept] if swept else [inside / "final", inside, Path(name).expanduser()]
-    folder = next((place for place in places if (place / "adapter_config.json").is_file()), None)
-    if name == "base" or (folder is None and (places[-1] / "config.json").is_file()):
+    place = run_folder / swept if swept else locate(name, run_folder, download=False)
+    folder = place if holds_adapter(place) else None
+    if name == "base" or (folder is None and (place / "config.json").is_file()):
         raise UserError(f"{name} is a full model, and only adapters are exported; name one with --checkpoint.")
     variant = name.partition("/")[0]
     overrides = {"variant": variant} if variant in read_manifest(run_folder)["variants"] else {}

@@ -13,14 +13,13 @@ from reflectune.errors import UserError
 from reflectune.publish.llama_cpp import GgufType
 from reflectune.report.tables import KIND_NAMES, SPLIT_NAMES, interval
 from reflectune.settings.models import ModelSettings
-from reflectune.store.adapters import Trainer
-from reflectune.store.checkpoints import AdapterMetadata, Checkpoint, TrainerFolder
+from reflectune.settings.training import TRAINERS
+from reflectune.store.checkpoints import AdapterMetadata, Checkpoint, TrainerFolder, trainer_of
 from reflectune.store.portable import is_commit, public_name, scrubbed
 from reflectune.store.results import Results
 from reflectune.store.run import Run
 
-_TRAINERS: tuple[Trainer, ...] = ("sft", "dpo", "grpo")
-_IN_EVERY_RECIPE = {"seed", "questions", "policy", "sample", "summarize", "lora"}
+_IN_EVERY_RECIPE = {"seed", "questions", "policy", "sample", "summarize", "lora", "plugins"}
 
 
 @dataclass(frozen=True)
@@ -85,12 +84,13 @@ def training_of(run: Run, checkpoint: Checkpoint) -> TrainingFacts:
     """Give the run's recipe only if it leads to this adapter: a later stage may have stored another."""
     trained_on, folder = checkpoint.trained_on(), Path(str(checkpoint.adapter)).resolve().parent
     count = None if trained_on is None else len(trained_on)
-    stage = next((stage for stage in _TRAINERS if stage == folder.name), None)
-    stored = TrainerFolder(folder, {}).stored_settings() if stage else None
+    stage, in_a_run = trainer_of(folder), folder.parent.parent.name == "adapters"
+    stored = TrainerFolder(folder, {}).stored_settings() if in_a_run or stage in TRAINERS else None
     with suppress(UserError):  # as when the question files have moved
-        if stage and stored == run.adapters.training(stage).settings:
+        is_current = stored and stage in TRAINERS and stored.get("seed") in run.adapters.seeds(stage)
+        if stored and is_current and stored == run.adapters.training(stage, stored["seed"]).settings:
             sets = sorted({one.set for one in run.questions.train if one.text_key in (trained_on or ())})
-            later = {"sft": set(), "dpo": {"sft", "judge", "pairs"}, "grpo": {"sft", "judge", "pairs"}}[stage]
+            later = set() if stage == "sft" else {"sft", "judge", "pairs"}
             sections = _IN_EVERY_RECIPE | later | {stage}
             recipe = run.recipe.model_dump(mode="json", include=sections, exclude_defaults=True)
             return TrainingFacts(count, sets, scrubbed(recipe), None)
@@ -105,7 +105,8 @@ def evaluation_of(results: Results | None, checkpoint: Checkpoint, name: str) ->
     if not same:
         return None
     own = next((one for one in same if one == results.best), same[0])
-    kept = {one.name for one in results.systems if one.kind != "checkpoint"} | {own}
+    ours = {own} | {one.name for one in results.systems if own in one.seeds}  # with the mean of its training's seeds
+    kept = {one.name for one in results.systems if one.kind not in ("checkpoint", "seeds")} | ours
     # Checkpoints from outside the run are named by their paths.
     names = {
         one.name: public_name(one.name) for one in results.systems if one.folder and Path(one.folder).is_absolute()
@@ -126,10 +127,10 @@ def evaluation_of(results: Results | None, checkpoint: Checkpoint, name: str) ->
         "warnings": [*map(reworded, results.warnings)],
         "systems": [renamed(one, "name") for one in results.systems if one.name in kept],
         "figures": [renamed(one, "system") for one in results.figures if one.system in kept],
-        "comparisons": [renamed(one, "system", "against") for one in results.comparisons if one.system == own],
+        "comparisons": [renamed(one, "system", "against") for one in results.comparisons if one.system in ours],
         "calibrators": {name: results.calibrators[own]} if own in results.calibrators else {},
     }
-    return renamed(results, "best", "runner_up").model_copy(update=parts)
+    return renamed(results, "best", "runner_up", "subject").model_copy(update=parts)
 
 
 def _verdict_of_another(results: Results, name: str) -> str:
@@ -139,6 +140,9 @@ def _verdict_of_another(results: Results, name: str) -> str:
     )
     gain = results.figure(name, f"{results.kinds[0]}_gain") if results.kinds else None
     if gain is None or gain.value is None:
+        if (skill := results.figure(name, "skill")) and skill.value is not None:
+            caution = "It was not tested against the length and shuffled controls, so this may not be introspection."
+            return f"{chosen} The skill of {name} is {interval(skill, 100, 0)}% on {skill.n} questions. {caution}"
         return f"{chosen} Its summaries were not scored."
     relation = "cannot be told apart from"
     if gain.low is not None and gain.high is not None and not gain.low <= 0 <= gain.high:

@@ -9,11 +9,18 @@ import torch
 
 from reflectune.confidence.calibrator import Calibrator
 from reflectune.errors import UserError
-from reflectune.inference.hub import local_folder
 from reflectune.inference.identity import model_revision
 from reflectune.settings.models import DType, GeneratorSettings
 from reflectune.store.atomic import read_json
-from reflectune.store.checkpoints import CALIBRATION_FILE, USAGE_FILE, AdapterMetadata, Checkpoint, read_usage
+from reflectune.store.checkpoints import (
+    CALIBRATION_FILE,
+    USAGE_FILE,
+    AdapterMetadata,
+    Checkpoint,
+    holds_adapter,
+    locate,
+    read_usage,
+)
 from reflectune.store.portable import UNMERGE_FOLDER, is_commit, read_calibrator, readable
 
 log = logging.getLogger(__name__)
@@ -31,16 +38,14 @@ class Opened:
 
 def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any]) -> Opened:
     """Open a folder or a Hub id. `options` are model settings, which win over those that were saved."""
-    folder = local_folder(name)
-    if (folder / "final" / "adapter_config.json").is_file():
-        folder /= "final"
+    folder = locate(name)
     with readable(folder / USAGE_FILE):
         usage = read_usage(folder)
     calibrator = read_calibrator(folder / CALIBRATION_FILE)
     saved = usage.model_dump(include=_HOW_TO_RUN) if usage else {}
     # A Hub model keeps its id, by which a calibration knows it.
     model = GeneratorSettings(model=str(folder) if Path(name).expanduser().is_dir() else name, **saved | options)
-    if (folder / "adapter_config.json").is_file():
+    if holds_adapter(folder):
         model, same = _base_of(folder, usage, base, model)
         checkpoint = Checkpoint(name, model, folder, is_adapter=True)
         if not same:
