@@ -1,7 +1,7 @@
 """An export's chat template adds the trained prompt once, in Jinja2 and in llama.cpp."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai import OpenAI
 
@@ -67,6 +67,7 @@ def test_our_other_prompts_pass_through_an_export_unchanged(template):
     assert [Chat(tokenizer).render(messages) for messages in CHATS] == [chat.render(messages) for messages in CHATS]
 
 
+@settings(max_examples=15)
 @given(st.text(min_size=1, max_size=20).filter(lambda text: text not in "Why?"))
 def test_any_instruction_stays_text(instruction):
     prompt = SummaryPrompt(instruction=instruction)

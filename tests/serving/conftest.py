@@ -14,16 +14,26 @@ from tests.tiny import save_model
 PROMPT = AnswerPrompt(instruction="Answer.", examples=(("Up?", "a"),), max_new_tokens=6)
 
 
+def letters_model():
+    """A model that answers with a few of the letters a to d, with attention that tells questions apart."""
+    lm = brief_model()
+    for layer in lm.model.model.layers:
+        layer.self_attn.q_proj.weight.data *= 6
+        layer.self_attn.k_proj.weight.data[:, 0] = layer.self_attn.v_proj.weight.data[:, 0] = 0
+        layer.self_attn.k_proj.weight.data *= 6
+        layer.self_attn.o_proj.weight.data *= 3
+    return lm
+
+
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
-    """A model that answers with a few of the letters a to d."""
-    return save_model(brief_model(), tmp_path_factory.mktemp("models") / "brief")
+    return save_model(letters_model(), tmp_path_factory.mktemp("models") / "brief")
 
 
 @pytest.fixture(scope="session")
 def adapters(base, tmp_path_factory):
     """One random adapter, as trained under the answering prompt (`new`) and under a prompt of its own (`old`)."""
-    model = get_peft_model(brief_model().model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    model = get_peft_model(letters_model().model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
     known = {"base_model": base, "base_revision": model_revision(ModelSettings(model=base)), "dtype": "float32"}
     folders = {}
     for name, answering in (("new", PROMPT), ("old", None)):

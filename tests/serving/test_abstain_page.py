@@ -15,7 +15,8 @@ import pytest
 from reflectune.inference.generation import Request
 from reflectune.inference.logprobs import answer_logprobs
 from reflectune.inference.sampler import Sampler
-from tests.runs import brief_model, cli
+from tests.runs import cli
+from tests.serving.conftest import letters_model
 
 PAGE = Path(__file__).parents[2] / "docs" / "abstain.md"
 
@@ -23,7 +24,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "abstain.md"
 @pytest.mark.slow
 def test_three_commands_turn_a_log_into_an_endpoint_that_abstains(base, tmp_path, monkeypatch):
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL))
-    example, lm = json.loads(blocks["json"]), brief_model()
+    example, lm = json.loads(blocks["json"]), letters_model()
     system, user, assistant = example["messages"]
     chats = [[system, user | {"content": f"{number * 7919 % 1000} or {number}?"}] for number in range(280)]
     answers = [one.text for (one,) in Sampler(lm).generate([Request(chat, [None], 256) for chat in chats])]

@@ -16,8 +16,8 @@ from reflectune.serving.asking import load
 from reflectune.settings.summaries import AnswerPrompt
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.shares import Share, read_shares
-from tests.runs import brief_model, cli
-from tests.serving.conftest import PROMPT
+from tests.runs import cli
+from tests.serving.conftest import PROMPT, letters_model
 
 QUESTIONS = [f"What is item {number}?" for number in range(6)]
 HISTORY = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
@@ -43,7 +43,7 @@ def is_summary(request):
 
 def test_the_answer_and_its_confidence_are_the_bases_and_the_summary_is_the_adapters(adapters):
     replies = load(adapters["new"]).ask_many(QUESTIONS, outputs=["summary", "answer", "likelihood"], batch_size=4)
-    lm = brief_model()
+    lm = letters_model()
     assert [reply.answer for reply in replies] == [plainly(lm, question, 6) for question in QUESTIONS]
     for reply in replies:
         expected = math.exp(logprobs(lm, reply.question, lm.chat.tokenize(reply.answer)).mean())
@@ -144,7 +144,7 @@ def test_the_dtype_is_the_callers(adapters):
 def test_an_untrained_model_shows_its_exact_answers_as_bars(base, capsys):
     flags = ("--model", base, "--dtype", "float32", "--floor", 0.001)
     assert cli("ask", "Which?", *flags, "--json") is None
-    reply, lm = json.loads(capsys.readouterr().out), brief_model()
+    reply, lm = json.loads(capsys.readouterr().out), letters_model()
     percents = [share["percent"] for share in reply["shares"]]
     assert len(percents) > 2
     assert percents == sorted(percents, reverse=True)

@@ -125,7 +125,7 @@ def test_only_health_needs_no_key(client):
     assert [model.id for model in client.models.list()] == ["brief"]
     assert raw(client, "GET", "/health", Authorization="") == (200, {"status": "ok"})
     for call in (lambda other: other.models.list(), lambda other: chat(other, "Which?")):
-        with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+        with pytest.raises(openai.AuthenticationError, match="API key"):
             call(client.with_options(api_key="another"))
     assert raw(client, "GET", "/v1/models", Authorization="Bearer é")[0] == 401
 

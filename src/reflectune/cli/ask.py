@@ -3,22 +3,27 @@
 import dataclasses
 import json
 import sys
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic_core import to_jsonable_python
 
 from reflectune.cli.common import read_overrides
+from reflectune.data.files.yaml_file import parse_value
 from reflectune.data.questions.question import Question
 from reflectune.data.questions.read import read_questions
 from reflectune.errors import UserError
+from reflectune.settings.formats import AnswerFormat
 from reflectune.settings.models import DType
-from reflectune.settings.questions import QuestionSet
+from reflectune.settings.questions import Columns, QuestionSet
 from reflectune.settings.recipe import validated, with_overrides
 
 if TYPE_CHECKING:
     from reflectune.serving.asking import Reflector
+
+_SET_KEYS = [name for name in QuestionSet.model_fields if name not in ("source", "columns", "format", "limit", "use")]
+_SET_KEYS += [f"columns.{name}" for name in Columns.model_fields]
 
 
 def add_command(commands: Any) -> None:
@@ -37,8 +42,11 @@ def add_command(commands: Any) -> None:
     ask.add_argument("--outputs", metavar="LIST", help="what to compute, such as '[summary, likelihood]'")
     ask.add_argument("--explain", action="store_true", help="add an explanation with its probing confidence")
     ask.add_argument("--json", action="store_true", help="print one JSON object a question")
+    ask.add_argument("--format", choices=get_args(AnswerFormat), help="the kind of answer (default: short)")
     add_model_options(ask)
-    ask.epilog = "--format long asks for sentences. --questions takes a set's options, such as --columns.question TEXT."
+    for key in _SET_KEYS:  # declared, since argparse would take an unknown option's value for the question
+        ask.add_argument(f"--{key}", dest=key, help=SUPPRESS)
+    ask.epilog = "With --questions, the options of a question set work too, such as --columns.question TEXT."
     ask.set_defaults(handler=_ask)
 
 
@@ -72,7 +80,8 @@ def _ask(arguments: Namespace, rest: Sequence[str]) -> None:
     from reflectune.serving.display import as_text
     from reflectune.serving.replies import read_outputs
 
-    questions = _questions(arguments, rest)
+    read_overrides(rest, allowed="nothing")
+    questions = _questions(arguments)
     chosen, more = names_in(arguments.outputs), names_in(arguments.confidences)
     read_outputs(["answer", *chosen, *more])  # before the model is loaded
     reflector = load_as_asked(arguments.adapter or arguments.model, arguments, exact=arguments.adapter is None)
@@ -91,7 +100,7 @@ def _ask(arguments: Namespace, rest: Sequence[str]) -> None:
             print("\n" * (index > 0) + text, flush=True)
 
 
-def _questions(arguments: Namespace, rest: Sequence[str]) -> list[Question]:
+def _questions(arguments: Namespace) -> list[Question]:
     from reflectune.serving.replies import in_chat, read_row
 
     if sum(map(bool, [(arguments.question or "").strip(), arguments.messages, arguments.questions])) != 1:
@@ -99,11 +108,12 @@ def _questions(arguments: Namespace, rest: Sequence[str]) -> list[Question]:
             'Give either one question, as in `reflectune ask "QUESTION"`, or --messages, or a file as --questions.'
         )
     if arguments.questions:
-        options = with_overrides({"source": arguments.questions}, read_overrides(rest))
+        given = {key: parse_value(text) for key in _SET_KEYS if (text := getattr(arguments, key)) is not None}
+        options = with_overrides({"source": arguments.questions, "format": arguments.format}, given)
         questions = list(read_questions(validated(QuestionSet, options)))
     else:
         row = {"question": arguments.question or None, "messages": _json(arguments.messages, "--messages")}
-        questions = [read_row(row | read_overrides(rest, allowed="format"))[0]]
+        questions = [read_row(row | {"format": arguments.format})[0]]
     history = _json(arguments.history, "--history") or ()
     return [
         dataclasses.replace(

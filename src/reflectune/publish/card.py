@@ -22,6 +22,7 @@ _IN_METADATA: dict[tuple[str, str | None], str] = {
     ("total_variation", None): "Total variation of stated shares (lower is better)",
     ("share_spearman", None): "Spearman of stated and true shares",
     ("accuracy", None): "Accuracy",
+    ("auroc", "combined"): "AUROC of the combined confidence",
     ("auroc", "eagle"): "AUROC of EAGLE",
     ("ece", "eagle_calibrated"): "ECE of calibrated EAGLE (lower is better)",
     ("brier", "eagle_calibrated"): "Brier score of calibrated EAGLE (lower is better)",
@@ -129,10 +130,13 @@ def _training(release: Release) -> list[str]:
 
 
 def _limits(release: Release, calibrator: Calibrator | None) -> list[str]:
-    confidence = "No calibration was fitted, so its EAGLE confidence is no probability."
-    if calibrator and "eagle" in calibrator.platt:
+    confidence = "No calibration was fitted, so its confidence is no probability."
+    if calibrator and calibrator.headline in calibrator.uninformative:
+        confidence = "Its confidence is not calibrated: the fitted map was not shown to beat a constant."
+    elif calibrator and calibrator.inputs:
+        used = markdown_text(" and ".join(calibrator.inputs)) if calibrator.headline == "combined" else "EAGLE"
         confidence = (
-            f"EAGLE's calibration was fitted on {calibrator.fitted_on} development questions, "
+            f"Its confidence, from {used}, was calibrated on {calibrator.fitted_on} development questions, "
             "and does not carry over to other kinds of question."
         )
     limits = [

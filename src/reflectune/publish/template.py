@@ -29,7 +29,7 @@ _PRELUDE = """\
   {%- endif -%}
   {%- if loop.first and (rt_message["role"] == "system" or not @TAKES_SYSTEM@) -%}
     {%- for rt_text in rt_known -%}
-      {%- if rt_text in rt_own.text -%}{%- set rt.add = false -%}{%- endif -%}
+      {%- if (rt_text if @TAKES_SYSTEM@ else rt_text + "\\n\\n") in rt_own.text -%}{%- set rt.add = false -%}{%- endif -%}
     {%- endfor -%}
   {%- endif -%}
   {%- if rt_message["role"] in ["system", "developer"] -%}
@@ -39,7 +39,7 @@ _PRELUDE = """\
   {%- endif -%}
 {%- endfor -%}
 {%- if rt_examples and rt.turns | length > 2 -%}
-  {%- if rt.turns[0]["content"] == rt_examples[0]["content"] and rt.turns[1]["content"] == rt_examples[1]["content"] -%}
+  {%- if rt_examples[0]["content"] in rt.turns[0]["content"] and rt.turns[1]["content"] == rt_examples[1]["content"] -%}
     {%- set rt.add = false -%}
   {%- endif -%}
 {%- endif -%}

@@ -11,7 +11,7 @@ from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.prompts import answer_messages, summary_messages
 from reflectune.summaries.shares import Share, format_percent, name_of, write_summary
-from reflectune.summaries.strategies import not_among, read_summary
+from reflectune.summaries.strategies import read_summary
 from reflectune.summaries.weighted import group_answers
 
 TOO_LONG = "The question and its passages exceed the model's window; shorten them."
@@ -98,7 +98,8 @@ class Writer:
 def lacks(draft: Draft, answer: str) -> bool:
     """Tell whether an answer was given that is none of the summary's, however it is worded there."""
     named = [share.answer for share in draft.shares or ()]
-    return bool(answer and not_among(draft.query.question, [Share(name_of(answer), 0)], named, Grouper()))
+    own, *others = Grouper().labels(draft.query.question, [name_of(answer), *named])
+    return bool(answer) and own not in others
 
 
 def _greedy(backend: Backend, requests: Sequence[Request]) -> list[Completion]:
