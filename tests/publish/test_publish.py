@@ -256,7 +256,7 @@ def test_the_cards_example_runs_in_a_fresh_process_and_agrees_with_ask(run, hub,
     assert done.returncode == 0, done.stderr
     assert done.stdout.strip() == expected.summary != ""
     from_hub = load("me/mine").ask(EXAMPLE_QUESTION)
-    assert (from_hub.summary, from_hub.calibrated) == (expected.summary, True)
+    assert (from_hub.summary, from_hub.combined is None) == (expected.summary, False)
     assert from_hub.confidence == pytest.approx(expected.confidence, abs=1e-3)
 
 
@@ -305,7 +305,7 @@ def test_a_merged_export_still_gives_the_bases_answers(run, hub):
     without = shutil.copytree(run.parent / "out", run.parent / "without", ignore=shutil.ignore_patterns("unmerge"))
     reply = load(without).ask(questions[0])
     assert reply.eagle != pytest.approx(expected[0].eagle, abs=1e-4)
-    assert not reply.calibrated
+    assert reply.combined is None is not merged[0].combined
     assert cli(*command, "--base-id", "maker/base") is None
     assert set(hub.repositories["me/mine"].files) == {*files_of(run.parent / "out"), ".gitattributes"}
 

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
 
 from reflectune.inference.generation import Completion
@@ -8,20 +9,24 @@ from reflectune.settings.models import ModelSettings
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.atomic import write_json
 from reflectune.store.checkpoints import AdapterMetadata
-from tests.runs import brief_model
-from tests.tiny import save_model
+from tests.tiny import save_model, tiny_model
 
 PROMPT = AnswerPrompt(instruction="Answer.", examples=(("Up?", "a"),), max_new_tokens=6)
 
 
 def letters_model():
-    """A model that answers with a few of the letters a to d, with attention that tells questions apart."""
-    lm = brief_model()
-    for layer in lm.model.model.layers:
-        layer.self_attn.q_proj.weight.data *= 6
-        layer.self_attn.k_proj.weight.data[:, 0] = layer.self_attn.v_proj.weight.data[:, 0] = 0
-        layer.self_attn.k_proj.weight.data *= 6
-        layer.self_attn.o_proj.weight.data *= 3
+    """A model that answers with a few of the letters a to d, whose probabilities depend on the question."""
+    lm = tiny_model()
+    inner, head, end = lm.model.model, lm.model.lm_head.weight.data, lm.chat.tokenizer.eos_token_id
+    letters = lm.chat.tokenize("abcd")
+    # No layer writes the first two dimensions. The first is constant, and the second says that a letter was written.
+    inner.embed_tokens.weight.data[:, :2] = torch.tensor([1.0, 0.0])
+    inner.embed_tokens.weight.data[letters, 1] = 3
+    for layer in inner.layers:
+        layer.self_attn.o_proj.weight.data[:2] = layer.mlp.down_proj.weight.data[:2] = 0
+    head[:, 0] = -100
+    head[letters, :2] = head[end] = 0
+    head[end, :2] = torch.tensor([-8.0, 4.5])
     return lm
 
 

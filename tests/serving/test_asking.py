@@ -50,8 +50,11 @@ def test_ask_gives_what_the_sweep_measured(run, adapter, tmp_path, kind):
     reflector = load(folder, base=base)
     for question in [one for one in read_question_results(last_sweep(run)) if one.split == "test"][:4]:
         reply, swept = reflector.ask(question.question), question.outcomes["main/dpo"]
-        assert (reply.summary, reply.answer, reply.calibrated) == (swept.summary.text, swept.answer, True)
-        expected = [swept.confidence[name] for name in ("eagle", "eagle_calibrated", "combined")]
+        assert (reply.summary, reply.answer) == (swept.summary.text, swept.answer)
+        # A random model's map is no better than a constant, and must not be called calibrated.
+        assert not reply.calibrated
+        assert any("no better than a constant" in note for note in reply.notes)
+        expected = [swept.confidence[name] for name in ("eagle", "combined", "combined")]
         assert [reply.eagle, reply.confidence, reply.combined] == pytest.approx(expected, abs=1e-3)
 
 
@@ -66,7 +69,8 @@ def test_an_adapter_trained_elsewhere_is_said_to_be_uncalibrated(adapter, caplog
 
 def test_a_calibration_does_not_pass_to_another_base(adapter, tmp_path, caplog):
     other = save_model(terse_model(seed=5), tmp_path / "other")
-    assert not load(adapter, base=other).ask("Item 1?").calibrated
+    assert load(adapter).ask("Item 1?").combined is not None
+    assert load(adapter, base=other).ask("Item 1?").combined is None
     assert "is not the base" in caplog.text
     write_json(adapter / "reflectune.json", read_json(adapter / "reflectune.json") | {"base_model": other})
     with pytest.raises(UserError, match="has changed since"):

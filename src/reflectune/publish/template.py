@@ -38,10 +38,8 @@ _PRELUDE = """\
     {%- set rt.turns = rt.turns + [rt_message] -%}
   {%- endif -%}
 {%- endfor -%}
-{%- if rt_examples and rt.turns | length > 2 -%}
-  {%- if rt_examples[0]["content"] in rt.turns[0]["content"] and rt.turns[1]["content"] == rt_examples[1]["content"] -%}
-    {%- set rt.add = false -%}
-  {%- endif -%}
+{%- if rt_examples and rt.turns | length > 2 and rt.turns[1]["content"] == rt_examples[1]["content"] -%}
+  {%- if rt_examples[0]["content"] in rt.turns[0]["content"] -%}{%- set rt.add = false -%}{%- endif -%}
 {%- endif -%}
 {%- set rt.system = rt.system + ("\\n\\n" if rt.system and rt_instruction else "") + rt_instruction -%}
 {%- set rt.turns = rt_examples + rt.turns -%}
