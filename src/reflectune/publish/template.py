@@ -29,7 +29,8 @@ _PRELUDE = """\
   {%- endif -%}
   {%- if loop.first and (rt_message["role"] == "system" or not @TAKES_SYSTEM@) -%}
     {%- for rt_text in rt_known -%}
-      {%- if (rt_text if @TAKES_SYSTEM@ else rt_text + "\\n\\n") in rt_own.text -%}{%- set rt.add = false -%}{%- endif -%}
+      {%- set rt_full = rt_text if @TAKES_SYSTEM@ else rt_text + "\\n\\n" -%}
+      {%- if rt_full in rt_own.text -%}{%- set rt.add = false -%}{%- endif -%}
     {%- endfor -%}
   {%- endif -%}
   {%- if rt_message["role"] in ["system", "developer"] -%}
