@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from reflectune.publish.llama_cpp import write_gguf
 from scipy.stats import entropy
 
 from reflectune.api import eagle_confidence
@@ -15,6 +16,8 @@ from reflectune.inference.local import LocalBackend
 from reflectune.serving.rating import load_rater
 from reflectune.settings.confidence import ESTIMATORS
 from tests.families import plain_logits
+from tests.launching import Forked
+from tests.llama import llama_server, needs_llama_server
 from tests.runs import brief_model, cli
 from tests.tiny import save_model
 
@@ -134,6 +137,40 @@ def test_a_stopped_run_resumes_and_only_a_changed_answer_is_rated_again(model, t
     second = rate(model, tmp_path, rows, *options)
     assert seen[6:] == ["ccd"]
     assert [a == b for a, b in zip(first, second, strict=True)] == [True, True, True, False, True, True]
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_rows_and_write_what_one_does(model, tmp_path):
+    options = ("--confidences", "[likelihood, self_consistency]", "--batch-size", 2, "--max-new-tokens", 4)
+    alone = rate(model, tmp_path, labelled(7), *options)
+    files = ("--answers", tmp_path / "log.jsonl", "--output", tmp_path / "two.jsonl")
+    Forked("confidence", "--model", model, *files, "--dtype", "float32", *options, processes=2).succeed()
+    assert read(tmp_path / "two.jsonl") == alone
+    assert len(read(next(tmp_path.glob("two.jsonl.cache/likelihood-*/records.jsonl")))) == 7
+
+
+@pytest.mark.slow
+@needs_llama_server
+def test_a_real_server_gives_the_local_likelihood_and_p_true_and_no_weights_are_loaded(model, tmp_path, monkeypatch):
+    lm, rows = brief_model(), labelled(2)
+    options = (
+        "--confidences",
+        "[likelihood, p_true, self_consistency]",
+        "--samples",
+        40,
+        "--max-new-tokens",
+        4,
+        *SHORT,
+    )
+    local = rate(model, tmp_path, rows, *options)
+    monkeypatch.setattr("reflectune.inference.loading.load_model", None)
+    with llama_server(write_gguf(lm.model, lm.chat.tokenizer, tmp_path / "m.gguf", "float32")) as url:
+        server = ("--server", f"{url}/v1", "--server.kind", "llama.cpp", "--server.api_key_env", "UNSET")
+        served = rate(model, tmp_path, rows, *options, *server)
+        assert "cannot give eagle" in rate(model, tmp_path, rows, "--confidences", "[eagle]", *server)
+    for ours, theirs in zip(served, local, strict=True):
+        assert ours.pop("self_consistency") == pytest.approx(theirs.pop("self_consistency"), abs=0.3)
+        assert ours == pytest.approx(theirs, abs=2e-3)
 
 
 def test_a_plugin_is_run_once_for_each_source_and_a_class_gets_the_backend(model, tmp_path):

@@ -15,7 +15,7 @@ from reflectune.data.questions.question import Question
 from reflectune.inference.generation import Request
 from reflectune.inference.likely import Enumeration
 from reflectune.summaries.shares import name_of
-from reflectune.summaries.weighted import group_answers
+from reflectune.summaries.weighted import Weighted, group_answers
 
 
 class SemanticEntropy(Estimator):
@@ -53,15 +53,20 @@ class AnswerEntropy(Estimator):
             found = enumerate_answers(passes.backend.states(), requests, floor)
             return [EnumerationRecord(enumeration=one) for one in found]
 
-        def confidence(question: Question, found: Enumeration) -> float | None:
-            if found.greedy.finish == "too_long":
-                return None
-            shares = [share.percent / 100 for share in group_answers(question, found.weighted, passes.grouper)]
+        def confidence(question: Question, likely: Weighted) -> float:
+            shares = [share.percent / 100 for share in group_answers(question, likely, passes.grouper)]
             rest = 1 - sum(shares)
             return min(1.0, math.exp(-_entropy(shares) + (rest * math.log(min(rest, floor)) if rest > 0 else 0)))
 
-        records = passes.cached("enumeration", EnumerationRecord, unanswered(items), search, floor=floor, limit=limit)
-        return [confidence(question, one.enumeration) for (question, _), one in zip(items, records, strict=True)]
+        known, unknown = (
+            dict(passes.enumerated),
+            [item for item in unanswered(items) if item[0] not in passes.enumerated],
+        )
+        records = passes.cached("enumeration", EnumerationRecord, unknown, search, floor=floor, limit=limit)
+        for (question, _), record in zip(unknown, records, strict=True):
+            if record.enumeration.greedy.finish != "too_long":
+                known[question] = record.enumeration.weighted
+        return [confidence(question, known[question]) if question in known else None for question, _ in items]
 
 
 def _entropy(probabilities: Iterable[float]) -> float:

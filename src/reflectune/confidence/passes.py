@@ -16,6 +16,7 @@ from reflectune.settings.summaries import AnswerPrompt
 from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.shares import Share
+from reflectune.summaries.weighted import Weighted
 
 Item = tuple[Question, str]  # a question, and the answer that is rated
 M = TypeVar("M", bound=BaseModel)
@@ -66,6 +67,7 @@ class Passes:
     cached: Cache = field(default_factory=MemoryCache)
     stated: Mapping[Question, Sequence[Share] | None] = field(default_factory=dict)  # by the model's own summaries
     drawn: Mapping[Question, list[Completion]] | None = None  # samples that the caller has already
+    enumerated: Mapping[Question, Weighted] = field(default_factory=dict)  # and likely answers, down to `answer_floor`
 
     def prompts(self, items: Sequence[Item]) -> list[list[Message]]:
         """Return the chats that the answers were given to."""

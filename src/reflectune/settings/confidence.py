@@ -77,7 +77,7 @@ class ConfidenceSettings(Settings):
 class SamplingSettings(Settings):
     """How self_consistency and the entropies draw and group answers. A sweep takes these from its recipe."""
 
-    samples: int = Field(default=10, ge=1, le=1000)
+    samples: int = Field(default=10, ge=1, le=100_000)
     seed: int = Field(default=0, ge=0)
     grouping: Literal["auto", "rule", "entailment"] = "rule"
     nli: str | None = None  # None: the usual model

@@ -69,6 +69,9 @@ def calibration(confidence: Confidences, correct: Sequence[bool], seed: int = 0)
     """Measure confidences against outcomes. A None confidence is missing, and lowers the coverage."""
     c, y = checked(correct, confidence)
     n, graded = len(c), sum(flag is not None for flag in correct)
+    if n > MANY_ROWS:  # in order, the ranks of a resample are read from memory in one sweep
+        order = np.lexsort((y, -c))
+        c, y = c[order], y[order]
 
     def estimate(name: str, metric: Callable[[np.ndarray, np.ndarray], _Statistic], *, ranks: bool = False) -> Estimate:
         if n > MANY_ROWS:
@@ -183,7 +186,7 @@ def _prr(c: np.ndarray, y: np.ndarray) -> _Statistic:
         steps = np.diff(harmonic[kept.astype(int)], axis=1, prepend=0)
         gain = ((kept_right - kept * right / tied.clip(min=1)) * steps).sum(axis=1)
         total = kept_right[:, -1]
-        return gain / (total * (harmonic[-1] - harmonic[total.astype(int)]))
+        return np.round(gain / (total * (harmonic[-1] - harmonic[total.astype(int)])), 12)  # or a perfect one passes 1
 
     return ratio
 

@@ -124,11 +124,13 @@ def proportion_difference(a: Sequence[bool | None], b: Sequence[bool | None], se
 
 def complete_rows(*columns: Sequence[float | None]) -> list[np.ndarray]:
     """Return the columns as arrays, without the rows that hold a None. A NaN is a fault, never a missing value."""
-    rows = [row for row in zip(*columns, strict=True) if None not in row]
-    table = np.array(rows, dtype=float).reshape(len(rows), len(columns))
+    if len({len(column) for column in columns}) > 1:
+        raise ValueError("the columns must be of one length")
+    known = np.array([[value is not None for value in column] for column in columns], bool).all(axis=0)
+    table = np.array(columns, dtype=float).compress(known, axis=1)
     if not np.isfinite(table).all():
         raise ValueError("a value is NaN or infinite; a missing one must be None")
-    return list(table.T.copy())
+    return list(table)
 
 
 def is_constant(column: np.ndarray) -> bool:

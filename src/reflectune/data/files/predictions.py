@@ -66,6 +66,8 @@ def _text(value: Any, name: str) -> str:
 
 
 def _confidence(text: str) -> float | None:
+    if text.startswith("0.") and text[2:].isdecimal() and text.isascii():  # most are, and this is five times as fast
+        return float(text)
     if text in _MISSING:
         return None
     match = _NUMBER.fullmatch(text) if len(text) < 100 else None

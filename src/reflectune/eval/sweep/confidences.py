@@ -11,7 +11,7 @@ from reflectune.confidence.estimator import Estimator, Evidence, gather_evidence
 from reflectune.confidence.passes import BACKEND_NEEDS, Passes
 from reflectune.data.questions.question import Question
 from reflectune.data_gen.answers import draw_samples
-from reflectune.data_gen.summaries import write_one_pass
+from reflectune.data_gen.summaries import own_summaries
 from reflectune.inference.manager import ModelManager
 from reflectune.settings.confidence import SamplingSettings
 from reflectune.store.checkpoints import Checkpoint
@@ -60,17 +60,21 @@ class Confidences:
             teacher = run.samples("teacher", answerer)
             sources["self_consistency"] = teacher.settings
             passes.drawn = {question: teacher[key_of(question)].completions for question in questions}
+        if "enumeration" in passes.needs and run.recipe.sample.floor == run.recipe.confidence.answer_floor:
+            likely = run.likely(answerer)
+            found = {one: likely[key_of(one)].answers for one in questions if key_of(one) in likely}
+            passes.enumerated = {one: [(part.text, part.probability) for part in row] for one, row in found.items()}
         if "summary" in passes.needs and run.prompt_of(self._checkpoint).style == "shares":
-            own = write_one_pass(run, models, self._checkpoint, questions)
-            sources["stated"] = own.settings
-            passes.stated = {question: own[key_of(question)].summaries[0].stated for question in questions}
+            sources["stated"] = run.one_pass("basic", self._checkpoint).settings
+            own = own_summaries(run, models, self._checkpoint, questions)
+            passes.stated = {question: summaries[0].stated for question, summaries in own.items()}
         else:
             estimators = [estimator for estimator in estimators if "summary" not in estimator.needs]
         items = [(question, greedy[key_of(question)].answers[0]) for question in questions]
         self.evidence = dict(zip(questions, gather_evidence(estimators, items, passes), strict=True))
         for name in sources.keys() & set(run.recipe.sweep.confidences):
             settings = {"answers": greedy.settings, "of": sources[name], "grouping": run.grouping}
-            shares = (AgreementRecord(key=key_of(one), share=found.raw[name]) for one, found in self.evidence.items())
+            shares = (AgreementRecord(key=key_of(one), share=self.evidence[one].raw[name]) for one in questions)
             write_output(run.table(f"confidence/{name}", AgreementRecord, "sweep", **settings), shares)
 
     def _passes(self, needs: frozenset[str]) -> Passes:
