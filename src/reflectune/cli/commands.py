@@ -141,7 +141,7 @@ def _shuffled_control(recipe: Recipe) -> Recipe:
         "variant": variant,
         "stages": ["sample", "summarize", "sft", "sweep", "report"],
         "summarize.shuffle_shares": True,
-        "sweep.checkpoints": [*named, f"{variant}/sft"] if named else [],
+        "sweep.checkpoints": [*named, f"{variant}/sft*"] if named else [],
     }
     control: Recipe = validated(Recipe, with_overrides(recipe.model_dump(mode="json"), changes))
     return control

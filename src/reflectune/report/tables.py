@@ -90,11 +90,6 @@ def print_tables(
         console.print(f"\n{printable(line)}")
 
 
-def print_results(results: Results) -> None:
-    """Print the warnings, the tables and the verdict. The comparison of summaries comes last, where the eye ends."""
-    print_tables(result_tables(results)[::-1], results.warnings, [" ".join([results.verdict, *results.warnings[:1]])])
-
-
 def _tables_of_set(results: Results, name: str) -> Iterator[TextTable]:
     here = {
         (one.system, one.metric, one.method): one
