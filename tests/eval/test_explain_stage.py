@@ -150,3 +150,12 @@ def test_a_small_model_explains_itself_end_to_end(tmp_path):
         known = [record.figures[name] for record in records if record.figures[name] is not None]
         assert known, name
         assert all(-(name == "words_erasure") <= value <= 1 for value in known)
+
+
+def test_the_stage_ends_in_one_screen_and_keeps_every_count_in_a_file(scripted, tmp_path, capsys):
+    assert cli("explain", "--config", scripted[0]) is None
+    lines = capsys.readouterr().out.splitlines()
+    assert 20 < len(lines) <= 40
+    assert max(map(len, lines)) <= 100
+    (tables,) = tmp_path.glob("run/explanations/results-*/tables.md")
+    assert r"| model_probing | 0.70 n=1 | - n=1 |" in tables.read_text()
