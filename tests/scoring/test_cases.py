@@ -66,6 +66,11 @@ def test_no_jumble_of_the_readers_own_words_crashes_them(parts):
             assert len(set(Grouper().labels(question, [text, text]))) == 1
 
 
+def test_rarer_fractions_and_a_closing_check_are_read():
+    texts = [r"\nicefrac{1}{4}", r"{1 \over 4}", "A quarter of them", "It is 0.25. Check: 0.25 * 8 = 2."]
+    assert [read_number(text) for text in [*texts, "Half."]] == ["0.25"] * 4 + ["0.5"]
+
+
 def test_latex_is_read_in_any_thread_and_a_tower_of_powers_is_refused():
     texts = {r"\sqrt{49}": "7", "2^{10}": "1024", r"1.2\times10^{3}": "1200", r"\frac{9^{9^{9^9}}}{2}": None}
     texts |= {r"\frac{1}{0}": None, r"\sqrt{-4}": None}
@@ -93,6 +98,7 @@ def test_plain_replies_import_no_parser():
         "I would pick A if it asked for red; the largest is B.",
         "The answer is A. Let me recheck. It is B.",
         "Not A, B",
+        "(A) fails and (C) fails, but (B) works.",
         "Jupiter, which is bigger than Mars",
     ],
 )
@@ -166,7 +172,6 @@ def test_the_command_writes_a_line_for_each_row_and_ignores_the_labels(tmp_path)
         ({}, "holds the reply"),
         ({"reply": ["a", "b"]}, "one reply a row"),
         ({"reply": "a", "format": "essay"}, "format 'essay' is unknown"),
-        ({"reply": "a", "format": "choice"}, "no choices"),
     ],
 )
 def test_a_bad_row_stops_the_command_and_leaves_the_old_output(tmp_path, row, cause):

@@ -55,7 +55,9 @@ def read_number(text: str, question: str = "") -> str | None:
     if re.fullmatch(r"[1-9][0-9]*\.?", text):
         return text.rstrip(".")
     marked = last_box(text) or "".join(re.findall(r"(?m)^####[ \t]*([-$\d]\S*)[ \t]*$", text)[-1:])
-    for part in filter(None, (marked, text)):
+    text = re.sub(r"(?i)^\W*(?:(?:a )?(half)\W*$|a (third|quarter|fifth|tenth)(?= of|\W*$))", r"one \1\2", text)
+    unchecked = re.split(r"(?i)(?<=[.\n])\s*\**(?:check|to check|verification)\**:[^\n]*$", text)[0]
+    for part in filter(None, (marked, unchecked, text)):
         plain = _plain(part)
         in_words = in_digits(plain)
         mentions = list(_mentions(plain, question))
@@ -66,7 +68,7 @@ def read_number(text: str, question: str = "") -> str | None:
         if mentions:
             chosen = _choose(plain, mentions, question)
             return _value(chosen, question) if chosen else None
-    return "0.5" if re.fullmatch(r"(?i)\W*(?:a )?half\W*", text) else None
+    return None
 
 
 def values_of(number: str) -> list[str]:
@@ -78,7 +80,8 @@ def values_of(number: str) -> list[str]:
 
 
 def _plain(text: str) -> str:
-    text = re.sub(r"\\[dt]frac", r"\\frac", plain_characters(text))
+    text = re.sub(r"\\(?:[cdts]|nice)frac", r"\\frac", plain_characters(text))
+    text = re.sub(r"\{([\d.]+) ?\\over ?([\d.]+)\}", r"\\frac{\1}{\2}", text)
     text = re.sub(r"(?i)\b(?:negative|(?<!\d )minus) (?=\d)", "-", re.sub(r"\^\{?\\circ\}?", "°", text))
     if not text.isascii():
         text = text.replace("π", "\\pi ").replace("√", "\\sqrt").replace("×", "\\times ")

@@ -16,7 +16,7 @@ _NO_NOUN = re.compile(r" ?(?:[^\w \"'$]|$)|[$\"']| (?:is|and|or|nor|because|sinc
 _LINK = re.compile(r"(?i)[\s*$()\[\]]*(,|/|&|、|[或和]|,? ?(?:or|and|nor)\b)(?: maybe| perhaps| option)?[\s*$()\[\]]*")
 _CONCLUDED = re.compile(
     r"(?i)(?:\b(?:is|(?<!could )(?<!might )(?<!may )be|so|thus|hence|therefore|"
-    r"leaves?|leaving|say|guess|think|probably|definitely)|'s|[是は])"
+    r"leaves?|leaving|say|guess|think|probably|definitely|really|(?:switch|chang)\w+ to)|'s|[是は])"
     r"[\s,:*_$(\[]*(?:(?:only|option|us with)[\s*$(\[]+)*$"
 )
 _SETTLED = re.compile(r"(?i)(?:[.!\n]|\bbut|\bso|\btherefore,?) ?it(?:'s| is| must be| has to be) [*$(]*$")
@@ -74,7 +74,8 @@ def _pick(text: str, mentions: list[_Mention], since: int) -> set[str]:
     if closed and not re.search(r"\w", re.sub("(?i)option", "", text[since : closed[0].start])):
         first, *others = closed
         goes_through_all = first.letters == {"A"} and others and others[0].letters == {"B"}
-        if not goes_through_all or text[first.end :].partition("\n")[2].startswith("\n"):
+        is_subject = others and re.match(r"[)\]*$]* (?!because|since)[a-z]", text[first.end :][:16])  # "(A) is solid"
+        if not (goes_through_all or is_subject) or text[first.end :].partition("\n")[2].startswith("\n"):
             return first.letters
     bold = [one for one in mentions if text.endswith(("**", "**("), 0, one.start)]
     for kind in (bold, lettered, mentions):

@@ -49,7 +49,7 @@ _DENIED_AFTER = re.compile(
     r"(?:wrong|incorrect|false(?! because)|mistaken?|impossible|unlikely|ruled out|eliminated|excluded|out\b(?! of)|"
     r"(?:common )?(?:misconception|mistake)|distractor|trap|tempting)|"
     rf"(?:is|are|was|were|ca|can|could|does|do|did|would) ?{_SURELY}(?:not|n't|never|no longer)\b"
-    r"(?! only| just|[^.]*\bbut (?:it|he|she|they)\b)|\? *no\b(?! doubt)|"
+    r"(?! only| just|[^.]*\bbut (?:it|he|she|they)\b)|\? *no\b(?! doubt)|(?:fails?|no)(?=[,.;]| and)|"
     r"[并並]?不(?:是|对|對|正确)|是?错|[でじ][はゃ](?:な|あり)|は(?:違|間違|誤)|[이가은는]? ?(?:아[니닙닌님냐]|말고))",
     re.IGNORECASE,
 )

@@ -19,13 +19,13 @@ _REPLY_COLUMNS = ("reply", "response", "prediction")
 
 def read_replies(path: str, default: AnswerFormat | None, grader: str | None) -> Iterator[tuple[Question, str]]:
     """Yield each row's question and reply. A row's own `format` comes before the default."""
-    reader = RowReader(QuestionSet(source=path, use="test", format=default))
+    reader = RowReader(QuestionSet(source=path, use="test"))
     wanted = replace(reader.wanted, others={*reader.wanted.others, *_REPLY_COLUMNS, "format"})
     count = 0
     for record in read_records(Path(path), wanted):
         try:
             question = reader.question(record)
-            row = replace(question, format=_format(record, question), grader=grader), _reply(record)
+            row = replace(question, format=_format(record, default or question.format), grader=grader), _reply(record)
         except UserError as error:
             raise UserError(f"{record.where}: {error}") from None
         count += 1
@@ -34,12 +34,10 @@ def read_replies(path: str, default: AnswerFormat | None, grader: str | None) ->
         raise UserError(f"{path} holds no replies; add rows with question, answers and reply")
 
 
-def _format(record: Record, question: Question) -> AnswerFormat:
-    name = text_of(record.values.get("format"), "format").casefold() or question.format
+def _format(record: Record, usual: AnswerFormat) -> AnswerFormat:
+    name = text_of(record.values.get("format"), "format").casefold() or usual
     if name not in get_args(AnswerFormat):
         raise UserError(f"the format {shown(name)} is unknown; write one of {', '.join(get_args(AnswerFormat))}")
-    if name == "choice" and not question.choices:
-        raise UserError("format is choice but there are no choices; add them as a list under choices")
     return cast(AnswerFormat, name)
 
 
