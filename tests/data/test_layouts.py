@@ -77,6 +77,13 @@ def test_demo_names_the_built_in_questions_unless_a_folder_has_that_name(tmp_pat
     assert [one.question for one in read("demo")] == ["Mine?"]
 
 
+@pytest.mark.parametrize("graded", [True, False])
+def test_missing_answers_are_worth_a_warning_only_for_grading(tmp_path, caplog, graded):
+    path = write(tmp_path / "q.jsonl", [{"question": "Why?"}])
+    assert len(list(read_questions(QuestionSet(source=str(path)), graded=graded))) == 1
+    assert ("cannot be graded" in caplog.text) == graded
+
+
 def test_trivia_blocks_may_run_over_lines_and_have_no_suffix(tmp_path):
     (tmp_path / "music").write_text("#Q Who sang:\nA hard day?\n^ B\nA B\nB A\n")
     (question,) = read(tmp_path)

@@ -34,8 +34,11 @@ _USUAL = Layout(set())
 _CURE = "call the column of questions `question` in a header row, or name it with columns.question"
 
 
-def read_questions(question_set: QuestionSet) -> Iterator[Question]:
-    """Yield a question for every row, in the source's order. Repeats, splits and limits are for `load_questions`."""
+def read_questions(question_set: QuestionSet, *, graded: bool = True) -> Iterator[Question]:
+    """Yield a question for every row, in the source's order. Repeats, splits and limits are for `load_questions`.
+
+    Questions without answers get a warning only if they are to be `graded`.
+    """
     reader = RowReader(question_set)
     count = unanswered = 0
     example = None
@@ -57,7 +60,7 @@ def read_questions(question_set: QuestionSet) -> Iterator[Question]:
         raise UserError(f"{question_set.source} holds no questions; add some, or give another source")
     if reader.unseen:
         raise UserError(f"{question_set.source} has no column {shown(min(reader.unseen))}; correct it in columns")
-    if example:
+    if example and graded:
         logger.warning(
             "%d of %d questions have no answer and cannot be graded. The first is at %s, with the columns %s; "
             "if one of them holds the answers, name it with columns.answers",
