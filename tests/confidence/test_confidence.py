@@ -175,6 +175,7 @@ def test_csl_aligns_an_answer_whose_tokens_differ_in_the_judging_prompt():
 
 def test_what_is_empty_or_past_the_window_has_no_confidence_and_is_counted(caplog):
     lm = tiny_model(max_position_embeddings=150)
+    lm.model.name_or_path = "a model with a short context"
     pairs = [("Why? " * 40, "No"), ("Why?", ""), PAIRS[0]]
     logprobs = logprobs_of(lm, pairs)
     assert logprobs[:2] == [None, []]
@@ -183,7 +184,8 @@ def test_what_is_empty_or_past_the_window_has_no_confidence_and_is_counted(caplo
     for found in (rate(lm, pairs, EAGLE), p_true(lm, pairs, SETTINGS)):
         assert [value is None for value in found] == [True, False, False]
     assert "1 prompts exceed" in caplog.text
-    assert "gives a digit only" in caplog.text
+    rate(lm, pairs, EAGLE)
+    assert caplog.text.count("seldom rates an answer with a digit") == 1
     assert rate(lm, [], EAGLE) == logprobs_of(lm, []) == head_confidences(lm, [], [], SETTINGS) == []
 
 

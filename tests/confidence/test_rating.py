@@ -7,12 +7,12 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from reflectune.publish.llama_cpp import write_gguf
 from scipy.stats import entropy
 
 from reflectune.api import eagle_confidence
 from reflectune.errors import UserError
 from reflectune.inference.local import LocalBackend
+from reflectune.publish.llama_cpp import write_gguf
 from reflectune.serving.rating import load_rater
 from reflectune.settings.confidence import ESTIMATORS
 from tests.families import plain_logits
@@ -223,6 +223,7 @@ def test_the_log_is_never_overwritten_and_an_unknown_name_is_refused(tmp_path):
     log = write(tmp_path / "log.jsonl", labelled(1))
     assert "cannot be" in cli("confidence", "--model", "m", "--answers", log, "--output", log)
     assert "Unknown confidence 'egale'" in rate("m", tmp_path, labelled(1), "--confidences", "[egale]")
+    assert "confidence.model" in rate("m", tmp_path, labelled(1), "--confidence.model", "x")
 
 
 def test_eagle_confidence_reads_mappings_and_refuses_what_is_no_pair(model):

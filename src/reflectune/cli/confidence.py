@@ -45,12 +45,13 @@ def names_in(listed: str | None) -> list[str] | None:
 def _confidence(arguments: Namespace, rest: Sequence[str]) -> None:
     from reflectune.cli.common import read_overrides
     from reflectune.data.files.answer_log import read_answer_log
-    from reflectune.settings.recipe import with_overrides
+    from reflectune.settings.recipe import Recipe, validated, with_overrides
 
     names, overrides = names_in(arguments.confidences), read_overrides(rest)
     if unknown := [key for key in overrides if not key.startswith(("confidence.", "server."))]:
         raise UserError(f"Unknown argument --{unknown[0]}; see this command's --help.")
     nested = with_overrides({"server": {"url": arguments.server}} if arguments.server else {}, overrides)
+    validated(Recipe, {"confidence": nested.get("confidence", {})})
     answers, output = Path(arguments.answers).expanduser(), Path(arguments.output).expanduser()
     if output.resolve() == answers.resolve() or (output.exists() and not output.is_file()):
         raise UserError(f"The output cannot be {output}; name a file of its own.")

@@ -6,6 +6,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -15,10 +16,10 @@ from scipy.special import softmax
 
 from reflectune.confidence.estimator import Estimator, Evidence
 from reflectune.confidence.passes import Item, Passes, as_pairs
-from reflectune.confidence.prompts import rating_chat, true_or_false_chat
+from reflectune.confidence.prompts import rating_chat
 from reflectune.errors import UserError
 from reflectune.inference.forcing import ForcedReplies, fitting_chunks
-from reflectune.settings.confidence import ConfidenceSettings, EagleSettings
+from reflectune.settings.confidence import EagleSettings
 
 if TYPE_CHECKING:
     from reflectune.inference.loading import LanguageModel
@@ -84,7 +85,7 @@ def rate(lm: "LanguageModel", pairs: Sequence[tuple[str, str]], settings: EagleS
             ratings[row] = Rating(digit_logits, mass)
     masses = [rating.digit_mass for rating in ratings if rating]
     if masses and fmean(masses) < LOW_DIGIT_MASS:
-        log.warning("The model gives a digit only %.1f%% of the time, so EAGLE may be noise.", 100 * fmean(masses))
+        _warn_of_few_digits(lm.model.name_or_path)
     return ratings
 
 
@@ -108,20 +109,9 @@ def by_layer(rating: Rating) -> list[float]:
     return [_expected(logits) for logits in rating.digit_logits]
 
 
-def p_true(lm: "LanguageModel", pairs: Sequence[tuple[str, str]], settings: ConfidenceSettings) -> list[float | None]:
-    """Return the probability of "true" against "false" (Kadavath et al., arXiv 2207.05221). None: past the window."""
-    from reflectune.inference.tree import head_logits, read_rows
-
-    replies, verdicts = ForcedReplies(lm.chat), ["true", "false"]
-    prompts = [replies.before_options(true_or_false_chat(pair, settings), verdicts) for pair in pairs]
-    tokens = replies.options(verdicts)
-    confidences: list[float | None] = [None] * len(pairs)
-    for rows in fitting_chunks(lm.window, prompts, _CHUNK):
-        sequences = [prompts[row] for row in rows]
-        states = read_rows(lm, sequences, [[len(sequence) - 1] for sequence in sequences])
-        for row, state in zip(rows, states, strict=True):
-            confidences[row] = float(softmax(head_logits(lm, state[0], tokens)[0].tolist())[0])
-    return confidences
+@cache  # once for a model, not for every batch
+def _warn_of_few_digits(model: str) -> None:
+    log.warning("%s seldom rates an answer with a digit, so EAGLE may be noise.", model or "The model")
 
 
 def _layer_weights(depth: int, settings: EagleSettings) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Rate answers that a model has already given, each under its own messages."""
 
 import logging
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ class LogRater:
         conditions: Conditions,
     ) -> None:
         self._checkpoint, self._answerer, self._calibrator = checkpoint, answerer, calibrator
-        self._models = ModelManager(NliSettings())
+        self._models, self._lock = ModelManager(NliSettings()), threading.Lock()
         served = answerer.model.server is not None
         if confidences is None:
             confidences = (
@@ -74,7 +75,8 @@ class LogRater:
         A row has `messages` that end in the answer, or `question` and `response` with optional `system`, `history` and
         `context`. With a calibration there are also `confidence`, `calibrated` and `abstain`.
         """
-        return self._rate(logged_answers(rows), MemoryCache(_BATCH))[0]
+        with self._lock:
+            return self._rate(logged_answers(rows), MemoryCache(_BATCH))[0]
 
     def rate_into(self, logged: Sequence[LoggedAnswer], output: Path, batch_size: int = _BATCH) -> None:
         """Write the same as JSON Lines, keeping each batch's passes, and sharing them among a launch's processes."""
@@ -182,6 +184,8 @@ def load_rater(
         values = {"model": str(model), "server": reached, "trust_remote_code": trust_remote_code}
         checkpoint = answerer = Checkpoint(str(model), validated(GeneratorSettings, values))
     else:
-        values = {"model": str(model), "dtype": dtype or "auto", "trust_remote_code": trust_remote_code}
-        checkpoint = answerer = Checkpoint(str(model), validated(GeneratorSettings, values))
+        from reflectune.serving.opening import model_options, open_checkpoint  # which imports torch
+
+        opened = open_checkpoint(str(model), base, model_options(dtype, None, trust_remote_code))
+        checkpoint, answerer = opened.checkpoint, opened.answerer
     return LogRater(checkpoint, answerer, names, calibrator, conditions)

@@ -153,12 +153,6 @@ def resampled_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     return ranks
 
 
-def centred_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Like `resampled_ranks`, but centred as if every resample had the column's length."""
-    ranks = resampled_ranks(column)
-    return lambda weights: ranks(weights) - (len(column) - weights.sum(axis=1, keepdims=True)) / 2
-
-
 @lru_cache(maxsize=64)  # 32 MB up to 500,000 rows; a sweep asks for the same few sizes thousands of times
 def _weights(n: int, seed: int, start: int, count: int) -> np.ndarray:
     drawn = np.random.default_rng([seed, start]).integers(n, size=(count, n)) + n * np.arange(count)[:, None]
