@@ -4,7 +4,8 @@ import gc
 import importlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
@@ -44,8 +45,8 @@ def run_stages(recipe: Recipe, stages: Sequence[str] | None = None) -> dict[str,
     for stage in recipe.stages if stages is None else stages:
         log.info("== %s", stage)
         start = time.monotonic()
-        outcomes[stage] = _run_stage(run, stage)
-        gc.collect()  # a stage's models must be gone before the next one loads its own
+        with _collecting():
+            outcomes[stage] = _run_stage(run, stage)
         seconds = round(time.monotonic() - start, 1)
         entry = {
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -67,6 +68,23 @@ def run_stages(recipe: Recipe, stages: Sequence[str] | None = None) -> dict[str,
             f"Skipped as broken: {', '.join(skipped)}. The other results are complete; see the log for why."
         )
     return outcomes
+
+
+@contextmanager
+def _collecting() -> Iterator[None]:
+    """Free a stage's models before the next one loads its own.
+
+    What was there before is frozen meanwhile: a look at all of the libraries' objects takes half a second.
+    """
+    ours = gc.get_freeze_count() == 0  # else the calling program manages this
+    if ours:
+        gc.freeze()
+    try:
+        yield
+        gc.collect()
+    finally:
+        if ours:
+            gc.unfreeze()
 
 
 def _run_stage(run: Run, stage: str) -> Any:
