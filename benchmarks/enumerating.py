@@ -14,7 +14,6 @@ from reflectune.inference.likely import DEFAULT_FLOOR
 from reflectune.inference.loading import LanguageModel
 from reflectune.inference.sampler import Sampler
 
-
 Sampled = tuple[list[Request], list[list[Completion]], Cost]
 
 
