@@ -15,7 +15,7 @@ from workloads import QUESTIONS
 
 from reflectune.inference.loading import LanguageModel
 
-BATCH = 16
+BATCH = 16  # sequences: 16 SFT rows or 8 pairs. Stock TRL keeps about 8 GB of activations for them at 135M in float32.
 _GUESSES = ("Danube", "Antonio Vivaldi", "carbon dioxide", "1989", "Sicily", "Rembrandt", "mercury", "Mary Shelley")
 
 
@@ -63,6 +63,7 @@ def steps(lm: LanguageModel, device: str, stage: str, side: str, rows: list[Any]
             {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
             for prompt, reply in ((row["prompt_ids"], row["chosen_ids"]) for row in rows)
         ]
+    size, rows = (BATCH, rows) if stage == "sft" else (BATCH // 2, rows[: -(-len(rows) // 2)])
 
     class Trainer(trl_compat.TrainerHooks, getattr(trl, f"{stage.upper()}Trainer")):  # type: ignore[misc]
         prepares_dataset = False
@@ -83,7 +84,7 @@ def steps(lm: LanguageModel, device: str, stage: str, side: str, rows: list[Any]
         trl_compat.use_one_gpu(config)
         trainer = Trainer(model, args=config, train_dataset=Dataset.from_list(rows), processing_class=lm.chat.tokenizer)
         trainer.current_gradient_accumulation_steps = 1
-        batches = [trainer.data_collator(rows[start : start + BATCH]) for start in range(0, len(rows), BATCH)]
+        batches = [trainer.data_collator(rows[start : start + size]) for start in range(0, len(rows), size)]
         for batch in [trainer.data_collator(rows[:1])] if device == "cpu" else batches:  # a GPU plans for each shape
             trainer.training_step(model, batch)
         model.zero_grad()
@@ -91,6 +92,7 @@ def steps(lm: LanguageModel, device: str, stage: str, side: str, rows: list[Any]
             with cost.measuring():
                 losses.append(trainer.training_step(model, batch).item())
     trl_compat.reset_global_state()
+    harness.note(f"training: {stage}, {side}: {cost.seconds:.1f} s")
     return cost, losses, torch.cat([one.grad.flatten().float() for one in model.parameters() if one.grad is not None])
 
 
@@ -126,7 +128,7 @@ def run(lm: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
         "ratio": min(one["ratio"] for one in results.values()),
         "agrees": all(one["agrees"] for one in results.values()),
         "rows": len(rows),
-        "batch": min(BATCH, len(rows)),
+        "sequences_a_batch": min(BATCH, len(rows)),
         "prompt_tokens": sum(len(row["prompt_ids"]) for row in rows) / len(rows),
         "summary_tokens": sum(len(row["chosen_ids"]) for row in rows) / len(rows),
         **results,
