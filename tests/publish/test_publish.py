@@ -19,6 +19,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from reflectune.inference.chat import Chat
 from reflectune.publish.usage import EXAMPLE_QUESTION
 from reflectune.report.tables import interval, markdown_text
 from reflectune.serving.asking import load
@@ -29,7 +30,7 @@ from tests.hub import TOKEN, stand_in_hub
 from tests.llama import llama_server, needs_llama_server
 from tests.runs import cli, exact_recipe
 from tests.swept import SET_NAME, base_of, in_float32, swept_run
-from tests.tiny import TEMPLATES
+from tests.tiny import TEMPLATES, tiny_tokenizer
 
 pytestmark = [pytest.mark.sweep, pytest.mark.slow]
 
@@ -312,7 +313,8 @@ def test_a_merged_export_still_gives_the_bases_answers(run, hub):
 
 @needs_llama_server
 def test_a_bare_question_on_llama_cpp_gets_the_summary_of_ask(run):
-    questions = [f"Item {number}?" for number in range(8)]
+    questions = [f"Item {number}?" for number in range(3)]
+    as_trained_under_the_answering_prompt(run / "adapters/main/dpo/final")
     folder = exported(run, "--checkpoint", "main/dpo", "--gguf", "float32")
     expected = load(run / "adapters/main/dpo").ask_many(questions, outputs=["summary"])
     assert "llama-server --model model.gguf" in card_of(folder)
@@ -321,10 +323,16 @@ def test_a_bare_question_on_llama_cpp_gets_the_summary_of_ask(run):
     with llama_server(folder / "model.gguf") as url:
         create = partial(OpenAI(base_url=url, api_key="none").chat.completions.create, model="", temperature=0)
         served = [create(messages=messages, max_tokens=12) for messages in bare]
-        full = create(messages=opening + bare[0], max_tokens=12)
+        full = create(messages=opening + bare[0], max_tokens=12, logprobs=True)
     assert [one.choices[0].message.content for one in served] == [one.summary for one in expected]
-    assert len({one.summary for one in expected}) > 1
-    assert full.usage.prompt_tokens == served[0].usage.prompt_tokens > len(opening[0]["content"])
+    # This model says much the same to every question, so its prompt and its probabilities are compared too.
+    prompt = Chat(tiny_tokenizer()).encode(opening + bare[0])
+    assert full.usage.prompt_tokens == served[0].usage.prompt_tokens == len(prompt)
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(base_of(run)), run / "adapters/main/dpo/final"
+    )
+    first = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max().item()
+    assert full.choices[0].logprobs.content[0].logprob == pytest.approx(first, abs=1e-3)
 
 
 def test_the_card_has_skill_with_its_controls_and_says_where_plain_answers_come_from(tmp_path, monkeypatch):

@@ -110,7 +110,7 @@ def _questions(arguments: Namespace) -> list[Question]:
     if arguments.questions:
         given = {key: parse_value(text) for key in _SET_KEYS if (text := getattr(arguments, key)) is not None}
         options = with_overrides({"source": arguments.questions, "format": arguments.format}, given)
-        questions = list(read_questions(validated(QuestionSet, options)))
+        questions = list(read_questions(validated(QuestionSet, options), graded=False))
     else:
         row = {"question": arguments.question or None, "messages": _json(arguments.messages, "--messages")}
         questions = [read_row(row | {"format": arguments.format})[0]]
