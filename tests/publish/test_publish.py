@@ -345,7 +345,7 @@ def test_the_card_has_skill_with_its_controls_and_says_where_plain_answers_come_
     table = card.text.partition("Stated shares")[2].split("\n\n")[1]
     assert all(f"| {name}" in table for name in ("main/sft", "hedged_greedy", "length", "mixed/sft"))
     listed = {one.metric_type: one.metric_value for one in card.data.eval_results}
-    assert listed["share_score"] == results.figure("main/sft", "share_score").value
+    assert listed["share_score"] == results.figure(results.best, "share_score").value
     assert "No shuffled control" not in card.text
     assert "no SelfReflect scores" in card.text
     assert "plain answers come from the base model" in card.text
