@@ -112,8 +112,10 @@ def test_style_leads_to_a_longer_training_and_collapse_to_a_gentler_one(trained)
     assert "gentler/dpo" in {one.name for one in latest().systems}
 
 
-def test_a_judge_that_cannot_tell_is_checked_on_the_runs_own_answers(trained, capsys):
-    run(f"reflectune sweep {RUN} --sweep.columns [selfreflect] --sweep.judge_limit 2")
+@pytest.mark.parametrize("teacher", ["exact", "tally"])
+def test_a_judge_that_cannot_tell_is_checked(trained, capsys, teacher):
+    trained.teacher = teacher
+    run(f"reflectune sample {RUN} --summarize.teacher {teacher} --sweep.columns [selfreflect]")
     run(steps_of(trained, "judge")[0], "--embedder", "judge", "--limit", 2)
     assert "judge prefers the good summary" in capsys.readouterr().out
 

@@ -52,7 +52,9 @@ def _advised(results: Results, conclusion: Conclusion, folder: Path) -> list[Ste
         key, value = conclusion.sweep_with
         return [Step(f"sweep again, with {key} changed", ("sweep", run, f"--{key}", value))]
     if conclusion.kind == "judge":
-        return [Step("test whether the judge tells good summaries from bad", ("check-judge", "--run", run))]
+        # On a run's own answers the check tallies the teacher's samples, and the exact teacher draws none.
+        which = ("--judge", recipe["judge"]["model"]) if results.teacher == "exact" else ("--run", run)
+        return [Step("test the judge", ("check-judge", *which))]
     if conclusion.needed and (limit := _raised_limit(results, conclusion.needed)):
         return [Step("evaluate on more of your questions", ("sweep", run, "--questions.limit", str(limit)))]
     if not _trainable(results):
