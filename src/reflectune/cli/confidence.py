@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.errors import UserError
-from reflectune.settings.confidence import ESTIMATORS
 
 
 def add_command(commands: Any) -> None:
@@ -20,8 +19,7 @@ def add_command(commands: Any) -> None:
     add("--model", required=True, metavar="MODEL", help="the model that gave the answers: a folder or a Hub id")
     add("--answers", required=True, metavar="FILE", help="rows of messages, or of question and response")
     add("--output", required=True, metavar="OUT.jsonl", help="the model's passes are kept in OUT.jsonl.cache/")
-    known = f"{', '.join(ESTIMATORS.names)} or file.py:f"
-    add("--confidences", metavar="LIST", help=f'of {known} (default: "[likelihood, p_true, eagle]")')
+    add("--confidences", metavar="LIST", help='built-ins or file.py:f (default: "[likelihood, p_true, eagle]")')
     add("--calibration", metavar="FILE", help="add the confidence and abstain that `reflectune calibrate` fitted")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"))
     add("--server", metavar="URL", help="ask an OpenAI-compatible server, and load only the model's tokenizer")
@@ -36,6 +34,8 @@ def add_command(commands: Any) -> None:
 
 def names_in(listed: str | None) -> list[str] | None:
     """Read `[a, b]` or `a,b`."""
+    from reflectune.settings.confidence import ESTIMATORS
+
     if listed is None:
         return None
     names = (name.strip().strip("\"'") for name in listed.strip().removeprefix("[").removesuffix("]").split(","))

@@ -58,7 +58,7 @@ def _logged(number: int, record: Record) -> LoggedAnswer:
     try:
         if record.from_cells:
             row |= {name: _json_in_cell(row[name], name) for name in ("messages", "history") if name in row}
-            row["context"] = list_in_cell(row.get("context"))
+            row |= {"context": list_in_cell(row["context"])} if "context" in row else {}
         question, answer = read_chat(row["messages"] if row.get("messages") else _messages(row))
         if answer is None and "response" not in row:
             raise UserError(f"there is no answer to rate among {shown(list(row))}; {_CURE}")
@@ -81,7 +81,7 @@ def _logged(number: int, record: Record) -> LoggedAnswer:
 def _messages(row: dict[str, Any]) -> list[Any]:
     """Return a row's earlier turns and its question as one chat."""
     if not (question := _text(row.get("question"), "question")):
-        raise UserError(f"there is no question among {shown(list(row))}; {_CURE}")
+        raise UserError(f"there is no question in {shown(row)}; {_CURE}")
     history = row.get("history") or []
     if not isinstance(history, list | tuple):
         raise UserError(f'the history {shown(history)} is no list; write [{{"role": "user", "content": "..."}}, ...]')

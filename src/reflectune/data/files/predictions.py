@@ -82,7 +82,7 @@ def _confidence(text: str) -> float | None:
 
 @lru_cache(maxsize=32)
 def _correct(text: str) -> bool:
-    if re.fullmatch(r"[01]([.,]0+)?", text):
+    if re.fullmatch(r"[01]([.,]0+)?(e[-+]?0+)?", text):
         return text[0] == "1"
     if text not in _VERDICTS:
         raise UserError(f"correct is {shown(text)}; write 1 or 0, true or false, or yes or no, or remove the row")
