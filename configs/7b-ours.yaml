@@ -1,4 +1,4 @@
-# A 7B policy on GPUs, our way: tallies as targets, and pairs ranked by the layout-neutral score.
+# A 7B policy on GPUs, our way: exact targets, and pairs on which the judge and the share score agree.
 # The judge and the sample sizes are the SelfReflect paper's. This recipe has not been run, and is not tuned.
 run_dir: runs/7b-ours
 
@@ -25,11 +25,14 @@ sample:
 
 summarize:
   style: shares
-  teacher: tally
-  round_to: 10  # as in the study, whose adapters wrote finer shares that added up to more than 100
+  teacher: exact
   batch_size: 256
 
+lora:
+  layers: 0.5
+
 sft:
+  loss: share
   learning_rate: 2e-4
   num_train_epochs: 2
   per_device_train_batch_size: 8
@@ -37,10 +40,12 @@ sft:
 pairs:
   rank_by: neutral
   attempts: 4
+  limit: 4000
 
 dpo:
   learning_rate: 1e-5
   beta: 0.1
+  loss_type: [sigmoid, sft]  # the SFT term keeps the shares that SFT has learned
   per_device_train_batch_size: 4
   gradient_accumulation_steps: 2
 

@@ -28,6 +28,7 @@ summarize:
   baselines: [few_shot, repeated_greedy]
 
 sft:
+  loss: share
   learning_rate: 1e-3
   num_train_epochs: 2
   per_device_train_batch_size: 8
