@@ -7,11 +7,13 @@ from statistics import fmean
 import pytest
 
 import reflectune
+from reflectune.eval.check_judge import _cases_of
 from reflectune.recipe import load_recipe
 from reflectune.store.manifest import read_manifest
 from reflectune.store.records import key_of
 from reflectune.store.results import last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
+from reflectune.summaries import corruptions
 from reflectune.summaries.corruptions import CORRUPTIONS
 from reflectune.summaries.prompts import answer_messages
 from tests.runs import cli, exact_recipe
@@ -111,3 +113,10 @@ def test_the_exact_teacher_is_refused_where_nothing_can_be_enumerated(tmp_path):
     recipe = exact_recipe(tmp_path, 8, policy={"thinking": True})
     assert Run(load_recipe(recipe)).teacher == "tally"
     assert "needs short answers" in cli("sample", "--config", recipe, "--summarize.teacher", "exact")
+
+
+def test_a_judge_can_be_checked_on_a_run_that_drew_no_teacher_samples(run, monkeypatch):
+    monkeypatch.setattr(corruptions, "not_among", lambda _, shares, *__: shares)  # a tiny model has few answers
+    cases = list(_cases_of(run))
+    assert cases
+    assert all(len(case.shares) == 2 and len(case.conditioning) == 4 for case in cases)

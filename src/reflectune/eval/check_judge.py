@@ -10,6 +10,7 @@ from typing import Any
 
 from reflectune.confidence import eagle
 from reflectune.console import progress
+from reflectune.data_gen.inputs import RunInputs
 from reflectune.errors import UserError
 from reflectune.hashing import seed_of
 from reflectune.inference.embedding import Embedder
@@ -26,8 +27,8 @@ from reflectune.stats.intervals import Estimate, proportion
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
 from reflectune.summaries import corruptions
-from reflectune.summaries.methods.tally import tally
 from reflectune.summaries.shares import Share, single_answer_shares, write_summary
+from reflectune.summaries.weighted import group_answers
 
 _SHIPPED = Path(__file__).parents[1] / "data" / "builtin" / "distributions.jsonl"
 _DRAWS = 16  # answers in each of the two sets that are drawn from a shipped distribution
@@ -149,18 +150,24 @@ def _shipped_cases() -> Iterator[Case]:
 
 
 def _cases_of(run: Run) -> Iterator[Case]:
-    """The good summary is the tally of the teacher samples; wrong answers are those of the question before."""
-    teacher, conditioning, held_out = run.samples("teacher"), run.samples("conditioning"), run.samples("held_out")
-    grouper = run.grouper(ModelManager(run.recipe.nli))
-    previous: list[Share] = []
-    tables, planned = (teacher, conditioning, held_out), [*run.evaluation_questions, *run.ranked_questions]
-    if not (questions := [one for one in planned if all(key_of(one) in table for table in tables)]):
+    """The good summary holds the shares that the run's teacher reads; wrong answers are those of the question before."""
+    conditioning, held_out = run.samples("conditioning"), run.samples("held_out")
+    inputs, planned = (
+        RunInputs(run, ModelManager(run.recipe.nli), run.base),
+        [*run.evaluation_questions, *run.ranked_questions],
+    )
+    if not (questions := [one for one in planned if key_of(one) in conditioning and key_of(one) in held_out]):
         raise UserError("That run has no samples for a judge; leave out --run, or sweep with the selfreflect column.")
+    previous: list[Share] = []
     for question in questions:
-        key = key_of(question)
-        shares = tally(question, teacher[key].completions, grouper, run.recipe.summarize.max_answers)
-        sampled = [answer for table in tables for answer in table[key].answers]
-        wrong = [share.answer for share in corruptions.not_among(question, previous, sampled, grouper)]
+        answers, unseen = (
+            inputs.weighted(question),
+            [table[key_of(question)].answers for table in (conditioning, held_out)],
+        )
+        groups = group_answers(question, answers, inputs.grouper)[: run.recipe.summarize.max_answers]
+        shares = [Share(share.answer, max(1, int(share.percent + 0.5))) for share in groups]
+        given = [*(text for text, _ in answers), *unseen[0], *unseen[1]]
+        wrong = [share.answer for share in corruptions.not_among(question, previous, given, inputs.grouper)]
         previous = shares or previous
         if len(shares) > 1 and wrong:
-            yield Case(question.text, conditioning[key].answers, held_out[key].answers, shares, wrong)
+            yield Case(question.text, unseen[0], unseen[1], shares, wrong)

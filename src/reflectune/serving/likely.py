@@ -48,7 +48,7 @@ def likely_answers(
             for one in own
         ]
     )
-    found = [parts[index % world_size()][index // world_size()] for index in range(len(requests))]
+    found: list[Any] = [parts[index % world_size()][index // world_size()] for index in range(len(requests))]
     if None in found:
         raise UserError(
             f"Chat {found.index(None) + 1} and max_new_tokens exceed the model's context length; shorten it."

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -45,20 +46,20 @@ class ShareLoss:
     def __call__(self, batch: LossInputs) -> Tensor:
         logprobs, labels, rows = batch.logits.log_softmax(-1), batch.labels.tolist(), batch.rows.tolist()
         losses = -logprobs.gather(1, batch.labels[:, None])[:, 0]
-        places, tokens, errors, digits = [], [], [], []
+        digits: list[int] = []  # the places that choose among several shares
+        choices: list[tuple[int, int, float]] = []  # at each, every token that can follow, with its squared error
         openings: dict[int, int] = {}  # where each row's first share starts
         for start, path in _shares_in(labels, batch.tokenizer):
             openings.setdefault(rows[start], start)
             for place, node in enumerate(path[:-1], start):
                 if len(node.children) > 1:
                     digits.append(place)
-                    places += [place] * len(node.children)
-                    tokens += node.children
-                    errors += node.errors(path[-1].percents[0])
+                    choices += zip(repeat(place), node.children, node.errors(path[-1].percents[0]))
         if self._keep_answer and openings:
             answer = [place for place, row in enumerate(rows) if place <= openings.get(row, -1)]
             opener = batch.labels[[openings[rows[place]] for place in answer]]
             losses = losses.index_put((opener.new_tensor(answer),), _divergence(batch, logprobs, answer, opener))
+        places, tokens, errors = ([choice[part] for choice in choices] for part in range(3))
         expected_error = logprobs[places, tokens].exp() @ logprobs.new_tensor(errors)
         return losses.sum() + (self._weight - 1) * losses[digits].sum() + self._distance * expected_error
 
