@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from reflectune.errors import UserError
 from reflectune.hashing import digest
@@ -14,7 +14,6 @@ from reflectune.store.table import differences
 if TYPE_CHECKING:
     from reflectune.store.run import Run
 
-Trainer = Literal["sft", "dpo", "grpo"]
 Row = TrainingRow | Mapping[str, Any]
 _TRAINED_FIELDS = {"text_key", "prompt", "chat_template_kwargs", "completion", "chosen", "rejected"}
 

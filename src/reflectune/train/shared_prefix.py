@@ -89,10 +89,10 @@ def obstacle(model: Any, config: Any, lora_dropout: float, longest_row: int) -> 
     """Name what would make sharing inexact for a model without its PEFT wrapper, under this TRL config."""
     dropouts = [lora_dropout, *(module.p for module in model.modules() if isinstance(module, torch.nn.Dropout))]
     dropout = any(dropouts) and not getattr(config, "disable_dropout", False)
-    obstacles = {
+    obstacles: dict[str, Any] = {
         "this kind of model": model.base_model is not model.get_decoder() or not supports_flat_pass(model, longest_row),
         "a router's balancing loss, which counts every row's tokens": hasattr(model.config, "output_router_logits"),
-        "dropout, which each row draws anew": dropout or getattr(model.config, "attention_dropout", 0),
+        "dropout, which each row draws anew": dropout or getattr(model.config, "attention_dropout", None),
     }
     for option in ("packing", "padding_free", "neftune_noise_alpha", "torch_compile", "use_liger_kernel"):
         obstacles[option] = getattr(config, option, None)

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 def train(run: Run, stage: str) -> dict[str, Any]:
     """Train on every process of the launch. Returns the first seed's metrics and, of several, each one's."""
-    seeds, results = run.adapters.seeds(stage), []
+    seeds = run.adapters.seeds(stage)
+    results: list[dict[str, Any]] = []
     rows = partial(run.adapters.rows_digest, stage)
     for seed in seeds:
         if len(seeds) > 1:
