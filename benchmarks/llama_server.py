@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
@@ -45,16 +46,19 @@ class Peer:
 
     def call(self, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        with build_opener(ProxyHandler({})).open(Request(self.url + path, data), timeout=1800) as reply:
-            return json.load(reply)
+        try:
+            with build_opener(ProxyHandler({})).open(Request(self.url + path, data), timeout=1800) as reply:
+                return json.load(reply)
+        except HTTPError as error:
+            raise OSError(f"llama-server answered {error.code}: {error.read()[:300]!r}") from None
 
-    def sample(self, prompts: Sequence[list[int]], count: int, tokens: int) -> list[list[dict[str, Any]]]:
+    def sample(self, prompts: Sequence[list[int]], count: int, tokens: int, banned: Sequence[int]) -> list[list[str]]:
         """Draw `count` replies to each prompt. The server encodes a prompt once for all of them."""
+        options = {"n_cmpl": count, "n_predict": tokens, "logit_bias": [[token, False] for token in banned]}
 
-        def one(prompt: list[int]) -> list[dict[str, Any]]:
-            body = {"prompt": prompt, "n_cmpl": count, "n_predict": tokens, "seed": sum(prompt), **_UNSHAPED}
-            replies = self.call("/completion", body | {"response_fields": ["content", "tokens_predicted"]})
-            return replies if isinstance(replies, list) else [replies]
+        def one(prompt: list[int]) -> list[str]:
+            body = {"prompt": prompt, "seed": sum(prompt), "response_fields": ["content"], **options, **_UNSHAPED}
+            return [reply["content"].strip() for reply in self.call("/completion", body)]
 
         with ThreadPoolExecutor(self.settings.questions_at_once) as pool:
             return list(pool.map(one, prompts))

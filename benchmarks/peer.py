@@ -46,10 +46,13 @@ def timed(
     prompts = [lm.chat.encode(one.messages) for one in requests]
     count, tokens = len(requests[0].seeds), requests[0].max_new_tokens
     threads, room = torch.get_num_threads(), max(map(len, prompts)) + tokens + 1
+    # The server fails a whole request if one reply is no UTF-8, so it may not write the rare parts of characters.
+    pieces = lm.chat.tokenizer.batch_decode([[token] for token in range(len(lm.chat.tokenizer))])
+    banned = [token for token, piece in enumerate(pieces) if "\ufffd" in piece]
     with ThreadPoolExecutor(1) as pool, serving(gguf, settings, threads, count, room) as peer:
         clock = peer.cpu_seconds if counts_cpu_time("cpu") else time.perf_counter
-        peer.sample([prompts[0][:4]], 2, 2)
-        start, work = clock(), pool.submit(peer.sample, prompts, count, tokens)
+        peer.sample([prompts[0][:4]], 2, 2, banned)
+        start, work = clock(), pool.submit(peer.sample, prompts, count, tokens, banned)
         while not work.done() and clock() - start < limit:
             time.sleep(0.02)
         return clock() - start, work.result() if work.done() else []

@@ -11,7 +11,9 @@ import torch
 from reflectune.inference import trie
 from reflectune.inference.generation import Request, chat_messages
 from reflectune.inference.sampler import Sampler
-from tests.tiny import tiny_model
+from tests.llama import needs_llama_server
+from tests.runs import brief_model
+from tests.tiny import save_model, tiny_model
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 ABSENT = ["pydantic", "rich", "trl", "datasets", "peft", "deepspeed", "accelerate", "scipy", "sklearn"]
@@ -83,3 +85,18 @@ def test_the_gpu_check_records_wrong_attention_and_a_crash_and_goes_on(gpu_check
         *(f"agreement/{name}" for name in ("logits", "scores", "samples", "enumeration")),
     ]
     assert "ZeroDivisionError" in found["parts"]["steps"]["error"]
+
+
+@pytest.mark.slow
+@needs_llama_server
+def test_the_whole_benchmark_runs_and_its_sides_agree(monkeypatch, tmp_path, capsys):
+    monkeypatch.syspath_prepend(FOLDER)
+    import run
+
+    model = save_model(brief_model(), tmp_path / "model")
+    # So small a model cannot learn the summaries' format, and the benchmark must notice.
+    with pytest.raises(SystemExit, match=r"same work in: ask\.$"):
+        run.main(["--quick", "--json", "--model", model, "--dtype", "float32", "--questions", "2"])
+    found = json.loads(capsys.readouterr().out)
+    assert all(found[part]["ratio"] > 0 for part in ("sampling", "enumeration", "training", "ranking", "ask"))
+    assert found["ask"]["readable"] == 0 and found["ask"]["likelihood_error"] < 1e-3
