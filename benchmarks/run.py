@@ -10,6 +10,7 @@ import argparse
 import json
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -82,7 +83,7 @@ def main(argv: list[str] | None = None) -> None:
         raise SystemExit("These parts need a model that was trained; name one with --model, or run gpu_check.py.")
     torch.set_num_threads(options.threads)
     results: dict[str, Result] = {}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):  # DeepSpeed logs there
         folder = options.cache or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         parts = Parts(options, folder)

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 
 from harness import model_name
@@ -29,6 +27,5 @@ def trained_run(options: argparse.Namespace, folder: Path) -> Run:
         "sft": {"max_steps": 24, "per_device_train_batch_size": 4, "learning_rate": 2e-3, "save_steps": 100},
     }
     run = Run(Recipe.model_validate(recipe))
-    with redirect_stdout(sys.stderr):
-        run_stages(run.recipe)
+    run_stages(run.recipe)
     return run
