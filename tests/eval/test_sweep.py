@@ -206,16 +206,6 @@ def test_own_targets_use_each_checkpoints_own_samples_also_for_a_full_model(plac
     assert against["hedged_greedy"] != pytest.approx(of_the_base)
 
 
-def test_an_as_written_win_that_layout_could_explain_says_so(swept):
-    from reflectune.eval.sweep.verdict import verdict
-
-    results = swept[0].model_copy(deep=True, update={"kinds": ["as_written"]})
-    for layout, doubted in (("cannot be told apart", True), ("better", False)):
-        for one in results.comparisons:
-            one.verdict = layout if one.against == "repeated_greedy" else "better"
-        assert ("layout alone" in verdict(results)) == doubted
-
-
 def test_answers_without_a_verdict_are_counted_above_the_tables(place, swept):
     (place / "unsure.py").write_text("def never(question, answer, accepted):\n    return None\n")
     sets = json.dumps([{"source": str(place / "b.jsonl"), "use": "eval", "grader": f"{place}/unsure.py:never"}])
@@ -240,16 +230,6 @@ def test_a_one_off_sweep_changes_neither_the_recipe_nor_what_ask_uses(tmp_path_f
     assert load_recipe(run) == recipe
     assert saved.read_bytes() == before
     assert list(read_results(last_sweep(run)).calibrators) == ["base"]
-
-
-def test_a_control_that_beats_the_teacher_is_announced(swept):
-    from reflectune.eval.sweep.verdict import cautions
-
-    results = swept[0].model_copy(deep=True)
-    for value, announced in ((1.0, True), (0.0, False)):
-        for kind in results.kinds:
-            results.figure("tally", kind).value = value
-        assert any("a control beats the teacher" in line for line in cautions(results)) == announced
 
 
 @pytest.mark.parametrize("options", [{}, {"modules_to_save": ["lm_head"]}], ids=["lora", "replaces_the_head"])

@@ -150,7 +150,7 @@ def _shipped_cases() -> Iterator[Case]:
 
 
 def _cases_of(run: Run) -> Iterator[Case]:
-    """The good summary holds the shares that the run's teacher reads; wrong answers are those of the question before."""
+    """The good summary holds the teacher's shares; wrong answers are those of the question before."""
     conditioning, held_out = run.samples("conditioning"), run.samples("held_out")
     inputs, planned = (
         RunInputs(run, ModelManager(run.recipe.nli), run.base),
