@@ -97,6 +97,6 @@ def test_the_whole_benchmark_runs_and_its_sides_agree(monkeypatch, tmp_path, cap
     # So small a model cannot learn the summaries' format, and the benchmark must notice.
     with pytest.raises(SystemExit, match=r"same work in: ask\.$"):
         run.main(["--quick", "--json", "--model", model, "--dtype", "float32", "--questions", "2"])
-    found = json.loads(capsys.readouterr().out)
+    found = json.loads(capsys.readouterr().out.splitlines()[-1])  # saving the model above makes DeepSpeed print
     assert all(found[part]["ratio"] > 0 for part in ("sampling", "enumeration", "training", "ranking", "ask"))
     assert found["ask"]["readable"] == 0 and found["ask"]["likelihood_error"] < 1e-3
