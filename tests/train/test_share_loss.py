@@ -41,6 +41,12 @@ def test_a_wrong_share_costs_its_squared_distance_on_top_of_cross_entropy(digits
         assert float(loss(inputs) - cross_entropy(inputs)) == pytest.approx(5 * error / 98.9**2, abs=1e-4)
 
 
+def test_a_word_in_place_of_a_share_costs_more_than_any_wrong_share():
+    tokenizer, loss = Pieces(2), ShareLoss(distance=5, keep_answer=False)
+    wrong, word = (loss(batch(tokenizer, "Oslo (01%).", certain(tokenizer, f"Oslo ({one}%)."))) for one in ("99", "or"))
+    assert word > wrong
+
+
 def test_a_number_in_brackets_that_is_no_share_is_plain_text():
     tokenizer = Pieces(1)
     inputs = batch(tokenizer, "Emma (1815) by Austen", torch.randn(10, 200, generator=torch.Generator().manual_seed(0)))

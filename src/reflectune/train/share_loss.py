@@ -40,7 +40,7 @@ class ShareLoss:
     token alone. Making that token certain would erase the very doubt that the share must report.
     """
 
-    def __init__(self, distance: float = 40, weight: float = 1, keep_answer: bool = True) -> None:
+    def __init__(self, distance: float = 10, weight: float = 1, keep_answer: bool = True) -> None:
         self._distance, self._weight, self._keep_answer = distance, weight, keep_answer
 
     def __call__(self, batch: LossInputs) -> Tensor:
@@ -60,7 +60,8 @@ class ShareLoss:
             opener = batch.labels[[openings[rows[place]] for place in answer]]
             losses = losses.index_put((opener.new_tensor(answer),), _divergence(batch, logprobs, answer, opener))
         places, tokens, errors = ([choice[part] for choice in choices] for part in range(3))
-        expected_error = logprobs[places, tokens].exp() @ logprobs.new_tensor(errors)
+        # Any other token has the largest error, 1. Were it free, the model would learn to write no share at all.
+        expected_error = len(digits) + logprobs[places, tokens].exp() @ (logprobs.new_tensor(errors) - 1)
         return losses.sum() + (self._weight - 1) * losses[digits].sum() + self._distance * expected_error
 
 
