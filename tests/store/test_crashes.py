@@ -87,7 +87,7 @@ def kill(words, trap, **options):
         ("sample", Trap(BATCH, 11)),  # between the tables of one batch
         ("sample", Trap(r"records\.jsonl", 2)),  # one table merged, three not
         ("sample", Trap(r"settings\.json")),
-        ("summarize", Trap(BATCH, 5)),
+        ("summarize", Trap(BATCH, 3)),
         ("summarize", Trap(r"data/sft.*records\.jsonl")),
         ("pairs", Trap(r"scores/.*" + BATCH, 2)),
         ("pairs", Trap(r"manifest\.json")),

@@ -17,10 +17,10 @@ def local_folder(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        snapshot_download(
-            name, allow_patterns=["unmerge/*"]
-        )  # of a merged export: the adapter that gives its base back
-        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+        folder = Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+        if (folder / "reflectune.json").is_file() and (folder / "config.json").is_file():  # a merged export
+            snapshot_download(name, allow_patterns=["unmerge/*"])
+        return folder
     except (OSError, ValueError) as error:
         raise UserError(f"{name} is neither a folder nor a Hub id that you can read ({first_line(error)}).") from error
 

@@ -15,9 +15,9 @@ from reflectune.publish.llama_cpp import GgufType
 from reflectune.publish.release import Release, base_licence, evaluation_of, training_of
 from reflectune.recipe import load_recipe
 from reflectune.store.atomic import read_json
-from reflectune.store.checkpoints import Checkpoint, holds_adapter, locate, read_usage
+from reflectune.store.checkpoints import UNMERGE_FOLDER, Checkpoint, holds_adapter, locate, read_usage
 from reflectune.store.manifest import is_run, read_manifest
-from reflectune.store.portable import UNMERGE_FOLDER, is_commit, is_hub_id, public_name
+from reflectune.store.portable import is_commit, is_hub_id, public_name
 from reflectune.store.processes import is_main
 from reflectune.store.results import Results, last_sweep, read_results
 from reflectune.store.run import Run

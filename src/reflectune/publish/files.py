@@ -11,9 +11,9 @@ from reflectune.publish.llama_cpp import GGUF_FILE, write_gguf
 from reflectune.publish.release import Release, base_file
 from reflectune.publish.template import prompt_messages, standalone_template
 from reflectune.store.atomic import read_json, write_json, write_text
-from reflectune.store.checkpoints import CALIBRATION_FILE, TRAINED_ON_FILE, USAGE_FILE, Checkpoint
+from reflectune.store.checkpoints import CALIBRATION_FILE, TRAINED_ON_FILE, UNMERGE_FOLDER, USAGE_FILE, Checkpoint
 from reflectune.store.manifest import library_versions
-from reflectune.store.portable import UNMERGE_FOLDER, read_calibrator
+from reflectune.store.portable import read_calibrator
 
 EXPORT_FILE = "export.json"  # lists an export's files, so that only an untouched export is ever replaced
 

@@ -8,7 +8,7 @@ from huggingface_hub.utils import httpx
 
 from reflectune.errors import UserError, first_line
 from reflectune.publish.llama_cpp import GGUF_FILE
-from reflectune.store.portable import UNMERGE_FOLDER
+from reflectune.store.checkpoints import UNMERGE_FOLDER
 
 # What an earlier export to the same repository may have left, and what would be loaded in place of this one's files.
 _REPLACED = ["adapter_*", "model*.safetensors*", "config.json", "generation_config.json", "calibration.json"]

@@ -21,7 +21,7 @@ from reflectune.store.checkpoints import (
     locate,
     read_usage,
 )
-from reflectune.store.portable import UNMERGE_FOLDER, is_commit, read_calibrator, readable
+from reflectune.store.portable import is_commit, read_calibrator, readable
 
 log = logging.getLogger(__name__)
 _HOW_TO_RUN = {"thinking", "thinking_tokens", "dtype"}  # of a usage file, which never turns on remote code
@@ -58,8 +58,8 @@ def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any])
     if base is not None:
         raise UserError(f"{name} is a full model and needs no base; leave out --base.")
     checkpoint = Checkpoint(name, model, folder)
-    if (folder / UNMERGE_FOLDER).is_dir():
-        return Opened(checkpoint, Checkpoint("base", model, folder / UNMERGE_FOLDER, is_adapter=True), calibrator)
+    if checkpoint.answerer != checkpoint:
+        return Opened(checkpoint, checkpoint.answerer, calibrator)
     # Such a model's calibration was fitted on the answers of its base, which is out of reach.
     return Opened(checkpoint, checkpoint, None if usage and usage.summary.answering else calibrator)
 

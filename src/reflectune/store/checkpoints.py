@@ -15,6 +15,7 @@ from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.atomic import read_json
 from reflectune.store.manifest import FORMAT
 
+UNMERGE_FOLDER = "unmerge"  # in a merged export: the adapter that turns it back into its base
 USAGE_FILE = "reflectune.json"
 CALIBRATION_FILE = "calibration.json"
 TRAINED_ON_FILE = "trained_on.json"
@@ -96,6 +97,8 @@ class Checkpoint:
         """What gives its plain answers. An adapter that summarizes under the answering prompt is off for those."""
         if self.is_adapter and self.usage and self.usage.summary.answering:
             return Checkpoint("base", self.model)
+        if self.folder and (self.folder / UNMERGE_FOLDER).is_dir():
+            return Checkpoint("base", self.model, self.folder / UNMERGE_FOLDER, is_adapter=True)
         return self
 
     @property

@@ -12,7 +12,6 @@ from reflectune.confidence.calibrator import Calibrator
 from reflectune.errors import UserError
 from reflectune.store.atomic import read_json
 
-UNMERGE_FOLDER = "unmerge"  # in a merged export: the adapter that turns it back into its base
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrow|feather|xlsx|ya?ml|py|jinja)$", re.IGNORECASE)
 _PRIVATE_KEY = re.compile(r"server|copies|checkpoints|.*_dir|.*(hub|auth|access)_token|token|.*(api_key|secret).*")

@@ -118,7 +118,7 @@ class Measurements:
         needed = [name for name in strategies if name in ("greedy", "exact", run.teacher, *RIVAL_CONTROLS)]
         written: dict[Checkpoint, dict[str, Written]] = {}
         for checkpoint in self.checkpoints:
-            target = checkpoint.answerer if run.recipe.sweep.target == "own" else run.base
+            target = checkpoint if run.recipe.sweep.target == "own" and checkpoint.answerer == checkpoint else run.base
             if target not in written:
                 draw_planned(run, models, target, questions)
                 written[target] = write_baselines(
