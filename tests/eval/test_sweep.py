@@ -133,7 +133,9 @@ def test_calibration_agrees_with_scikit_learn_and_is_fitted_on_development_quest
 
 def test_a_set_that_is_too_small_for_its_own_fit_is_named(swept):
     results, records, _ = swept
-    named = {warning.split()[0] for warning in results.warnings if "base_rate come from all sets" in warning}
+    named = {
+        warning.split()[0] for warning in results.warnings if "questions that base gets right and wrong" in warning
+    }
     assert named == {"b"}
     tested = next(record.outcomes["base"] for record in records if (record.set, record.split) == ("b", "test"))
     dev = [record.outcomes["base"].correct for record in records if record.split == "dev"]
@@ -146,7 +148,7 @@ def test_the_csv_holds_every_figure(swept):
         rows = list(csv.DictReader(file))
     assert len(rows) == len(results.figures) + len(results.comparisons)
     assert float(rows[0]["value"]) == results.figures[0].value
-    assert "proves nothing" in (folder / "tables.md").read_text()
+    assert (folder / "tables.md").read_text().startswith("Do not ship")
 
 
 def test_running_again_loads_no_model(place, swept, monkeypatch):
@@ -161,7 +163,10 @@ def test_a_copy_is_not_called_better_than_its_original(place, swept):
     results = latest(place)[0]
     against = [one for one in results.comparisons if one.against == results.runner_up]
     assert against
-    assert {(one.value, one.verdict) for one in against} == {(0, "cannot be told apart")}
+    assert {one.metric for one in against if one.value is None} <= {
+        "skill"
+    }  # undefined where the teacher gains nothing
+    assert {(one.value or 0, one.verdict) for one in against} == {(0, "cannot be told apart")}
 
 
 @pytest.mark.parametrize("fault", ["torn", "nan", "missing_key", "absent"])

@@ -183,7 +183,8 @@ def test_bfloat16_trains_under_zero(unbroken, run, zero):
     stages = ["run", "--stages", "[sample,summarize,sft,pairs,dpo]", "--policy.dtype", "bfloat16"]
     shorter = ["--sft.max_steps", 2, "--dpo.max_steps", 2, "--pairs.limit", 8, "--dpo.gradient_checkpointing", "true"]
     Forked(*stages, *unbroken.redo("sample", run)[1:], *shorter, processes=2, zero=zero).succeed()
-    assert history(run, "dpo")[0] == pytest.approx(0.6931, abs=1e-3)
+    # Under ZeRO-3 the reference's log-probabilities of about -265 differ from the policy's by rounding, 1 in 10,000.
+    assert history(run, "dpo")[0] == pytest.approx(0.6931, abs=3e-3 if zero == 3 else 1e-3)
     sft, dpo = (load_file(run / f"adapters/main/{stage}/final/adapter_model.safetensors") for stage in ("sft", "dpo"))
     assert not any(torch.equal(sft[name], dpo[name]) for name in sft)
 
