@@ -28,21 +28,21 @@ def certain(tokenizer, text):
     return 30 * torch.nn.functional.one_hot(torch.tensor([*tokenizer.encode(text), 0]), 200).float()
 
 
-def batch(tokenizer, target, logits, base=None):
+def batch(tokenizer, target, logits):
     labels = torch.tensor([*tokenizer.encode(target), 0])
-    return LossInputs(logits, labels, torch.zeros_like(labels), tokenizer, 0, lambda: base)
+    return LossInputs(logits, labels, torch.zeros_like(labels), tokenizer, 0, None)
 
 
 @pytest.mark.parametrize(("digits", "errors"), [(1, [(24.5 - 32) ** 2, (94.5 - 32) ** 2]), (2, [10**2, 60**2])])
 def test_a_wrong_share_costs_its_squared_distance_on_top_of_cross_entropy(digits, errors):
-    tokenizer, loss = Pieces(digits), ShareLoss(distance=5, keep_answer=False)
+    tokenizer, loss = Pieces(digits), ShareLoss(distance=5)
     for written, error in zip(("Oslo (22%).", "Oslo (92%)."), errors, strict=True):
         inputs = batch(tokenizer, "Oslo (32%).", certain(tokenizer, written))
         assert float(loss(inputs) - cross_entropy(inputs)) == pytest.approx(5 * error / 98.9**2, abs=1e-4)
 
 
 def test_a_word_in_place_of_a_share_costs_more_than_any_wrong_share():
-    tokenizer, loss = Pieces(2), ShareLoss(distance=5, keep_answer=False)
+    tokenizer, loss = Pieces(2), ShareLoss(distance=5)
     wrong, word = (loss(batch(tokenizer, "Oslo (01%).", certain(tokenizer, f"Oslo ({one}%)."))) for one in ("99", "or"))
     assert word > wrong
 
@@ -51,18 +51,3 @@ def test_a_number_in_brackets_that_is_no_share_is_plain_text():
     tokenizer = Pieces(1)
     inputs = batch(tokenizer, "Emma (1815) by Austen", torch.randn(10, 200, generator=torch.Generator().manual_seed(0)))
     assert float(ShareLoss()(inputs)) == pytest.approx(float(cross_entropy(inputs)))
-
-
-def test_the_first_answer_costs_nothing_while_it_keeps_the_base_models_doubt():
-    tokenizer, target = Pieces(1), "Oslo (00.4%)."
-    (rival,) = tokenizer.encode("Bern")
-    doubting = certain(tokenizer, target)
-    doubting[0, rival] = 29
-    base = doubting.clone()
-    base[1] = base[-1]  # the base model stops after its answer
-    loss, other_prompt = ShareLoss(distance=0), base.clone()
-    assert float(loss(batch(tokenizer, target, doubting, base))) == pytest.approx(0, abs=1e-4)
-    assert float(loss(batch(tokenizer, target, certain(tokenizer, target), base))) > 1
-    other_prompt[0, rival] = 31
-    inputs = batch(tokenizer, target, doubting, other_prompt)
-    assert float(loss(inputs)) == pytest.approx(float(cross_entropy(inputs)), abs=1e-4)

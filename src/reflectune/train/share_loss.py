@@ -1,4 +1,4 @@
-"""An SFT loss for summaries: it knows how far a wrong share is, and leaves the model's own answer as it was."""
+"""An SFT loss for summaries that knows how far a wrong share is from the true one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from functools import cache
 from itertools import repeat
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn import functional
 
 from reflectune.summaries.shares import fixed_width
 from reflectune.train.losses import LossInputs
@@ -31,48 +31,28 @@ class _Digits:
 
 
 class ShareLoss:
-    """Cross-entropy, with two changes.
+    """Cross-entropy, where each digit of a share also pays `distance` times its expected squared error.
 
-    Each digit of a share also pays `distance` times its expected squared error. Greedy decoding then writes about the
-    mean of the shares that the model holds possible, which a proper score rewards, and not their mode.
-
-    With `keep_answer`, the first answer is trained on the base model's whole distribution, and not on its likeliest
-    token alone. Making that token certain would erase the very doubt that the share must report.
+    Greedy decoding then moves from the mode of the shares that the model holds possible towards their mean, which a
+    proper score rewards.
     """
 
-    def __init__(self, distance: float = 10, weight: float = 1, keep_answer: bool = True) -> None:
-        self._distance, self._weight, self._keep_answer = distance, weight, keep_answer
+    def __init__(self, distance: float = 10) -> None:
+        self._distance = distance
 
     def __call__(self, batch: LossInputs) -> Tensor:
-        logprobs, labels, rows = batch.logits.log_softmax(-1), batch.labels.tolist(), batch.rows.tolist()
-        losses = -logprobs.gather(1, batch.labels[:, None])[:, 0]
-        digits: list[int] = []  # the places that choose among several shares
+        digits = 0  # places that choose among several shares
         choices: list[tuple[int, int, float]] = []  # at each, every token that can follow, with its squared error
-        openings: dict[int, int] = {}  # where each row's first share starts
-        for start, path in _shares_in(labels, batch.tokenizer):
-            openings.setdefault(rows[start], start)
+        for start, path in _shares_in(batch.labels.tolist(), batch.tokenizer):
             for place, node in enumerate(path[:-1], start):
                 if len(node.children) > 1:
-                    digits.append(place)
+                    digits += 1
                     choices += zip(repeat(place), node.children, node.errors(path[-1].percents[0]))
-        if self._keep_answer and openings:
-            answer = [place for place, row in enumerate(rows) if place <= openings.get(row, -1)]
-            opener = batch.labels[[openings[rows[place]] for place in answer]]
-            losses = losses.index_put((opener.new_tensor(answer),), _divergence(batch, logprobs, answer, opener))
         places, tokens, errors = ([choice[part] for choice in choices] for part in range(3))
+        logprobs = batch.logits.log_softmax(-1)
         # Any other token has the largest error, 1. Were it free, the model would learn to write no share at all.
-        expected_error = len(digits) + logprobs[places, tokens].exp() @ (logprobs.new_tensor(errors) - 1)
-        return losses.sum() + (self._weight - 1) * losses[digits].sum() + self._distance * expected_error
-
-
-def _divergence(batch: LossInputs, logprobs: Tensor, places: list[int], opener: Tensor) -> Tensor:
-    """Return the KL divergence from the base model, whose stop token becomes the token that opens the share."""
-    base, labels, index = batch.base_logits()[places].softmax(-1), batch.labels[places], range(len(places))
-    base[index, opener] += base[:, batch.stop_token]
-    base[:, batch.stop_token] = 0
-    divergence = (torch.xlogy(base, base) - base * logprobs[places]).sum(-1)
-    # Where the target is not the base's greedy token, as under another prompt, the label counts.
-    return torch.where(base.argmax(-1) == labels, divergence, -logprobs[places, labels])
+        expected_error = digits + logprobs[places, tokens].exp() @ (logprobs.new_tensor(errors) - 1)
+        return functional.nll_loss(logprobs, batch.labels, reduction="sum") + self._distance * expected_error
 
 
 def _shares_in(labels: Sequence[int], tokenizer: Any) -> Iterator[tuple[int, list[_Digits]]]:

@@ -1,9 +1,10 @@
-# The study of docs/study.md: its data, and its first arm. `study/run.sh` runs every arm.
+# The next study, with the exact teacher: its data and its SFT arm. It has not been run, and is not tuned.
+# This file sweeps the development questions alone; study-exact/run.sh runs every arm, and then reads the test questions.
 #
-#   REFLECTUNE_DATA=FOLDER reflectune run --config configs/study.yaml
+#   REFLECTUNE_DATA=FOLDER reflectune run --config configs/study-exact.yaml
 #
-# No file that gives development or test questions here gave any to the first release's study.
-run_dir: runs/study
+# No file that gives development or test questions here gave any to study-cpu.yaml.
+run_dir: runs/study-exact
 stages: [sample, summarize, sft, sweep, report]
 
 questions:
@@ -51,6 +52,15 @@ sft:
   gradient_checkpointing: false
   warmup_steps: 10
   save_steps: 0.5
+  seeds: [0, 1, 2]
+
+pairs:
+  limit: 1000
+
+dpo:
+  learning_rate: 1e-5
+  loss_type: [sigmoid, sft]
+  seeds: [0, 1, 2]
 
 sweep:
   snapshots: false

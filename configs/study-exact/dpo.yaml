@@ -1,0 +1,3 @@
+# DPO from each seed's SFT adapter.
+extends: ../study-exact.yaml
+stages: [sample, summarize, sft, pairs, dpo]

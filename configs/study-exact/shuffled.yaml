@@ -1,0 +1,10 @@
+# The shuffled control: the same SFT, with the shares of another question of the same set.
+extends: ../study-exact.yaml
+variant: shuffled
+stages: [sample, summarize, sft]
+
+summarize:
+  shuffle_shares: true
+
+sweep:
+  columns: [accuracy]  # test.yaml sweeps this arm with the others
