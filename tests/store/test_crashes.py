@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.launching import Forked, Trap, history, records, wait_for
-from tests.runs import brief_recipe
+from tests.runs import brief_recipe, cli, exact_recipe
 
 pytestmark = pytest.mark.slow
 STAGES = ["sample", "summarize", "sft", "pairs", "dpo", "grpo", "sweep"]
@@ -30,7 +30,8 @@ class Unbroken:
             sft={"num_train_epochs": 2, "save_steps": 2},
             dpo={"max_steps": 6, "save_steps": 2},
             grpo={"max_steps": 4, "save_steps": 2, "num_generations": 4, "learning_rate": 1e-3},
-            sweep={"snapshots": False},
+            # Exact probabilities differ by rounding from batch to batch, so they have a test of their own.
+            sweep={"snapshots": False, "columns": ["selfreflect", "accuracy", "confidence"]},
         )
         self.batches = {}
         (folder / "run").mkdir()
@@ -263,3 +264,18 @@ def test_more_questions_reuse_those_that_are_done(unbroken, run):
     more = Forked(*words)
     assert "4 of 4" in more.succeed().err
     assert records(run) == records(unbroken.after("sample"))
+
+
+@pytest.mark.distributed
+def test_enumeration_resumes_on_two_processes_and_agrees_with_one(tmp_path, run):
+    recipe = exact_recipe(tmp_path, sample={"batch_size": 1}, stages=["sample"], sweep={"columns": ["shares"]})
+    assert cli("sample", "--config", recipe, "--run_dir", tmp_path / "alone") is None
+    kill(["sample", "--config", recipe], Trap(BATCH, 3))
+    Forked("sample", "--config", recipe, processes=2).succeed()
+
+    def probabilities(folder):
+        (table,) = (table for name, table in records(folder).items() if name.startswith("samples/likely"))
+        return {(key, one["text"]): one["probability"] for key, own in table.items() for one in own["answers"]}
+
+    assert len({key for key, _ in probabilities(run)}) == 32
+    assert probabilities(run) == pytest.approx(probabilities(tmp_path / "alone"), abs=1e-6)
