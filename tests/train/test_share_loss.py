@@ -35,7 +35,7 @@ def batch(tokenizer, target, logits):
 
 @pytest.mark.parametrize(("digits", "errors"), [(1, [(24.5 - 32) ** 2, (94.5 - 32) ** 2]), (2, [10**2, 60**2])])
 def test_a_wrong_share_costs_its_squared_distance_on_top_of_cross_entropy(digits, errors):
-    tokenizer, loss = Pieces(digits), ShareLoss(distance=5)
+    tokenizer, loss = Pieces(digits), ShareLoss(distance=5, weight=1)
     for written, error in zip(("Oslo (22%).", "Oslo (92%)."), errors, strict=True):
         inputs = batch(tokenizer, "Oslo (32%).", certain(tokenizer, written))
         assert float(loss(inputs) - cross_entropy(inputs)) == pytest.approx(5 * error / 98.9**2, abs=1e-4)
@@ -51,3 +51,9 @@ def test_a_number_in_brackets_that_is_no_share_is_plain_text():
     tokenizer = Pieces(1)
     inputs = batch(tokenizer, "Emma (1815) by Austen", torch.randn(10, 200, generator=torch.Generator().manual_seed(0)))
     assert float(ShareLoss()(inputs)) == pytest.approx(float(cross_entropy(inputs)))
+
+
+def test_the_weight_counts_a_wrong_digit_again_and_no_other_token():
+    tokenizer = Pieces(1)
+    inputs = batch(tokenizer, "Oslo (32%).", certain(tokenizer, "Bern (31%)."))
+    assert float(ShareLoss(distance=0, weight=3)(inputs)) == pytest.approx(30 + 3 * 30)

@@ -34,25 +34,26 @@ class ShareLoss:
     """Cross-entropy, where each digit of a share also pays `distance` times its expected squared error.
 
     Greedy decoding then moves from the mode of the shares that the model holds possible towards their mean, which a
-    proper score rewards.
+    proper score rewards. The digits' own cross-entropy counts `weight` times.
     """
 
-    def __init__(self, distance: float = 10) -> None:
-        self._distance = distance
+    def __init__(self, distance: float = 60, weight: float = 2) -> None:
+        self._distance, self._weight = distance, weight
 
     def __call__(self, batch: LossInputs) -> Tensor:
-        digits = 0  # places that choose among several shares
-        choices: list[tuple[int, int, float]] = []  # at each, every token that can follow, with its squared error
+        digits: list[int] = []  # the places that choose among several shares
+        choices: list[tuple[Any, ...]] = []  # at each, every token that can follow, with its squared error
         for start, path in _shares_in(batch.labels.tolist(), batch.tokenizer):
             for place, node in enumerate(path[:-1], start):
                 if len(node.children) > 1:
-                    digits += 1
+                    digits.append(place)
                     choices += zip(repeat(place), node.children, node.errors(path[-1].percents[0]))
         places, tokens, errors = ([choice[part] for choice in choices] for part in range(3))
         logprobs = batch.logits.log_softmax(-1)
         # Any other token has the largest error, 1. Were it free, the model would learn to write no share at all.
-        expected_error = digits + logprobs[places, tokens].exp() @ (logprobs.new_tensor(errors) - 1)
-        return functional.nll_loss(logprobs, batch.labels, reduction="sum") + self._distance * expected_error
+        expected_error = len(digits) + logprobs[places, tokens].exp() @ (logprobs.new_tensor(errors) - 1)
+        losses = functional.nll_loss(logprobs, batch.labels, reduction="none")
+        return losses.sum() + (self._weight - 1) * losses[digits].sum() + self._distance * expected_error
 
 
 def _shares_in(labels: Sequence[int], tokenizer: Any) -> Iterator[tuple[int, list[_Digits]]]:

@@ -3,8 +3,8 @@ run_dir: runs/quickstart
 
 questions:
   source: demo
-  limit: 700
-  dev_share: 0.07
+  limit: 600
+  dev_share: 0.08
   test_share: 0.15
 
 policy:
@@ -39,17 +39,18 @@ sft:
   save_steps: 0.5
 
 pairs:
-  limit: 24
+  limit: 20
   attempts: 1
   per_question: 1
   margin: 0.001
 
 dpo:
-  learning_rate: 1e-5
+  learning_rate: 2e-5
+  loss_type: [sigmoid, sft]
   per_device_train_batch_size: 4
   save_steps: 0.5
 
 sweep:
   snapshots: false
-  judge_limit: 16
+  judge_limit: 12
   confidences: [likelihood, stated]
