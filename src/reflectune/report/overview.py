@@ -50,7 +50,7 @@ def overview_table(results: Results) -> TextTable:
     columns: list[tuple[str, str, str | None, str]] = [("Skill", "skill", None, line("skill", "Skill"))]
     if gain and (judged := results.figure(results.teacher, gain)):
         part = f" on {judged.n} of them" * (judged.n < results.count())
-        meaning = f"SelfReflect gain: a judge's preference over the greedy answer{part}, x 1000; higher is better."
+        meaning = f"SelfReflect gain: a judge's preference over greedy{part}, x 1000; higher is better."
         columns.append(("SelfReflect gain", gain, None, meaning))
     columns = [one for one in columns if any(figure.metric == one[1] for figure in results.figures)]
     if method and not columns:

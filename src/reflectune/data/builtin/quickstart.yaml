@@ -3,7 +3,7 @@ run_dir: runs/quickstart
 
 questions:
   source: demo
-  limit: 600
+  limit: 700  # for your own file: the shipped set has 600 questions
   dev_share: 0.08
   test_share: 0.15
 
