@@ -14,6 +14,7 @@ from reflectune.report.tables import SPLIT_NAMES
 from reflectune.store.results import QuestionResult, Results, System
 
 _STAGES = ("sft", "dpo", "grpo")
+_LOWEST_SKILL = -0.6  # that the plot's axis shows
 _CAPTIONS = {
     "skill": "0% is the hedged control, which has only the style, and 100% is the teacher. A checkpoint has learned "
     "something once it lies to the right of every control.",
@@ -66,6 +67,13 @@ def _by_system(results: Results, metric: str, name: str) -> Plot | None:
     axes.xaxis.set_major_locator(MaxNLocator(5))
     if metric == "skill":
         in_percent(axes.xaxis, whole=scale)
+        # An untrained model's skill can be -1,000%, which would squeeze all that matters into one dot.
+        left, right = axes.get_xlim()
+        if left < (edge := _LOWEST_SKILL * scale):
+            axes.set_xlim(edge, min(right, 1.15 * scale))
+            for place, system in enumerate(systems):
+                if (found := results.figure(system.name, metric)) and (found.value or 0) < _LOWEST_SKILL:
+                    axes.text(edge, place, f" ← {found.value:.0%}", va="center", backgroundcolor="white", size="small")
     legend_below(figure)
     caption = f"{_CAPTIONS[metric.rpartition('_')[2]]} {SPLIT_NAMES[results.split].capitalize()} questions, "
     title = "Skill: how true the stated shares are" if metric == "skill" else f"SelfReflect: {METRICS[metric].label}"

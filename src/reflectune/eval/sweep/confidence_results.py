@@ -138,7 +138,8 @@ def _uninformative(calibrators: dict[str, Calibrator]) -> list[str]:
         ]:
             systems.setdefault(", ".join(maps), []).append(system)
     return [
-        f"For {', '.join(names)}, these maps are no better than a constant, so they are not calibrated: {maps}."
+        f"Do not read these confidences of {', '.join(names)} as probabilities: {maps}. Once fitted, they are "
+        "no better than a constant; raise questions.dev_share, or try other sweep.confidences."
         for maps, names in systems.items()
     ]
 
