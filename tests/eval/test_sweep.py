@@ -163,9 +163,8 @@ def test_a_copy_is_not_called_better_than_its_original(place, swept):
     results = latest(place)[0]
     against = [one for one in results.comparisons if one.against == results.runner_up]
     assert against
-    assert {one.metric for one in against if one.value is None} <= {
-        "skill"
-    }  # undefined where the teacher gains nothing
+    # Skill is undefined where the teacher gains nothing, and AUROC where a set's answers are all wrong.
+    assert {one.metric for one in against if one.value is None} <= {"skill", "auroc"}
     assert {(one.value or 0, one.verdict) for one in against} == {(0, "cannot be told apart")}
 
 
