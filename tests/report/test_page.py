@@ -27,7 +27,7 @@ def swept():
 @pytest.fixture(scope="module")
 def page(swept, tmp_path_factory):
     folder = stored(tmp_path_factory.mktemp("page"), *swept)
-    write_report(folder, folder / "index.html", RUN)
+    write_report(folder, folder / "index.html", RUN, folder / "cache")
     return folder / "index.html"
 
 

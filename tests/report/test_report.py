@@ -44,7 +44,7 @@ def page_of(folder, results, questions, **changes):
     """Write the page of these questions alone: with no figures there is no plot to wait for."""
     bare = results.model_copy(update={"figures": [], "comparisons": [], "curves": []} | changes)
     bare.provenance = bare.provenance | {"questions": {"s": {"train": 0, "dev": 0, "test": len(questions)}}}
-    write_report(stored(folder, bare, questions), folder / "index.html", folder)
+    write_report(stored(folder, bare, questions), folder / "index.html", folder, folder / "cache")
     return folder / "index.html"
 
 

@@ -106,5 +106,5 @@ def test_cached_questions_follow_the_files_the_settings_and_the_code(tmp_path, m
     for stored in (tmp_path / "run/cache").iterdir():
         stored.write_text(stored.read_text().replace('"y"', '"z"'))
     assert [reads(), reads()] == [1, 0]
-    monkeypatch.setattr(cache, "_CODE", cache._CODE[1:])
+    monkeypatch.setattr("reflectune.store.cache._code", lambda: "another release")
     assert [reads(), reads()] == [1, 0]

@@ -22,6 +22,8 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def again(finished, tmp_path):
+    """Return a copy of the run under changed settings, without the folders named."""
+
     def copy(*without, **overrides):
         if not (tmp_path / "run").exists():
             shutil.copytree(finished.folder, tmp_path / "run", ignore=shutil.ignore_patterns(*without))

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import shutil
 import subprocess
 import sys
 
@@ -33,19 +32,6 @@ def finished(tmp_path_factory):
     recipe = tiny_recipe(folder, count=12, sft=WHOLE_BATCH, dpo=WHOLE_BATCH | {"beta": 0.2})
     assert cli("run", "--config", recipe, "--stages", "[sample,summarize,sft,pairs,dpo]") is None
     return Run(load_recipe(recipe))
-
-
-@pytest.fixture
-def again(finished, tmp_path):
-    """Return a copy of the run under changed settings, without the folders named."""
-
-    def copy(*without, **overrides):
-        if not (tmp_path / "run").exists():
-            shutil.copytree(finished.folder, tmp_path / "run", ignore=shutil.ignore_patterns(*without))
-        overrides = {key.replace("__", "."): value for key, value in overrides.items()}
-        return Run(load_recipe(tmp_path / "run", overrides))
-
-    return copy
 
 
 def log_probabilities(rows, side, adapter=None):

@@ -7,28 +7,23 @@ from typing import TYPE_CHECKING
 
 from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
-from reflectune.hashing import digest
 from reflectune.inference.generation import Completion, Request
 from reflectune.inference.manager import ModelManager
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.fill import fill_table
 from reflectune.store.records import key_of
+from reflectune.store.replies import CachedGenerator
 from reflectune.store.run import Run
 from reflectune.store.table import Record
+from reflectune.store.tokenizer import CachedTokenizer
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.weighted import Weighted, weigh_samples
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from reflectune.inference.chat import Chat
-
 _PROBED_DEPTHS = (0.5, 0.75, 1)
 _STATES_BATCH = 256
-
-
-class _Reply(Record):
-    reply: Completion
 
 
 class _States(Record):
@@ -78,21 +73,12 @@ class RunInputs:
         run, writer = self._run, self._target
         if summarizer:
             writer = Checkpoint("summarizer", self.settings.summarizer or run.recipe.policy)
-        table = run.table("summaries/replies", _Reply, "summarize", model=run.identity(writer))
+        cached = CachedGenerator(run, self._models, writer, "summaries/prompted", "summarize", self.settings.batch_size)
+        return [reply for (reply, *_) in cached.generate(requests)]
 
-        def key(request: Request) -> str:
-            return digest(vars(request))
-
-        def make(batch: Sequence[Request]) -> list[_Reply]:
-            replies = self._models.writer(writer).generate(batch)
-            return [_Reply(key=key(request), reply=own[0]) for request, own in zip(batch, replies, strict=True)]
-
-        fill_table(f"summaries of {writer.name}", table, requests, make, self.settings.batch_size, key)
-        return [table[key(request)].reply for request in requests]
-
-    def count_tokens(self, text: str) -> int:
-        """The length of a text for the policy's tokenizer."""
-        return len(self._chat.tokenize(text))
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        """The length of each text for the policy's tokenizer."""
+        return CachedTokenizer(self._run, self._target.model).count_tokens(texts)
 
     def states(self, questions: Sequence[Question]) -> "np.ndarray":
         """The states of a few layers at each greedy answer's last token."""
@@ -122,9 +108,3 @@ class RunInputs:
         fill_table(f"states of {self._target.name}", table, questions, make, _STATES_BATCH, key)
         rows = [np.frombuffer(base64.b64decode(table[key(one)].float16), np.float16) for one in questions]
         return np.array(rows, dtype=float)
-
-    @cached_property
-    def _chat(self) -> "Chat":
-        from reflectune.inference.loading import load_chat
-
-        return load_chat(self._target.model)

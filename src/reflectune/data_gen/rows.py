@@ -9,6 +9,7 @@ from reflectune.store.processes import main_first
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
 from reflectune.store.table import R, Table
+from reflectune.store.tokenizer import CachedTokenizer
 from reflectune.summaries.prompts import summary_messages
 
 
@@ -16,9 +17,7 @@ class RowWriter:
     """TRL applies the chat template itself, so control strings are escaped here, before they enter a row."""
 
     def __init__(self, run: Run) -> None:
-        from reflectune.inference.loading import load_chat
-
-        self._chat = load_chat(run.recipe.policy, thinking=run.recipe.policy.thinking)
+        self._tokenizer = CachedTokenizer(run, run.recipe.policy)
         self._prompt = run.training_prompt
 
     def prompt_fields(self, question: Question, *about: object) -> dict[str, Any]:
@@ -26,13 +25,13 @@ class RowWriter:
         return {
             "key": key_of(question, *about),
             "text_key": question.text_key,
-            "prompt": self._chat.prepare(summary_messages(question, self._prompt)),
-            "chat_template_kwargs": self._chat.template_options,
+            "prompt": self._tokenizer.escaping.prepare(summary_messages(question, self._prompt)),
+            "chat_template_kwargs": self._tokenizer.template_options,
         }
 
     def reply(self, text: str) -> list[Message]:
         """Return a summary as the assistant's turn."""
-        return self._chat.prepare([{"role": "assistant", "content": text}])
+        return self._tokenizer.escaping.prepare([{"role": "assistant", "content": text}])
 
 
 def write_training_set(run: Run, stage: Literal["sft", "dpo"], data: Table[R], rows: Iterable[R]) -> None:

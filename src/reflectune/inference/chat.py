@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,6 +12,26 @@ from reflectune.inference.generation import Message
 from reflectune.inference.templates import AMENDED, amend, open_trace, template_options
 
 _BREAK = "\u200b"  # a zero-width space: invisible to a reader, and no tokenizer matches a control string across it
+
+
+@dataclass(frozen=True)
+class Escaping:
+    """What makes messages safe for one tokenizer and its template."""
+
+    control_start: str  # a pattern for the first character of each control string
+    takes_system: bool
+
+    def escape(self, text: str) -> str:
+        """Break up the control strings, so that they encode as ordinary text. Idempotent."""
+        return re.sub(self.control_start, rf"\g<0>{_BREAK}", text)
+
+    def prepare(self, messages: Sequence[Message]) -> list[Message]:
+        """Return messages that are safe to hand to whoever applies the template: us, TRL or a server."""
+        safe = [{"role": message["role"], "content": self.escape(message["content"])} for message in messages]
+        if safe[0]["role"] == "system" and not self.takes_system:
+            system = safe.pop(0)["content"]
+            safe[0]["content"] = f"{system}\n\n{safe[0]['content']}"
+        return safe
 
 
 class Chat:
@@ -41,30 +62,16 @@ class Chat:
         controls = {token.content for token in added if token.special or token.content.startswith(("<", "["))}
         controls = {text for text in controls | set(tokenizer.all_special_tokens) if len(text) > 1}
         starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in sorted(controls))
-        self._control_start = re.compile("|".join(starts) or "(?!)")
+        self.escaping = Escaping("|".join(starts) or "(?!)", self._accepts_system_turn())
+        self.escape_special_tokens, self.prepare = self.escaping.escape, self.escaping.prepare
         special = {token.content for token in added if token.special} | set(tokenizer.all_special_tokens)
         self._special = sorted(special, key=len, reverse=True)
-        self._takes_system = self._accepts_system_turn()
-
-    def escape_special_tokens(self, text: str) -> str:
-        """Break up the tokenizer's control strings, so that they encode as ordinary text. Idempotent."""
-        return self._control_start.sub(rf"\g<0>{_BREAK}", text)
 
     def without_special_tokens(self, text: str) -> str:
         """Drop the special tokens from a text that was decoded with them."""
         for token in self._special:
             text = text.replace(token, "")
         return text
-
-    def prepare(self, messages: Sequence[Message]) -> list[Message]:
-        """Return messages that are safe to hand to whoever applies the template: us, TRL or a server."""
-        safe = [
-            {"role": message["role"], "content": self.escape_special_tokens(message["content"])} for message in messages
-        ]
-        if safe[0]["role"] == "system" and not self._takes_system:
-            system = safe.pop(0)["content"]
-            safe[0]["content"] = f"{system}\n\n{safe[0]['content']}"
-        return safe
 
     def render(self, messages: Sequence[Message], prefill: str = "") -> str:
         """Return the prompt for the assistant's next reply, which starts with `prefill`."""

@@ -1,6 +1,5 @@
 """What all plots share: colours, labels, the style, and turning a figure into image files."""
 
-import base64
 import io
 import math
 import warnings
@@ -39,24 +38,6 @@ class Plot:
     caption: str
     figure: Any
     folded: bool = False  # detail, which the page shows on request
-
-
-@dataclass(frozen=True)
-class Picture:
-    """A plot that has been drawn."""
-
-    name: str
-    section: Section
-    title: str
-    caption: str
-    png: bytes
-    svg: bytes
-    folded: bool
-
-    @property
-    def address(self) -> str:
-        """The image itself as a URL, so that the page needs no other file."""
-        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
 
 
 @contextmanager
@@ -117,10 +98,10 @@ def in_percent(*axes: Any, whole: float = 1) -> None:
         axis.set_major_formatter(PercentFormatter(whole, decimals=0))
 
 
-def rendered(plot: Plot) -> Picture:
+def rendered(plot: Plot) -> tuple[bytes, bytes]:
     """Draw a plot as PNG for the page and as SVG for a paper."""
     png, svg = io.BytesIO(), io.BytesIO()
     plot.figure.savefig(png, format="png", dpi=200)
     plot.figure.set_layout_engine("none")  # laying out takes half of the time, and once is enough
     plot.figure.savefig(svg, format="svg", metadata={"Date": None})
-    return Picture(plot.name, plot.section, plot.title, plot.caption, png.getvalue(), svg.getvalue(), plot.folded)
+    return png.getvalue(), svg.getvalue()

@@ -10,13 +10,12 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from reflectune.report.conclusion import conclude
-from reflectune.report.drawing import Picture, rendered, styled
 from reflectune.report.next_steps import next_steps
 from reflectune.report.overview import checkpoint_in_focus, examples, overview_table, warnings_in_order
-from reflectune.report.plots import all_plots
+from reflectune.report.pictures import pictures_of, save
 from reflectune.report.questions import question_list
 from reflectune.report.tables import tables_by_set
-from reflectune.store.atomic import replacing, write_text
+from reflectune.store.atomic import write_text
 from reflectune.store.processes import is_main
 from reflectune.store.results import last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
@@ -27,17 +26,16 @@ def report(run: Run) -> dict[str, Any]:
     """Write `report/index.html` and `report/plots/` in the run folder."""
     sweep, page = last_sweep(run.folder), run.folder / "report" / "index.html"
     if is_main():
-        write_report(sweep, page, run.folder)
+        write_report(sweep, page, run.folder, run.folder / "cache")
     return {"page": str(page)}
 
 
-def write_report(sweep: Path, page: Path, folder: Path) -> None:
+def write_report(sweep: Path, page: Path, folder: Path, cache: Path) -> None:
     """Write a sweep's page, and its plots into `plots/` beside it. Its commands are about the run in `folder`."""
     results, questions = read_results(sweep), list(read_question_results(sweep))
     focus, conclusion = checkpoint_in_focus(results), conclude(results, questions)
-    with styled():
-        pictures = [rendered(plot) for plot in all_plots(results, questions, focus)]
-    _save(pictures, page.parent / "plots")
+    pictures = pictures_of(sweep, cache)
+    save(pictures, page.parent / "plots")
     script = _resource("page.js")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -60,16 +58,6 @@ def write_report(sweep: Path, page: Path, folder: Path) -> None:
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     write_text(page, html)
-
-
-def _save(pictures: list[Picture], folder: Path) -> None:
-    """Replace the plots, so that none of an earlier sweep passes for this one's."""
-    for stale in (*folder.glob("*.png"), *folder.glob("*.svg")):
-        stale.unlink()
-    for picture in pictures:
-        for suffix, content in (("png", picture.png), ("svg", picture.svg)):
-            with replacing(folder / f"{picture.name}.{suffix}") as file:
-                file.write(content)
 
 
 def _resource(name: str) -> str:

@@ -77,9 +77,8 @@ def proportion(flags: Sequence[bool | None], seed: int = 0) -> Estimate:
     share, n = estimate.value, estimate.n
     if share is None or n < 2:
         return estimate
-    from scipy.stats import binomtest  # slow to import
-
-    wilson = binomtest(round(share * n), n).proportion_ci(method="wilson")
+    centre, reach = share + _Z**2 / (2 * n), _Z * math.sqrt(share * (1 - share) / n + (_Z / (2 * n)) ** 2)
+    wilson = ((centre + side * reach) / (1 + _Z**2 / n) for side in (-1, 1))  # scipy.stats takes a second to import
     ends = [float(end) for end in (*wilson, share, estimate.low, estimate.high) if end is not None]
     return replace(estimate, low=max(0.0, min(ends)), high=min(1.0, max(ends)))
 

@@ -5,27 +5,24 @@ it changes, and no figure can be stale.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from reflectune.data.questions.question import Question
 from reflectune.explanations.study import Models, study
 from reflectune.hashing import digest
-from reflectune.inference.generation import Completion, Message, Request
+from reflectune.inference.generation import Message
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import grade
 from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.explained import Explained
 from reflectune.store.fill import fill_table
+from reflectune.store.replies import CachedGenerator
 from reflectune.store.run import Run
 from reflectune.store.table import Record
 
 _PAIRS = 1024  # NLI pairs in a batch: enough to sort by length, and under a minute of a CPU to redo after a crash
-
-
-class _Replies(Record):
-    replies: list[Completion]
 
 
 class _Number(Record):
@@ -40,15 +37,15 @@ def explain_questions(
     # An adapter never paraphrases, so all checkpoints meet the same paraphrases.
     paraphraser = Checkpoint("the paraphraser", recipe.explain.paraphraser or recipe.policy)
     models = Models(
-        policy=_StoredWriter(run, manager, _without_thinking(checkpoint)),
-        paraphraser=_StoredWriter(run, manager, _without_thinking(paraphraser)),
+        policy=_writer(run, manager, checkpoint),
+        paraphraser=_writer(run, manager, paraphraser),
         entails=partial(_entailment, run, manager),
         logprobs=None if checkpoint.model.server else partial(_logprobs, run, manager, _without_thinking(checkpoint)),
     )
     found = study(models, questions, recipe.explain, recipe.seed)
 
     judge = GeneratorSettings(**recipe.judge.model_dump(include=set(ModelSettings.model_fields)))
-    grader = _StoredWriter(run, manager, _without_thinking(Checkpoint("the grader", recipe.grader or judge)))
+    grader = _writer(run, manager, Checkpoint("the grader", recipe.grader or judge))
     answered = [
         (question, reference)
         for question in questions
@@ -62,28 +59,9 @@ def explain_questions(
     return {key: Explained(key=key, **dict(explanation)) for key, explanation in found.items()}
 
 
-@dataclass(frozen=True)
-class _StoredWriter:
-    """A `Generator` that loads its model only for the requests that the run has no reply to."""
-
-    run: Run
-    manager: ModelManager
-    checkpoint: Checkpoint
-
-    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        if not requests:
-            return []
-        table = self.run.table("explanations/replies", _Replies, "explain", model=self.run.identity(self.checkpoint))
-
-        def key(request: Request) -> str:
-            return digest(vars(request))
-
-        def make(batch: Sequence[Request]) -> list[_Replies]:
-            replies = self.manager.writer(self.checkpoint).generate(batch)
-            return [_Replies(key=key(request), replies=own) for request, own in zip(batch, replies, strict=True)]
-
-        fill_table(f"replies of {self.checkpoint.name}", table, requests, make, self.run.recipe.explain.batch_size, key)
-        return [table[key(request)].replies for request in requests]
+def _writer(run: Run, manager: ModelManager, checkpoint: Checkpoint) -> CachedGenerator:
+    size = run.recipe.explain.batch_size
+    return CachedGenerator(run, manager, _without_thinking(checkpoint), "explanations/replies", "explain", size)
 
 
 def _entailment(run: Run, manager: ModelManager, pairs: Sequence[tuple[str, str]]) -> list[float]:

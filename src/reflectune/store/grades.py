@@ -1,17 +1,15 @@
 """Grade a checkpoint's greedy answers. Only a grader model's replies are cached, so a mended rule reaches every run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from reflectune.data.questions.question import Question
-from reflectune.hashing import digest
-from reflectune.inference.generation import Completion, Request
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import Grade, grade_replies, grader_identity, grader_name
 from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.store.checkpoints import Checkpoint
-from reflectune.store.fill import fill_table, write_output
+from reflectune.store.fill import write_output
 from reflectune.store.records import key_of
+from reflectune.store.replies import CachedGenerator
 from reflectune.store.run import Run
 from reflectune.store.table import Record
 
@@ -27,10 +25,6 @@ class Verdict(Record):
     by_model: bool = False
 
 
-class _Replies(Record):
-    replies: list[Completion]
-
-
 def grade_answers(
     run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
 ) -> dict[Question, Verdict]:
@@ -39,7 +33,8 @@ def grade_answers(
     model = run.recipe.grader or GeneratorSettings(**judge.model_dump(include=set(ModelSettings.model_fields)))
     replies = {question: greedy[key_of(question)].completions[0] for question in questions}
     asked = [question for question, reply in replies.items() if reply.finish != "too_long"]
-    texts, grader = [replies[question].text for question in asked], _CachedGrader(run, models, model)
+    texts, size = [replies[question].text for question in asked], run.recipe.sweep.batch_size
+    grader = CachedGenerator(run, models, Checkpoint("the grader", model), "grades/replies", "sweep", size)
     grades = dict(zip(asked, grade_replies(asked, texts, generator=lambda: grader), strict=True))
     found = {
         question: Verdict(
@@ -55,25 +50,3 @@ def grade_answers(
         table = run.table("grades/verdicts", Verdict, "sweep", grader=grader_identity(name), model=by_model)
         write_output(table, (verdict for question, verdict in found.items() if grader_name(question) == name))
     return found
-
-
-@dataclass(frozen=True)
-class _CachedGrader:
-    """A `Generator` that loads the grader model only for the requests that the run has no reply to."""
-
-    run: Run
-    models: ModelManager
-    model: GeneratorSettings
-
-    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        def make(batch: Sequence[Request]) -> list[_Replies]:
-            replies = self.models.writer(Checkpoint("the grader", self.model)).generate(batch)
-            return [_Replies(key=_key(request), replies=own) for request, own in zip(batch, replies, strict=True)]
-
-        table = self.run.table("grades/replies", _Replies, "sweep", model=self.run.describe(self.model))
-        fill_table("grades", table, requests, make, self.run.recipe.sweep.batch_size, _key)
-        return [table[_key(request)].replies for request in requests]
-
-
-def _key(request: Request) -> str:
-    return digest(vars(request))

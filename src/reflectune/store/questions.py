@@ -1,11 +1,7 @@
 """A cache of the questions that were chosen from large files, which spares a rerun reading and splitting them."""
 
-import hashlib
-import json
 import logging
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import fields
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
@@ -17,27 +13,23 @@ from reflectune.data.questions.sources import source_files
 from reflectune.data.questions.splits import QuestionPool, load_questions
 from reflectune.hashing import digest
 from reflectune.settings.questions import QuestionsSettings
-from reflectune.store.atomic import replacing
+from reflectune.store.cache import contents, keep, recall
 
 log = logging.getLogger(__name__)
 
 _SMALLEST = 1_000_000  # bytes; less is read in about a second
-_PACKAGE = Path(__file__).parent.parent
-_CODE = ("data/files/*.py", "data/questions/*.py", "settings/questions.py", "hashing.py", "store/questions.py")
 _SPLITS = ("train", "dev", "test")
 _FIELDS = [field.name for field in fields(Question)]
 
 
 def cached_questions(settings: QuestionsSettings, folder: Path) -> QuestionPool:
-    """Return what `load_questions` does. The cache is keyed by the settings, the files' bytes and the readers' code."""
+    """Return what `load_questions` does. The cache is keyed by the settings, the files' bytes and our code."""
     key = _key(settings)
     if key is None:
         return load_questions(settings)
     path = folder / "cache" / f"questions-{digest(settings.model_dump())}.jsonl"
-    with suppress(OSError):
-        seal, _, content = path.read_bytes().partition(b"\n")
-        if seal == _seal(key, content):
-            return _restored(json.loads(content))
+    if (stored := recall(path, key)) is not None:
+        return _restored(stored)
     said, readers = BufferingHandler(sys.maxsize), logging.getLogger("reflectune.data")
     readers.addHandler(said)
     try:
@@ -46,9 +38,7 @@ def cached_questions(settings: QuestionsSettings, folder: Path) -> QuestionPool:
         readers.removeHandler(said)
     if key == _key(settings):  # else a file changed while it was read
         messages = [(record.levelno, record.getMessage()) for record in said.buffer]
-        content = json.dumps(_stored(pool) | {"messages": messages}).encode() + b"\n"
-        with suppress(OSError), replacing(path) as file:  # a folder that cannot be written is only slower
-            file.writelines([_seal(key, content), b"\n", content])
+        keep(path, key, _stored(pool) | {"messages": messages})
     return pool
 
 
@@ -58,23 +48,10 @@ def _key(settings: QuestionsSettings) -> str | None:
     try:
         if None in sets or sum(path.stat().st_size for paths in sets for path in paths or ()) < _SMALLEST:
             return None
-        code = _contents(sorted(path for pattern in _CODE for path in _PACKAGE.glob(pattern)))
-        sources = [_contents(paths or ()) for paths in sets]
+        sources = [contents(paths or ()) for paths in sets]
     except OSError:  # the readers name the cause
         return None
-    return digest(settings.model_dump(), sources, code, sys.version, version("pyarrow"), version("openpyxl"))
-
-
-def _contents(paths: Iterable[Path]) -> list[tuple[str, str]]:
-    found = []
-    for path in paths:
-        with path.open("rb") as file:
-            found.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
-    return found
-
-
-def _seal(key: str, content: bytes) -> bytes:
-    return json.dumps({"key": key, "sha256": hashlib.sha256(content).hexdigest()}).encode()
+    return digest(settings.model_dump(), sources, version("pyarrow"), version("openpyxl"))
 
 
 def _stored(pool: QuestionPool) -> dict[str, Any]:

@@ -79,8 +79,8 @@ class StrategyInputs(Protocol):
     def generate(self, requests: Sequence[Request], *, summarizer: bool = False) -> list[Completion]:
         """The greedy reply of the policy, or of the summarizer."""
 
-    def count_tokens(self, text: str) -> int:
-        """The length of a text for the policy's tokenizer."""
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        """The length of each text for the policy's tokenizer."""
 
     def states(self, questions: Sequence[Question]) -> "np.ndarray":
         """The policy's hidden states after each greedy answer: [questions, features]."""

@@ -40,7 +40,8 @@ class Length(Hedged):
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
         reference = {one: greedy_percent(one, inputs) for one in _reference(questions, inputs)}
-        lengths = {one: inputs.count_tokens(inputs.greedy(one).text) for one in (*reference, *questions)}
+        counted = [*reference, *questions]
+        lengths = dict(zip(counted, inputs.count_tokens([inputs.greedy(one).text for one in counted]), strict=True))
         sums: dict[object, list[float]] = defaultdict(lambda: [0.0, 0])
         for question, percent in reference.items():
             for cell in _cells(question, lengths[question]):
