@@ -9,11 +9,11 @@ import resource
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -116,6 +116,8 @@ class Cost:
     wall_seconds: float = 0
     cpu_seconds: float = 0
     peak_memory_mb: float = 0  # the GPU's tensors, or the process's resident memory; weights included
+    profile: dict[str, float] = field(default_factory=dict)  # filled under `profiling`
+    profiling: ClassVar[bool] = False
 
     @property
     def seconds(self) -> float:
@@ -130,14 +132,35 @@ class Cost:
             torch.cuda.reset_peak_memory_stats(self.device)
         with suppress(OSError):  # Linux can reset the high-water mark; elsewhere it covers the whole process
             Path("/proc/self/clear_refs").write_text("5")
+        with _profiled(self.profile) if self.profiling else nullcontext(), self._timed(on_gpu):
+            yield self
+
+    @contextmanager
+    def _timed(self, on_gpu: bool) -> Iterator[None]:
         wall, cpu = time.perf_counter(), time.process_time()
-        yield self
+        yield
         if on_gpu:
             torch.cuda.synchronize(self.device)
         self.wall_seconds += time.perf_counter() - wall
         self.cpu_seconds += time.process_time() - cpu
         peak = torch.cuda.max_memory_allocated(self.device) if on_gpu else _peak_resident_bytes()
         self.peak_memory_mb = max(self.peak_memory_mb, peak / 2**20)
+
+
+@contextmanager
+def _profiled(totals: dict[str, float]) -> Iterator[None]:
+    """Add the operations of the dense layers' matrix products, and the wall time of those and of all the work."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True) as profile:
+        start = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+    dense = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+    found = {
+        "dense_gflop": sum(event.flops for event in dense) / 1e9,
+        "dense_seconds": sum(event.cpu_time_total for event in dense) / 1e6,
+        "seconds": seconds,
+    }
+    totals.update({name: totals.get(name, 0) + value for name, value in found.items()})
 
 
 def _peak_resident_bytes() -> int:

@@ -1,6 +1,6 @@
 """Time the work that users wait for, each part beside its baseline in the same run.
 
-python benchmarks/run.py [--quick] [--json] [--parts sampling enumeration training ranking ask]
+python benchmarks/run.py [--quick] [--json] [--profile] [--parts sampling enumeration training ranking ask]
 
 A `ratio` is the baseline's time over ours; for `ask` it is ours over the baseline's, so there lower is better. The
 `sampling` part needs `llama-server` on the PATH, and a model of the Llama family.
@@ -19,7 +19,7 @@ from typing import Any
 import enumerating
 import peer
 import torch
-from harness import SHAPES, load, model_name, note, parser, report
+from harness import SHAPES, Cost, load, model_name, note, parser, report
 from workloads import QUESTIONS, SHORT, TEXTS, request
 
 from reflectune.inference.sampler import Sampler
@@ -78,7 +78,9 @@ def main(argv: list[str] | None = None) -> None:
     arguments.add_argument("--quick", action="store_true", help="tune the peer less, and rank on fewer samples")
     arguments.add_argument("--parts", nargs="+", choices=TARGETS, default=list(TARGETS))
     arguments.add_argument("--threads", type=int, default=1, help="on a CPU; one is timed in CPU seconds")
+    arguments.add_argument("--profile", action="store_true", help="on a CPU, count matrix products; slows our sides")
     options = arguments.parse_args(argv)
+    Cost.profiling = options.profile
     if model_name(options) in SHAPES:
         raise SystemExit("These parts need a model that was trained; name one with --model, or run gpu_check.py.")
     torch.set_num_threads(options.threads)

@@ -100,3 +100,16 @@ def test_the_whole_benchmark_runs_and_its_sides_agree(monkeypatch, tmp_path, cap
     found = json.loads(capsys.readouterr().out.splitlines()[-1])  # saving the model above makes DeepSpeed print
     assert all(found[part]["ratio"] > 0 for part in ("sampling", "enumeration", "training", "ranking", "ask"))
     assert found["ask"]["readable"] == 0 and found["ask"]["likelihood_error"] < 1e-3
+
+
+def test_a_profile_counts_the_operations_of_dense_layers(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    from harness import Cost
+
+    monkeypatch.setattr(Cost, "profiling", True)
+    cost = Cost("cpu")
+    for bias in (True, False):
+        with cost.measuring():
+            torch.nn.Linear(30, 50, bias=bias)(torch.ones(1, 7, 30)).softmax(-1)
+    assert cost.profile["dense_gflop"] == pytest.approx(2 * (2 * 7 * 30 * 50) / 1e9)
+    assert 0 < cost.profile["dense_seconds"] < cost.profile["seconds"]
