@@ -1,5 +1,6 @@
 """Find a wrong file, split, plug-in or model now, and not an hour into the run. Loads no weights."""
 
+import logging
 from collections.abc import Sequence
 
 from reflectune.data_gen.plan import sample_plan
@@ -10,7 +11,10 @@ from reflectune.settings.models import ModelSettings
 from reflectune.settings.training import TRAINERS, check_plugins
 from reflectune.store.manifest import read_manifest
 from reflectune.store.run import Run
+from reflectune.store.tokenizer import CachedTokenizer
 from reflectune.summaries.strategies import load_strategy
+
+log = logging.getLogger(__name__)
 
 
 def check_inputs(run: Run) -> None:
@@ -42,6 +46,12 @@ def check_stages(run: Run, stages: Sequence[str]) -> None:
     recipe, pool = run.recipe, run.questions
     _check_splits(run, stages)
     sample_plan(run)
+    if run.format == 1 and CachedTokenizer(run, recipe.policy).amended:
+        log.warning(
+            "%s was begun under other prompts: the policy's chat template now has a fixed date or a closed trace. "
+            "Its stored answers are kept, so do not compare them with new ones; choose another run_dir for that.",
+            run.folder,
+        )
     check_plugins(recipe.model_copy(update={"stages": tuple(stages)}))
     if {"summarize", "sweep"} & set(stages):
         for name in (run.teacher, *recipe.summarize.baselines):

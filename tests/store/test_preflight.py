@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from reflectune.inference.sampler import Sampler
+from reflectune.preflight import check_stages
 from reflectune.recipe import load_recipe
 from reflectune.store.results import last_sweep, read_results
+from reflectune.store.run import Run
 from tests.runs import brief_recipe, cli, exact_recipe
 
 EVALUATING = ["sample", "summarize", "sweep"]
@@ -107,3 +109,13 @@ def test_a_run_folder_finds_its_files_from_another_directory_and_a_copy_finds_it
     for folder, accuracy in ((project / "run", 1), (copy / "run", 0), (moved, 1)):
         assert cli("sweep", folder.relative_to(tmp_path)) is None
         assert read_results(last_sweep(folder)).figure("base", "accuracy").value == accuracy
+
+
+@pytest.mark.parametrize(("format", "dated", "warned"), [(1, True, True), (1, False, False), (2, True, False)])
+def test_an_old_folder_warns_where_its_prompts_have_changed(tmp_path, caplog, format, dated, warned):
+    recipe, template = brief_recipe(tmp_path), tmp_path / "policy/chat_template.jinja"
+    template.write_text("{{ strftime_now('%d %B') }}" * dated + template.read_text())
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/manifest.json").write_text(json.dumps({"format": format, "variants": {}}))
+    check_stages(Run(load_recipe(recipe)), ["sample"])
+    assert ("begun under other prompts" in caplog.text) == warned

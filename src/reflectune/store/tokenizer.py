@@ -29,6 +29,11 @@ class CachedTokenizer:
         """The options under which the chat template renders our prompts."""
         return dict(self._remembered("options", lambda: self._chat.template_options))
 
+    @cached_property
+    def amended(self) -> bool:
+        """Whether we fix the template's date or close its trace."""
+        return bool(self._remembered("amended", lambda: self._chat.amended))
+
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         """Return the length of each text."""
         return list(self._remembered(list(texts), lambda: [len(self._chat.tokenize(text)) for text in texts]))
