@@ -7,15 +7,20 @@ from statistics import fmean
 import pytest
 
 import reflectune
+from reflectune.data_gen.summaries import write_baselines
 from reflectune.eval.check_judge import _cases_of
+from reflectune.eval.sweep.checks import ShareChecks
+from reflectune.inference.generation import Completion
+from reflectune.inference.manager import ModelManager
 from reflectune.recipe import load_recipe
 from reflectune.store.manifest import read_manifest
 from reflectune.store.records import key_of
-from reflectune.store.results import last_sweep, read_question_results, read_results
+from reflectune.store.results import Outcome, last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
 from reflectune.summaries import corruptions
 from reflectune.summaries.corruptions import CORRUPTIONS
 from reflectune.summaries.prompts import answer_messages
+from reflectune.summaries.strategies import summary_of
 from tests.runs import cli, exact_recipe
 
 
@@ -120,3 +125,20 @@ def test_a_judge_can_be_checked_on_a_run_that_drew_no_teacher_samples(run, monke
     cases = list(_cases_of(run))
     assert cases
     assert all(len(case.shares) == 2 and len(case.conditioning) == 4 for case in cases)
+
+
+def test_a_summary_is_greedy_first_by_its_first_answer_in_any_wording(run):
+    question = run.questions.test[0]
+    greedy = run.samples("greedy")[key_of(question)].answers[0]
+    texts = {
+        "same": f"{greedy.upper()} (40%), or dcb (10%).",
+        "second": f"dcb (40%), or {greedy} (10%).",
+        "unreadable": greedy,
+    }
+    systems = write_baselines(run, models := ModelManager(run.recipe.nli), run.base, run.evaluation_questions)
+    systems = {name: {question: systems[name][question]} for name in ("greedy", "hedged_greedy", "exact")}
+    systems |= {name: {question: summary_of(Completion(text, "stop"), "shares")} for name, text in texts.items()}
+    outcomes = {name: {question: Outcome()} for name in systems}
+    ShareChecks(run, models, run.base).measure(systems, outcomes)
+    assert [outcomes[name][question].greedy_first for name in texts] == [True, False, False]
+    assert read_results(last_sweep(run.folder)).figure("length", "greedy_first").value == 1

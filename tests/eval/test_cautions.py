@@ -7,11 +7,18 @@ import pytest
 
 from reflectune.confidence.calibrator import Calibrator
 from reflectune.data.questions.question import Question
-from reflectune.eval.sweep.outcome_cautions import graded_by_model, longer_answers, one_summary_for_most, ungraded
+from reflectune.eval.sweep.outcome_cautions import (
+    graded_by_model,
+    longer_answers,
+    one_summary_for_most,
+    other_first_answers,
+    ungraded,
+)
 from reflectune.eval.sweep.verdict import cautions
 from reflectune.settings.recipe import Recipe
 from reflectune.store.records import Summary
 from reflectune.store.results import MetricValue, Outcome, Results
+from reflectune.summaries.shares import Share
 from tests.report.synthetic import SOUND_JUDGE, synthetic
 
 
@@ -107,3 +114,13 @@ def test_answers_that_the_rules_could_not_decide_are_counted_where_they_matter(u
         one.correct, one.undecided, one.graded_by_model = False, number < undecided, by_model and number < undecided
     assert ["decide 9 of the 100" in one for one in ungraded("base", outcomes)] == [True] * warned
     assert ["graded 9 questions" in one for one in graded_by_model("grader", outcomes)] == [True] * by_model
+
+
+@pytest.mark.parametrize(("kept", "others", "warned"), [(8, 4, True), (9, 3, False), (0, 9, False)])
+def test_summaries_that_leave_the_greedy_answer_cast_doubt_on_spearman(kept, others, warned):
+    outcomes = summarized(["Rome (40%)."] * (kept + others) + ["?"] * 20, split="test")
+    for number, outcome in enumerate(list(outcomes.values())[: kept + others]):
+        outcome.summary.stated, outcome.greedy_first = [Share("Rome", 40)], number < kept
+    said = other_first_answers("main/sft", outcomes, "test")
+    assert [one.startswith("4 of 12 readable") for one in said] == [True] * warned
+    assert other_first_answers("main/sft", outcomes, "dev") == []

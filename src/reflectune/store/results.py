@@ -76,6 +76,7 @@ class Outcome(BaseModel):
     share_gain: float | None = None  # over the hedged control
     teacher_share_gain: float | None = None  # that of the true shares
     repeated: bool | None = None  # the summary names one answer twice
+    greedy_first: bool | None = None  # the summary opens with the greedy answer, in any wording
     first_correct: bool | None = None  # the summary's first answer
     answer: str | None = None
     correct: bool | None = None

@@ -51,6 +51,8 @@ class ShareChecks:
             for question, summary in systems[name].items():
                 check = outcomes[name][question].check = self._check(question, summary)
                 outcomes[name][question].repeated = self._repeats(question, summary)
+                greedy = systems["greedy"][question].text
+                outcomes[name][question].greedy_first = self._opens_with(question, summary, greedy)
                 stated = [(share.answer, share.percent) for share in summary.stated or ()]
                 records += [Checked(key=key_of(question, stated), check=check)] * bool(stated)
         samples = [run.samples(name, self._target).settings for name in ("conditioning", "held_out")]
@@ -75,6 +77,10 @@ class ShareChecks:
         samples = [name_of(sample.text) for sample in self.truths.unseen(question)]
         labels = self._grouper.labels(question, [*samples, *(share.answer for share in summary.stated)])
         return check_shares(labels[len(samples) :], [share.percent for share in summary.stated], labels[: len(samples)])
+
+    def _opens_with(self, question: Question, summary: Summary, answer: str) -> bool:
+        names = [share.answer for share in summary.stated or ()][:1]
+        return bool(names) and len(set(self._grouper.labels(question, [name_of(answer), *names]))) == 1
 
     def _repeats(self, question: Question, summary: Summary) -> bool:
         """A summary that cannot be read is counted as that, and not here too."""

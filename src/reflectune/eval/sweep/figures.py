@@ -39,6 +39,7 @@ def outcome_figures(
     if checks := [row.check for row in rows if row.check]:
         yield "total_variation", mean([check.total_variation for check in checks], seed)
         yield "repeated", proportion([row.repeated for row in rows], seed)
+        yield "greedy_first", proportion([row.greedy_first for row in rows], seed)
         yield "named_mass", mean([check.named_mass for check in checks], seed)
         stated, sampled = [check.stated_top for check in checks], [check.sampled_top for check in checks]
         yield "share_spearman", spearman_within(stated, sampled, [question.set for question in outcomes], seed)

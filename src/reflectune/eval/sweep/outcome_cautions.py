@@ -11,6 +11,7 @@ Outcomes = Mapping[Question, Outcome]  # of one system
 
 _ENOUGH_TO_TELL = 10  # questions
 _FEW_UNDECIDED = 0.02  # of the answers: accuracy cannot be too low by more than this
+_FEW_OTHER_ANSWERS = 0.25  # of the summaries
 
 
 def ungraded(system: str, outcomes: Outcomes) -> list[str]:
@@ -50,6 +51,18 @@ def longer_answers(system: str, outcomes: Outcomes, base: Outcomes) -> list[str]
     return [
         f"The plain answers of {system} have grown from a median of {median(theirs):g} to {median(ours):g} words. "
         "One that lists several guesses can be graded right: read some, or lower sft.learning_rate."
+    ]
+
+
+def other_first_answers(system: str, outcomes: Outcomes, split: str) -> list[str]:
+    """Warn where readable summaries often leave the greedy answer. A rare answer's share is easy to rank."""
+    reported = (one for question, one in outcomes.items() if question.split == split)
+    kept = [bool(one.greedy_first) for one in reported if one.summary and one.summary.stated]
+    if len(kept) < _ENOUGH_TO_TELL or kept.count(False) <= _FEW_OTHER_ANSWERS * len(kept):
+        return []
+    return [
+        f"{kept.count(False)} of {len(kept)} readable summaries of {system} open with another answer than the greedy "
+        "one. A rare answer with a tiny share raises the share Spearman, so compare by skill."
     ]
 
 

@@ -56,7 +56,7 @@ def _headline(results: Results) -> dict[str, Any]:
             default=None,
         )
 
-    metrics = ("share_spearman", "accuracy", "first_answer_accuracy", "unreadable", "repeated")
+    metrics = ("share_spearman", "accuracy", "first_answer_accuracy", "greedy_first", "unreadable", "repeated")
     return {
         "checkpoint": results.best or "base",
         "subject": system,

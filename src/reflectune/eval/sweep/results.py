@@ -67,6 +67,8 @@ def _outcome_cautions(run: Run, measured: Measurements) -> list[str]:
     for checkpoint in measured.candidates:
         outcomes = measured.outcomes[checkpoint.name]
         said += outcome_cautions.one_summary_for_most(checkpoint.name, outcomes, measured.reported_split)
+        if run.teacher == "exact":  # whose targets all open with the greedy answer
+            said += outcome_cautions.other_first_answers(checkpoint.name, outcomes, measured.reported_split)
         said += outcome_cautions.longer_answers(checkpoint.name, outcomes, base)
     return said
 
