@@ -1,4 +1,4 @@
-# The next study, with the exact teacher: its data and its SFT arm. It has not been run, and is not tuned.
+# The study in docs/study.md: its data and its SFT arm.
 # This file sweeps the development questions alone; study-exact/run.sh runs every arm, and then reads the test questions.
 #
 #   REFLECTUNE_DATA=FOLDER reflectune run --config configs/study-exact.yaml
@@ -15,9 +15,9 @@ questions:
     - {source: "${REFLECTUNE_DATA}/webquestions/trainmodel.json", name: webquestions-train, use: train}
     - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.dev.subset.txt", name: triviaqa-train, use: train}
     # Never trained or tuned on:
-    - {source: "${REFLECTUNE_DATA}/nq_open/NQ-open.efficientqa.dev.1.1.jsonl", name: nq, use: test, limit: 130}
-    - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[5-8]*.json", name: new-relations, use: test, limit: 130}
-  limit: 3000
+    - {source: "${REFLECTUNE_DATA}/nq_open/NQ-open.efficientqa.dev.1.1.jsonl", name: nq, use: test, limit: 175}
+    - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[5-8]*.json", name: new-relations, use: test, limit: 175}
+  limit: 6000
   dev_share: 0.06
   test_share: 0.06
 
@@ -25,21 +25,20 @@ policy:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 judge:
-  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   max_clozes: 8
 
 sample:
   teacher: 16
-  conditioning: 16
+  conditioning: 32
   held_out: 8
   max_new_tokens: 16
   batch_size: 64
 
 summarize:
   max_answers: 3
-  max_new_tokens: 64
   baselines: [probe]
-  batch_size: 128
+  batch_size: 512
 
 lora:
   layers: 0.5
@@ -52,14 +51,18 @@ sft:
   gradient_checkpointing: false
   warmup_steps: 10
   save_steps: 0.5
+  logging_steps: 10
   seeds: [0, 1, 2]
 
 pairs:
-  limit: 1000
+  limit: 800
 
 dpo:
   learning_rate: 1e-5
   loss_type: [sigmoid, sft]
+  per_device_train_batch_size: 16
+  gradient_checkpointing: false
+  save_steps: 0.5
   seeds: [0, 1, 2]
 
 sweep:

@@ -4,7 +4,7 @@ variant: paper
 stages: [sample, summarize, sft]
 
 questions:
-  limit: 1200
+  limit: 1000
 
 summarize:
   style: prose

@@ -6,5 +6,8 @@ stages: [sample, summarize, sft]
 summarize:
   shuffle_shares: true
 
+sft:
+  seeds: [0]
+
 sweep:
   columns: [accuracy]  # test.yaml sweeps this arm with the others
