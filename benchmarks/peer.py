@@ -20,8 +20,9 @@ from reflectune.inference.generation import Request
 from reflectune.inference.loading import LanguageModel
 
 _CHECKED_QUESTIONS = 3  # the check costs as much as their sampling
-# Each change is tried on the best settings so far. --quick tries the first two.
+# Each change is tried on the best settings so far. --quick tries the first three.
 _CHANGES: tuple[dict[str, Any], ...] = (
+    {"dtype": "bfloat16"},
     {"dtype": "float16"},
     {"flash_attention": not PeerSettings.flash_attention},
     {"cache_type": "f16" if PeerSettings.cache_type == "f32" else "f32"},
@@ -61,7 +62,7 @@ def timed(
 def tune(lm: LanguageModel, requests: Sequence[Request], folder: Path, quick: bool) -> tuple[PeerSettings, list[Any]]:
     """Keep each change that saves time on the first questions, and return the best settings with all the tries."""
     best, least, tries = PeerSettings(), float("inf"), []
-    for change in ({}, *_CHANGES[: 2 if quick else None]):
+    for change in ({}, *_CHANGES[: 3 if quick else None]):
         settings = replace(best, **change)
         seconds, replies = timed(lm, requests[: 2 if quick else 4], settings, folder, least)
         tries.append({**change, "seconds": round(seconds, 2), "finished": bool(replies)})

@@ -17,7 +17,11 @@ MESSAGES = [{"role": "user", "content": "Où est  42? It's <here>."}]
 @needs_llama_server
 @pytest.mark.parametrize(
     ("dtype", "overrides", "tolerance"),
-    [("float32", {}, 1e-3), ("float16", {"tie_word_embeddings": True, "head_dim": 16, "vocab_size": 270}, 3e-2)],
+    [
+        ("float32", {}, 1e-3),
+        ("float16", {"tie_word_embeddings": True, "head_dim": 16, "vocab_size": 270}, 3e-2),
+        ("bfloat16", {}, 1e-1),
+    ],
 )
 def test_llama_cpp_computes_the_models_own_log_probabilities(tmp_path, dtype, overrides, tolerance):
     lm = tiny_model(**overrides)

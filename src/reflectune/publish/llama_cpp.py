@@ -8,7 +8,8 @@ from typing import Any, Literal
 from reflectune.errors import UserError
 
 GGUF_FILE = "model.gguf"
-GgufType = Literal["float32", "float16"]
+GgufType = Literal["float32", "float16", "bfloat16"]
+_TENSOR_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 # llama.cpp knows a way to split text only by its name. The keys are the tokenizer's steps.
 _PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
 _NO_MERGE = "<none> <none>"  # llama.cpp insists on a list of merges; no text ever holds these two pieces
@@ -23,7 +24,8 @@ def write_gguf(model: Any, tokenizer: Any, output: Path, dtype: GgufType = "floa
     writer = gguf.GGUFWriter(output, "llama")
     _add_architecture(writer, model.config)
     _add_tokenizer(writer, tokenizer, model.config.vocab_size)
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32 if dtype == "float32" else gguf.LlamaFileType.MOSTLY_F16)
+    kind = gguf.GGMLQuantizationType[_TENSOR_TYPES[dtype]]
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{kind.name}"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     for name, parameter in model.named_parameters():  # which lists a tied head once, as llama.cpp expects
         if (known := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
@@ -31,7 +33,8 @@ def write_gguf(model: Any, tokenizer: Any, output: Path, dtype: GgufType = "floa
         values = parameter.detach().float().cpu().numpy()
         if ".q_proj." in name or ".k_proj." in name:
             values = _interleaved(values, model.config.head_dim)
-        writer.add_tensor(known, values.astype(dtype) if values.ndim > 1 else values)  # norms and biases stay exact
+        own = kind if values.ndim > 1 else gguf.GGMLQuantizationType.F32  # norms and biases stay exact
+        writer.add_tensor(known, gguf.quantize(values, own), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
