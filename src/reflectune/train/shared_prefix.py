@@ -129,17 +129,16 @@ def _attention(
     pairs = _gather(torch.stack([key[0], value[0]]).permute(2, 0, 1, 3).float(), tree.keys).to(value.dtype)
     keys, values = pairs.permute(2, 0, 3, 1, 4).unbind()
     group = query.shape[1] // key.shape[1]
-    if group > 1 and (
-        query.is_cuda or eager or options.get("softcap")
-    ):  # only the CPU's kernel takes groups and a mask
-        keys, values, group = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1), 1
     mask, scale = tree.mask(options.get("sliding_window"), value), options.get("scaling") or query.shape[-1] ** -0.5
-    if eager or options.get("softcap"):
-        scores = queries @ keys.mT * scale
+    if eager or options.get("softcap"):  # a group's heads are rows of one product, so their keys are not copied
+        scores = queries.reshape(*keys.shape[:2], -1, queries.shape[-1]) @ keys.mT * scale
         if cap := options.get("softcap"):
             scores = (scores / cap).tanh() * cap
-        output = (scores + mask).softmax(dim=-1, dtype=torch.float32).to(value.dtype) @ values
+        weights = (scores.view(*queries.shape[:3], -1) + mask).softmax(dim=-1, dtype=torch.float32).to(value.dtype)
+        output = (weights.view_as(scores) @ values).view(*queries.shape[:3], -1)
     else:
+        if group > 1 and query.is_cuda:  # only the CPU's kernel takes groups and a mask
+            keys, values, group = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1), 1
         with sdpa_kernel(_KERNELS):
             attend = torch.nn.functional.scaled_dot_product_attention
             output = attend(queries, keys, values, mask, scale=scale, enable_gqa=group > 1)
