@@ -25,6 +25,10 @@ summarize:  # for `stated`: an untrained model needs example turns to state shar
   max_new_tokens: 48
   batch_size: 96
 
+confidence:
+  eagle:
+    layers: [-1]  # chosen on development questions
+
 sweep:
   columns: [accuracy, confidence]
   confidences:
