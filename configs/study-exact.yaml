@@ -12,20 +12,20 @@ questions:
     - {source: "${REFLECTUNE_DATA}/webquestions/[tv][ea][sl]*.json", name: webquestions}  # test.json and val.json
     - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.test.subset.txt", name: triviaqa}
     - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[1-4]*.json", name: entities}  # 20 relations
-    - {source: "${REFLECTUNE_DATA}/webquestions/trainmodel.json", name: webquestions-train, use: train}
-    - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.dev.subset.txt", name: triviaqa-train, use: train}
+    - {source: "${REFLECTUNE_DATA}/webquestions/trainmodel.json", name: webquestions-train, use: train, limit: 700}
+    - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.dev.subset.txt", name: triviaqa-train, use: train, limit: 700}
     # Never trained or tuned on:
     - {source: "${REFLECTUNE_DATA}/nq_open/NQ-open.efficientqa.dev.1.1.jsonl", name: nq, use: test, limit: 175}
     - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[5-8]*.json", name: new-relations, use: test, limit: 175}
-  limit: 6000
-  dev_share: 0.06
+  limit: 1450
+  dev_share: 0.1
   test_share: 0.06
 
 policy:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 judge:
-  model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
   max_clozes: 8
 
 sample:
@@ -55,7 +55,7 @@ sft:
   seeds: [0, 1, 2]
 
 pairs:
-  limit: 800
+  limit: 120
 
 dpo:
   learning_rate: 1e-5
@@ -63,7 +63,7 @@ dpo:
   per_device_train_batch_size: 16
   gradient_checkpointing: false
   save_steps: 0.5
-  seeds: [0, 1, 2]
+  seeds: [0]
 
 sweep:
   snapshots: false

@@ -1,3 +1,3 @@
-# DPO from each seed's SFT adapter.
+# DPO from the first seed's SFT adapter.
 extends: ../study-exact.yaml
 stages: [sample, summarize, sft, pairs, dpo]

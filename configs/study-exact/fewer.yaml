@@ -2,6 +2,15 @@
 extends: ../study-exact.yaml
 stages: [sample, summarize, sft]
 
+questions:
+  sets:  # those that have no limit of their own
+    - {source: "${REFLECTUNE_DATA}/webquestions/[tv][ea][sl]*.json", name: webquestions}
+    - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.test.subset.txt", name: triviaqa}
+    - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[1-4]*.json", name: entities}
+
+summarize:
+  baselines: []
+
 sft:
   seeds: [0]
 

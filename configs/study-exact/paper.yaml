@@ -1,10 +1,9 @@
 # The SelfReflect paper's way: the policy summarizes its own samples in prose, and SFT trains on that.
-extends: ../study-exact.yaml
+extends: fewer.yaml
 variant: paper
-stages: [sample, summarize, sft]
 
 questions:
-  limit: 1000
+  limit: 120
 
 summarize:
   style: prose
@@ -12,10 +11,7 @@ summarize:
 
 sft:
   loss: cross_entropy
-  seeds: [0]
+  per_device_train_batch_size: 8
 
 pairs:
   limit: 1  # no pairs, so no samples for the judge
-
-sweep:
-  columns: [accuracy]

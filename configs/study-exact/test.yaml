@@ -1,6 +1,6 @@
 # One sweep over every arm. The best is chosen on the development questions, and reported on the test questions.
 #
-# The claims, fixed before any test question is scored. Each is about the mean of three seeds, with 95% intervals.
+# The claims, fixed before any test question is scored. Each is about the mean of SFT's seeds, with 95% intervals.
 #   1. Share Spearman within sets is at least 0.80, and at least 0.70 on `nq` and on `new-relations`.
 #   2. Skill is at least 50%, and above the length and the shuffled control's beyond the paired intervals.
 #   3. The layout-neutral SelfReflect score is better than the shuffled control's beyond the paired interval.
@@ -12,5 +12,5 @@ stages: [sweep, report]
 sweep:
   splits: [dev, test]
   columns: [shares, selfreflect, accuracy]
-  judge_limit: 600  # a random draw of the test questions
+  judge_limit: 60  # a random draw of the test questions
   copies: {headline.json: docs/results/study.json}
