@@ -37,6 +37,7 @@ sample:
 
 summarize:
   max_answers: 3
+  min_share: 0.1
   baselines: [probe]
   batch_size: 512
 
@@ -47,12 +48,15 @@ sft:
   loss: share
   learning_rate: 1e-3
   num_train_epochs: 1
-  per_device_train_batch_size: 32
+  per_device_train_batch_size: 16
   gradient_checkpointing: false
   warmup_steps: 10
   save_steps: 0.5
   logging_steps: 10
   seeds: [0, 1, 2]
+
+plugins:
+  share: {anchor: 10}
 
 pairs:
   limit: 120

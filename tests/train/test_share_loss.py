@@ -1,6 +1,8 @@
 """The share loss, against hand arithmetic, under tokenizers that cut numbers differently."""
 
+import math
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -57,3 +59,33 @@ def test_the_weight_counts_a_wrong_digit_again_and_no_other_token():
     tokenizer = Pieces(1)
     inputs = batch(tokenizer, "Oslo (32%).", certain(tokenizer, "Bern (31%)."))
     assert float(ShareLoss(distance=0, weight=3)(inputs)) == pytest.approx(30 + 3 * 30)
+
+
+def spread(tokenizer, logits, place, probabilities):
+    logits[place] = -30
+    for piece, probability in probabilities.items():
+        logits[place, tokenizer.vocabulary.index(piece)] = math.log(probability)
+
+
+def test_an_anchor_holds_each_rows_first_answer_to_the_base_model_and_no_other():
+    tokenizer, text = Pieces(2), "Oslo (32%), or Bern (20%)."
+    logits = certain(tokenizer, text)
+    labels, base = logits.argmax(-1), logits.clone()
+    spread(tokenizer, logits, 0, {"Oslo": 0.5, " Bern": 0.5})
+    spread(tokenizer, base, 0, {"Oslo": 0.7, " Bern": 0.3})
+    spread(tokenizer, logits, 1, {" (": 0.6, ".": 0.4})
+    spread(tokenizer, base, 1, {"<stop>": 0.9, ".": 0.1})  # where the base stops, the share opens
+    spread(tokenizer, base, labels.tolist().index(tokenizer.vocabulary.index(" Bern")), {" Bern": 0.6, "Oslo": 0.4})
+    rows = torch.arange(2).repeat_interleave(len(labels))
+    inputs = LossInputs(logits.repeat(2, 1), labels.repeat(2), rows, tokenizer, 0, lambda: base.repeat(2, 1))
+    drift = sum(held * math.log(held / own) for held, own in [(0.7, 0.5), (0.3, 0.5), (0.9, 0.6), (0.1, 0.4)])
+    assert float(ShareLoss(distance=0, anchor=10)(inputs)) == pytest.approx(2 * 10 * drift, abs=1e-4)
+
+
+@pytest.mark.parametrize("text", ["Oslo (32%).", "Oslo"])
+def test_a_token_that_the_base_would_not_write_is_learned_from_its_label(text):
+    tokenizer = Pieces(2)
+    logits = torch.randn(len(certain(tokenizer, text)), 200, generator=torch.Generator().manual_seed(0))
+    elsewhere = certain(tokenizer, "Bern")[:1].expand_as(logits)
+    inputs = replace(batch(tokenizer, text, logits), base_logits=lambda: elsewhere)
+    assert float(ShareLoss(anchor=10)(inputs)) == pytest.approx(float(ShareLoss()(inputs)))

@@ -35,15 +35,18 @@ class ShareLoss:
 
     Greedy decoding then moves from the mode of the shares that the model holds possible towards their mean, which a
     proper score rewards. The digits' own cross-entropy counts `weight` times.
+
+    With an `anchor`, the first answer is distilled from the base model with that weight, not learned from its label.
     """
 
-    def __init__(self, distance: float = 60, weight: float = 2) -> None:
-        self._distance, self._weight = distance, weight
+    def __init__(self, distance: float = 60, weight: float = 2, anchor: float = 0) -> None:
+        self._distance, self._weight, self._anchor = distance, weight, anchor
 
     def __call__(self, batch: LossInputs) -> Tensor:
         digits: list[int] = []  # the places that choose among several shares
         choices: list[tuple[Any, ...]] = []  # at each, every token that can follow, with its squared error
-        for start, path in _shares_in(batch.labels.tolist(), batch.tokenizer):
+        shares = list(_shares_in(batch.labels.tolist(), batch.tokenizer))
+        for start, path in shares:
             for place, node in enumerate(path[:-1], start):
                 if len(node.children) > 1:
                     digits.append(place)
@@ -53,7 +56,28 @@ class ShareLoss:
         # Any other token has the largest error, 1. Were it free, the model would learn to write no share at all.
         expected_error = len(digits) + logprobs[places, tokens].exp() @ (logprobs.new_tensor(errors) - 1)
         losses = functional.nll_loss(logprobs, batch.labels, reduction="none")
-        return losses.sum() + (self._weight - 1) * losses[digits].sum() + self._distance * expected_error
+        total = losses.sum() + (self._weight - 1) * losses[digits].sum() + self._distance * expected_error
+        if self._anchor:
+            held, base = _first_answers(batch, [start for start, _ in shares])
+            drift = functional.kl_div(logprobs[held], base, reduction="sum")
+            total = total + self._anchor * drift - losses[held].sum()
+        return total
+
+
+def _first_answers(batch: LossInputs, share_starts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Return the places of each row's first answer and of its end, and what the base model would write at each.
+
+    Where the base would stop, a summary opens its share. A place whose label is not the base's choice is left out.
+    """
+    rows = batch.rows.tolist()
+    first_share = {rows[start]: start for start in reversed(share_starts)}
+    places = batch.rows.new_tensor([place for place, row in enumerate(rows) if place <= first_share.get(row, -1)])
+    base = batch.base_logits().to(places.device)[places].softmax(-1)
+    for opening in batch.labels[list(first_share.values())[:1]].tolist():
+        base[:, opening] += base[:, batch.stop_token]
+        base[:, batch.stop_token] = 0
+    chosen = base.argmax(-1) == batch.labels[places]
+    return places[chosen], base[chosen]
 
 
 def _shares_in(labels: Sequence[int], tokenizer: Any) -> Iterator[tuple[int, list[_Digits]]]:
