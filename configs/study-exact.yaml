@@ -59,7 +59,7 @@ plugins:
   share: {anchor: 10}
 
 pairs:
-  limit: 120
+  limit: 80
 
 dpo:
   learning_rate: 1e-5
