@@ -12,6 +12,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -42,7 +43,7 @@ def main() -> None:
     arguments.set_defaults(device="cpu", model="tiny random", dtype="float32")
     options = arguments.parse_args()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):  # DeepSpeed logs there
         folder, stages = Path(scratch), ["sample", "summarize", "sft", "pairs", "dpo", "sweep", "report"]
         recipe = exact_recipe(folder, options.questions, stages=stages, questions={"limit": _TAKEN})
         first, made = seconds_of(recipe), contents(folder / "run")
