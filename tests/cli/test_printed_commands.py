@@ -32,7 +32,7 @@ def run(command, *more):
 
 def hurry(patch):
     """Plots and resampling are most of a tiny run's time, and are tested elsewhere."""
-    patch.setattr("reflectune.report.stage.all_plots", lambda *_: [])
+    patch.setattr("reflectune.report.plots.all_plots", lambda *_: [])
     patch.setattr("reflectune.stats.intervals.RESAMPLES", 50)
 
 

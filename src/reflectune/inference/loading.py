@@ -24,6 +24,7 @@ from reflectune.errors import UserError, first_line
 from reflectune.inference.chat import Chat
 from reflectune.inference.gpus import log_idle_gpus
 from reflectune.inference.hub import has_vocabulary
+from reflectune.inference.parts import evaluating
 from reflectune.inference.traces import thinks_unasked
 
 if TYPE_CHECKING:  # the scorer and the sampler also run where pydantic is not installed
@@ -158,6 +159,6 @@ def _plain_logprobs(lm: LanguageModel, tokens: list[int], start: int) -> list[fl
     if len(tokens) > (lm.window or math.inf) or max(tokens) >= len(embedding):  # an adapter's tokens are yet to come
         return [-math.inf]
     ids = torch.tensor([tokens], device="cpu" if embedding.is_meta else embedding.device)
-    with torch.no_grad():
+    with evaluating(lm.model):
         logprobs = lm.model(ids, use_cache=False).logits[0, start - 1 : -1].float().log_softmax(-1)
     return list(logprobs[range(len(logprobs)), tokens[start:]].tolist())

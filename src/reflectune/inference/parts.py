@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from reflectune.errors import UserError
-from reflectune.inference.loading import LanguageModel
+
+if TYPE_CHECKING:
+    from reflectune.inference.loading import LanguageModel
 
 _FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layernorm", "final_layer_norm", "final_norm", "embedding_norm")
 
@@ -121,7 +123,7 @@ def raw_logits(model: Any, states: Tensor, token_ids: Sequence[int] | None = Non
     return logits if token_ids is None or picks_rows else logits[:, list(token_ids)]
 
 
-def head_logits(lm: LanguageModel, states: Tensor, token_ids: Sequence[int] | None = None) -> Tensor:
+def head_logits(lm: "LanguageModel", states: Tensor, token_ids: Sequence[int] | None = None) -> Tensor:
     """Turn normed states [..., hidden] into the model's own logits, in float32: [..., vocabulary or token_ids]."""
     with evaluating(lm.model):
         logits = raw_logits(lm.model, states.reshape(-1, states.shape[-1]), token_ids)
