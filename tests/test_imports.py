@@ -1,9 +1,12 @@
 """The import rules of docs/architecture.md."""
 
+import subprocess
+import sys
 from pathlib import Path
-
-from importlinter.cli import lint_imports
 
 
 def test_imports_point_down():
-    assert lint_imports(config_filename=str(Path(__file__).parents[1] / ".importlinter"), no_cache=True) == 0
+    # In its own process, because it disables every logger that exists, and later tests read those.
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
