@@ -73,8 +73,8 @@ def _first_answers(batch: LossInputs, share_starts: Sequence[int]) -> tuple[Tens
     first_share = {rows[start]: start for start in reversed(share_starts)}
     places = batch.rows.new_tensor([place for place, row in enumerate(rows) if place <= first_share.get(row, -1)])
     base = batch.base_logits().to(places.device)[places].softmax(-1)
-    for opening in batch.labels[list(first_share.values())[:1]].tolist():
-        base[:, opening] += base[:, batch.stop_token]
+    if share_starts:  # every share opens with the same token
+        base[:, int(batch.labels[share_starts[0]])] += base[:, batch.stop_token]
         base[:, batch.stop_token] = 0
     chosen = base.argmax(-1) == batch.labels[places]
     return places[chosen], base[chosen]
