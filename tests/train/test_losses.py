@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
 
 from reflectune.errors import UserError
 from reflectune.train.dpo import dpo
+from reflectune.train.frozen_blocks import FrozenBlocks
 from reflectune.train.sft import sft
 from tests.launching import history
 from tests.runs import terse_model
@@ -101,6 +103,29 @@ def test_base_logits_are_the_base_models_and_a_losss_options_and_source_are_sett
     mine.write_text(PLUGIN + "# edited")
     with pytest.raises(UserError, match=r"other settings \(sft.loss was 'Anchored:"):
         sft(again(**whole, plugins={"Anchored": {"weight": 2}}))
+
+
+@pytest.mark.parametrize(("modules", "lower_share"), [("all-linear", 0.5), (["embed_tokens", "up_proj"], 1)])
+def test_the_base_pass_skips_the_blocks_that_no_adapter_reaches(again, mine, monkeypatch, modules, lower_share):
+    options = {"sft__loss": f"{mine}:Anchored", "plugins": {"Anchored": {"weight": 2}}, "lora__layers": 0.5}
+    losses, shares, seen = [], [], []
+
+    def note(module, _inputs):
+        if isinstance(module, LlamaAttention):
+            seen.append(module.layer_idx)
+
+    for skipping in (True, False):
+        if not skipping:
+            monkeypatch.setattr(FrozenBlocks, "replaying", lambda _: nullcontext())
+        run = again(**options, lora__target_modules=modules, sft__gradient_checkpointing=False)
+        shutil.rmtree(run.folder / "adapters")
+        with torch.nn.modules.module.register_module_forward_pre_hook(note):
+            sft(run)
+        losses.append(history(run.folder, "sft"))
+        shares.append(seen.count(0) / seen.count(1))
+        seen.clear()
+    assert losses[0] == losses[1]
+    assert shares == [lower_share, 1]
 
 
 @pytest.mark.parametrize(("name", "message"), [("unsummed", "sum it over"), ("failing", "failed .ZeroDivisionError")])

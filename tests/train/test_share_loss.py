@@ -82,10 +82,11 @@ def test_an_anchor_holds_each_rows_first_answer_to_the_base_model_and_no_other()
     assert float(ShareLoss(distance=0, anchor=10)(inputs)) == pytest.approx(2 * 10 * drift, abs=1e-4)
 
 
-@pytest.mark.parametrize("text", ["Oslo (32%).", "Oslo"])
-def test_a_token_that_the_base_would_not_write_is_learned_from_its_label(text):
+@pytest.mark.parametrize(("text", "answer_and_end"), [("Oslo (32%).", 2), ("Oslo", 0)])
+def test_a_token_that_the_base_would_not_write_is_learned_from_its_label_at_the_anchors_weight(text, answer_and_end):
     tokenizer = Pieces(2)
     logits = torch.randn(len(certain(tokenizer, text)), 200, generator=torch.Generator().manual_seed(0))
     elsewhere = certain(tokenizer, "Bern")[:1].expand_as(logits)
     inputs = replace(batch(tokenizer, text, logits), base_logits=lambda: elsewhere)
-    assert float(ShareLoss(anchor=10)(inputs)) == pytest.approx(float(ShareLoss()(inputs)))
+    labelled = -sum(float(logits[place].log_softmax(-1)[inputs.labels[place]]) for place in range(answer_and_end))
+    assert float(ShareLoss(anchor=10)(inputs)) == pytest.approx(float(ShareLoss()(inputs)) + 9 * labelled)

@@ -10,8 +10,9 @@ from trl import SFTConfig, SFTTrainer
 
 from reflectune.errors import UserError
 from reflectune.inference.loading import load_chat
-from reflectune.inference.parts import evaluating
+from reflectune.inference.parts import blocks_of, evaluating
 from reflectune.settings.training import DEFAULT_LOSS, LOSSES
+from reflectune.train.frozen_blocks import FrozenBlocks
 from reflectune.train.job import TrainJob, zero_stage
 from reflectune.train.losses import LossInputs
 from reflectune.train.tokens import UNTRAINED, Encoder
@@ -50,17 +51,20 @@ class SftTrainer(TrainerMixin, SFTTrainer):
         labels = inputs["labels"][:, 1:]
         trained = labels != UNTRAINED
         inputs = {name: value for name, value in inputs.items() if name != "labels"} | {"use_cache": False}
+        # What makes a shared opening exact also makes the frozen blocks' output the same in both passes.
+        frozen = FrozenBlocks(blocks_of(self.model.get_base_model()) if self.sharing_prefixes else ())
 
         @cache
         def base_logits() -> Tensor:
-            with evaluating(self.model), self.model.disable_adapter():
+            with evaluating(self.model), self.model.disable_adapter(), frozen.replaying():
                 return self._forward(self.model, inputs, trained).logits[0].float()
 
         if zero_stage(self.args) == 3:  # a pass gathers weights from all processes, so none may leave it out
             base_logits()
-        outputs = self._forward(
-            model, inputs | {"output_router_logits": True} if self.aux_loss_enabled else inputs, trained
-        )
+        with frozen.recording():
+            outputs = self._forward(
+                model, inputs | {"output_router_logits": True} if self.aux_loss_enabled else inputs, trained
+            )
         logits = outputs.logits[0].float()
         opens_row = trained & ~torch.nn.functional.pad(trained[:, :-1], (1, 0))  # packed rows share a line
         rows = opens_row[trained].cumsum(dim=0) - 1

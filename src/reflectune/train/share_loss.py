@@ -36,7 +36,7 @@ class ShareLoss:
     Greedy decoding then moves from the mode of the shares that the model holds possible towards their mean, which a
     proper score rewards. The digits' own cross-entropy counts `weight` times.
 
-    With an `anchor`, the first answer is distilled from the base model with that weight, not learned from its label.
+    With an `anchor`, the first answer has that weight, and is distilled from the base model where its label agrees.
     """
 
     def __init__(self, distance: float = 60, weight: float = 2, anchor: float = 0) -> None:
@@ -58,16 +58,18 @@ class ShareLoss:
         losses = functional.nll_loss(logprobs, batch.labels, reduction="none")
         total = losses.sum() + (self._weight - 1) * losses[digits].sum() + self._distance * expected_error
         if self._anchor:
-            held, base = _first_answers(batch, [start for start, _ in shares])
-            drift = functional.kl_div(logprobs[held], base, reduction="sum")
-            total = total + self._anchor * drift - losses[held].sum()
+            first, base = _first_answers(batch, [start for start, _ in shares])
+            # At a cut-off answer's end the base would go on. With less weight that label loses, and summaries run on.
+            held = base.argmax(-1) == batch.labels[first]
+            drift = functional.kl_div(logprobs[first[held]], base[held], reduction="sum")
+            total = total + self._anchor * (drift + losses[first[~held]].sum()) - losses[first].sum()
         return total
 
 
 def _first_answers(batch: LossInputs, share_starts: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Return the places of each row's first answer and of its end, and what the base model would write at each.
 
-    Where the base would stop, a summary opens its share. A place whose label is not the base's choice is left out.
+    Where the base would stop, a summary opens its share.
     """
     rows = batch.rows.tolist()
     first_share = {rows[start]: start for start in reversed(share_starts)}
@@ -76,8 +78,7 @@ def _first_answers(batch: LossInputs, share_starts: Sequence[int]) -> tuple[Tens
     if share_starts:  # every share opens with the same token
         base[:, int(batch.labels[share_starts[0]])] += base[:, batch.stop_token]
         base[:, batch.stop_token] = 0
-    chosen = base.argmax(-1) == batch.labels[places]
-    return places[chosen], base[chosen]
+    return places, base
 
 
 def _shares_in(labels: Sequence[int], tokenizer: Any) -> Iterator[tuple[int, list[_Digits]]]:

@@ -38,8 +38,7 @@ class TrainerMixin(TrainerHooks):
     state: Any
 
     def __init__(self, job: TrainJob, trained_on: set[str], **options: Any) -> None:
-        if self.shares_prefixes:
-            _share_prefixes(**options)
+        self.sharing_prefixes = self.shares_prefixes and _share_prefixes(**options)
         super().__init__(**options)
         self.job = job
         self.trained_on = trained_on
@@ -102,13 +101,14 @@ def with_mixin(trainer: Any) -> type[TrainerMixin]:
     return type(kind.__name__, (TrainerMixin, kind), {"config_class": trainer.config_class})
 
 
-def _share_prefixes(model: Any, args: Any, train_dataset: Any, peft_config: Any, **_: Any) -> None:
+def _share_prefixes(model: Any, args: Any, train_dataset: Any, peft_config: Any, **_: Any) -> bool:
     base = model.get_base_model() if isinstance(model, PeftModel) else model
     dropout = peft_config.lora_dropout if peft_config else 0
     if cause := obstacle(base, args, dropout, max(train_dataset.unique("length"))):
         log.info("Each row is encoded on its own, which is slower: a shared opening is not exact with %s.", cause)
     else:
         share_prefixes(base)
+    return not cause
 
 
 class _ShortBackward(TrainerCallback):
