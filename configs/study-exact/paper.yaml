@@ -3,7 +3,7 @@ extends: fewer.yaml
 variant: paper
 
 questions:
-  limit: 120
+  limit: 100
 
 summarize:
   style: prose
