@@ -42,7 +42,7 @@ summarize:
   batch_size: 512
 
 lora:
-  layers: 0.25
+  layers: 0.5
 
 sft:
   loss: share
