@@ -6,6 +6,7 @@ from statistics import fmean, stdev
 import pytest
 
 from reflectune.eval.sweep.seeds import over_seeds
+from reflectune.report.tables import system_label
 from reflectune.stats.intervals import Estimate
 from reflectune.store.results import last_sweep, read_results
 from tests.runs import cli, exact_recipe
@@ -30,3 +31,20 @@ def test_one_command_trains_three_seeds_and_reports_their_mean_and_spread(tmp_pa
     assert (results.subject, "length", "share_score") in {
         (one.system, one.against, one.metric) for one in results.comparisons
     }
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_the_recipe_names_is_the_subject_without_development_questions(tmp_path):
+    sweep = {"columns": ["shares", "accuracy"], "snapshots": False, "splits": ["test"], "finalists": 2}
+    recipe = exact_recipe(tmp_path, sft={"seeds": [0, 1]}, sweep=sweep)
+    assert cli("run", "--config", recipe, "--stages", "[sample,summarize,sft]") is None
+    other = ["--variant", "fast", "--sft.learning_rate", 0.05, "--sft.seeds", "[0]"]
+    assert cli("run", "--config", recipe, "--stages", "[sft]", *other) is None
+    assert "none of the swept checkpoints" in str(cli("sweep", "--config", recipe, "--sweep.chosen", "main/sft"))
+    assert cli("sweep", "--config", recipe, "--sweep.chosen", "main/sft-seed1") is None
+    results = read_results(last_sweep(tmp_path / "run"))
+    assert (results.best, results.subject, results.runner_up) == ("main/sft-seed1", "main/sft-seeds", None)
+    assert system_label(results, "main/sft-seed1") == "main/sft-seed1 (chosen)"
+    assert ("main/sft-seeds", "fast/sft-seed0") in {(one.system, one.against) for one in results.comparisons}
+    assert results.figure("main/sft-seeds", "accuracy")
+    assert not results.figure("fast/sft-seed0", "accuracy")

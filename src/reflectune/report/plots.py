@@ -130,4 +130,5 @@ def _band(axes: Any, results: Results, systems: Sequence[System], metric: str, s
     for step, one in points:
         if one.system == results.best:
             ring = {"markersize": 11, "markerfacecolor": "none", "color": INK}
-            axes.plot(step, number(one.value, scale), "o", label="best on dev", **ring)
+            why = "chosen" if results.best_is_named else "best on dev"
+            axes.plot(step, number(one.value, scale), "o", label=why, **ring)

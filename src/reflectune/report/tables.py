@@ -33,7 +33,8 @@ def system_label(results: Results, name: str) -> str:
     """Return a system's name with its part in the comparison, where the name does not tell it."""
     kind = next(one.kind for one in results.systems if one.name == name)
     part = {"teacher": " (teacher)", "control": " (control)"}.get(kind, "")
-    return name + (" (best)" if name == results.best else part)
+    best = " (chosen)" if results.best_is_named else " (best)"
+    return name + (best if name == results.best else part)
 
 
 def result_tables(results: Results) -> list[TextTable]:

@@ -16,6 +16,7 @@ class SweepSettings(Settings):
     """Which checkpoints are evaluated, and on what."""
 
     checkpoints: tuple[str, ...] = ()  # names in the run, folders, globs or Hub ids; empty: every adapter of the run
+    chosen: str | None = None  # the checkpoint to conclude about; None: the best on the development split
     snapshots: bool = True  # with no checkpoints named: also the adapters saved on the way
     splits: tuple[Literal["dev", "test"], ...] = Field(("dev", "test"), min_length=1)
     target: Literal["base", "own"] = "base"

@@ -107,7 +107,7 @@ class Results(BaseModel):
     verdict: str
     warnings: list[str]
     skipped: dict[str, str]
-    best: str | None  # chosen on the development split
+    best: str | None  # chosen on the development split, or named by `sweep.chosen`
     runner_up: str | None
     subject: str | None = None  # what the conclusion is about: the mean of the best training's seeds, else `best`
     split: str  # the one that is reported: test, unless the sweep left it out
@@ -121,6 +121,11 @@ class Results(BaseModel):
     curves: list[Curves]
     calibrators: dict[str, Calibrator]  # fitted on the development questions of all sets
     provenance: dict[str, Any]
+
+    @property
+    def best_is_named(self) -> bool:
+        """Whether the recipe named `best`, which then need not be ahead of any other."""
+        return bool(self.provenance.get("recipe", {}).get("sweep", {}).get("chosen"))
 
     def count(self, set: str | None = None) -> int:
         """Return how many questions a set has in the reported split; by default, all sets."""

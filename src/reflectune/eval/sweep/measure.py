@@ -9,6 +9,7 @@ from reflectune.data_gen.answers import draw_samples
 from reflectune.data_gen.plan import swept_strategies
 from reflectune.data_gen.sample import draw_planned
 from reflectune.data_gen.summaries import Written, own_summaries, write_baselines
+from reflectune.errors import UserError
 from reflectune.eval.sweep.checkpoints import seed_groups
 from reflectune.eval.sweep.checks import ShareChecks
 from reflectune.eval.sweep.confidences import Confidences, sample_sets
@@ -42,6 +43,12 @@ class Measurements:
         self.sampled: dict[Question, list[Share]] = {}
         self.cut_off: dict[Question, float] = {}
         self.seeds: dict[str, list[str]] = seed_groups(run, checkpoints[1:])
+        names = [checkpoint.name for checkpoint in self.candidates]
+        if (chosen := run.recipe.sweep.chosen) and chosen not in names:
+            raise UserError(
+                f"sweep.chosen is {chosen}, which is none of the swept checkpoints ({', '.join(names) or 'none'}); "
+                "name one of them, or unset it."
+            )
 
     def measure(self) -> None:
         """Fill in the recipe's columns."""
@@ -79,7 +86,7 @@ class Measurements:
         """Order the trained checkpoints on the development split alone, the best first, and seeds by their mean.
 
         The gain in share score decides or, without one, the SelfReflect gain. A gain, and not a score: against its own
-        samples, a model that has collapsed scores perfectly.
+        samples, a model that has collapsed scores perfectly. `sweep.chosen` and its seeds come before all others.
         """
         run, gains = self._run, {}
         for checkpoint in self.candidates:
@@ -92,7 +99,10 @@ class Measurements:
                 gains[checkpoint.name] = fmean(known)
         mates = {name: names for names in self.seeds.values() for name in names}
         means = {name: fmean(gains[one] for one in mates.get(name, [name])) for name in gains}
-        return sorted(gains, key=lambda name: (-means[name], -gains[name]))
+        ranked = sorted(gains, key=lambda name: (-means[name], -gains[name]))
+        if chosen := run.recipe.sweep.chosen:
+            return list(dict.fromkeys([chosen, *mates.get(chosen, ()), *ranked, *(c.name for c in self.candidates)]))
+        return ranked
 
     def records(self) -> list[QuestionResult]:
         """Return each question with what every system did on it."""

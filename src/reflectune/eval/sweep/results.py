@@ -33,7 +33,7 @@ def build_results(run: Run, found: CheckpointSelection, measured: Measurements) 
         warnings=[],
         skipped=found.skipped,
         best=best,
-        runner_up=runner_up,
+        runner_up=None if recipe.sweep.chosen else runner_up,
         subject=next((name for name, seeds in measured.seeds.items() if best in seeds), best),
         split=measured.reported_split,
         overall=overall,
