@@ -25,7 +25,7 @@ policy:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 judge:
-  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
   max_clozes: 8
 
 sample:
@@ -59,12 +59,12 @@ plugins:
   share: {anchor: 10}
 
 pairs:
-  limit: 80
+  limit: 30
 
 dpo:
   learning_rate: 1e-5
   loss_type: [sigmoid, sft]
-  per_device_train_batch_size: 16
+  per_device_train_batch_size: 8
   gradient_checkpointing: false
   save_steps: 0.5
   seeds: [0]

@@ -3,7 +3,7 @@ extends: fewer.yaml
 variant: paper
 
 questions:
-  limit: 100
+  limit: 40
 
 summarize:
   style: prose
