@@ -1,4 +1,4 @@
-# The study of docs/study.md. Its other arms are in study/.
+# A study of the `tally` teacher, whose targets are sampled. Its other arms are in study/.
 #
 #   REFLECTUNE_DATA=FOLDER reflectune run --config configs/study-cpu.yaml
 #
@@ -60,4 +60,3 @@ sweep:
   splits: [test]  # while you tune, pass --sweep.splits '[dev]'
   columns: [selfreflect, accuracy]
   batch_size: 64
-  copies: {headline.json: docs/results/study.json}

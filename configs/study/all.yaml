@@ -4,4 +4,4 @@ stages: [sweep]
 
 sweep:
   checkpoints: [main/sft, main/dpo, shuffled/sft, paper/dpo]
-  copies: {headline.json: runs/study-cpu/all-arms.json}  # the published headline stays that of main/sft
+  copies: {headline.json: runs/study-cpu/all-arms.json}

@@ -15,4 +15,4 @@ pairs:
   limit: 40
 
 sweep:
-  splits: [dev]  # docs/study.md scores this arm with the others, so spare the summarizer the test questions
+  splits: [dev]  # all.yaml scores this arm with the others, so spare the summarizer the test questions
