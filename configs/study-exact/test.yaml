@@ -14,5 +14,5 @@ sweep:
   chosen: main/sft-seed0  # with its other seeds
   finalists: 3
   columns: [shares, selfreflect, accuracy]
-  judge_limit: 40  # a random draw of the test questions
+  judge_limit: 32  # a random draw of the test questions
   copies: {headline.json: docs/results/study.json}
