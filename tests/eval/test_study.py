@@ -78,3 +78,4 @@ def test_a_prose_adapter_among_shares_is_not_left_to_look_beaten(recipe, tmp_pat
     assert cli("sweep", "main/sft", prose, "--config", recipe) is None
     warned = [one.partition(" writes prose")[0] for one in read_results(last_sweep(folder)).warnings if "prose" in one]
     assert warned == [str(prose)]
+    assert [one.name for one in read_results(last_sweep(folder)).systems if one.prose] == [str(prose)]

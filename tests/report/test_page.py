@@ -115,3 +115,9 @@ def test_the_plots_of_shares_and_of_training_size_draw_the_sweeps_own_numbers(sw
     assert line.get_xydata().tolist() == [[size, results.figure(name, "skill").value] for name, size in SIZES.items()]
     assert {"skill.svg", "shares.png", "skill-by-questions.svg"} < {one.name for one in page.parent.glob("plots/*")}
     assert skill_by_questions_plot(synthetic(8, judge=None, confidence=False)[0]) is None
+
+
+def test_an_adapter_that_writes_prose_is_no_point_on_the_curve_of_skill(swept):
+    results, smallest = swept[0].model_copy(deep=True), min(SIZES, key=SIZES.get)
+    next(one for one in results.systems if one.name == smallest).prose = True
+    assert skill_by_questions_plot(results) is None  # one size is left

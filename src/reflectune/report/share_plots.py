@@ -64,7 +64,7 @@ def shares_plot(results: Results, questions: Sequence[QuestionResult], focus: st
 def skill_by_questions_plot(results: Results) -> Plot | None:
     """Plot the skill of each finished training against its number of questions, if the sweep has several sizes."""
     # Snapshots come before their training's last checkpoint, which therefore stays.
-    trained = {one.series or one.name: one for one in results.systems if one.trained_on}
+    trained = {one.series or one.name: one for one in results.systems if one.trained_on and not one.prose}
     lines: dict[str, list[tuple[System, MetricValue]]] = {}
     for name, system in trained.items():
         if (skill := results.figure(system.name, "skill")) and skill.value is not None:

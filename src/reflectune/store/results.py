@@ -30,6 +30,7 @@ class System(BaseModel):
     folder: str | None = None  # relative to the run folder, where it lies inside it
     identity: dict[str, Any] | None = None  # the model's revision and the adapter's digest
     trained_on: int | None = None  # questions
+    prose: bool = False  # it was not trained to state shares
     seeds: list[str] = []  # the checkpoints whose mean this is
 
 

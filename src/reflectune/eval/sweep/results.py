@@ -142,6 +142,7 @@ def _systems(run: Run, measured: Measurements) -> list[System]:
             folder=shown,
             identity=identity,
             trained_on=count,
+            prose=run.prompt_of(checkpoint).style == "prose",
         )
 
     systems = [of_checkpoint(checkpoint) for checkpoint in measured.checkpoints]
@@ -151,7 +152,7 @@ def _systems(run: Run, measured: Measurements) -> list[System]:
         if first.kind == "control":
             systems.append(System(name=name, kind="control", folder=first.folder, seeds=seeds))
         else:
-            systems.append(System(name=name, kind="seeds", trained_on=first.trained_on, seeds=seeds))
+            systems.append(System(name=name, kind="seeds", trained_on=first.trained_on, prose=first.prose, seeds=seeds))
 
     def of_strategy(name: str) -> System:
         if name == run.teacher:
