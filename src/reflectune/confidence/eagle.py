@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from pydantic import BaseModel
 from scipy.special import softmax
 
@@ -19,10 +19,14 @@ from reflectune.confidence.passes import Item, Passes, as_pairs
 from reflectune.confidence.prompts import rating_chat
 from reflectune.errors import UserError
 from reflectune.inference.forcing import ForcedReplies, fitting_chunks
+from reflectune.inference.generation import Request
+from reflectune.inference.loading import LanguageModel
+from reflectune.inference.parts import head_logits
+from reflectune.inference.reflection import Layout
+from reflectune.inference.replies import StopRules
+from reflectune.inference.tree import read_rows
 from reflectune.settings.confidence import EagleSettings
-
-if TYPE_CHECKING:
-    from reflectune.inference.loading import LanguageModel
+from reflectune.summaries.prompts import answer_messages
 
 log = logging.getLogger(__name__)
 
@@ -63,29 +67,50 @@ class Eagle(Estimator):
                 one.layers, one.digit_mass = by_layer(rating), rating.digit_mass
 
 
-def rate(lm: "LanguageModel", pairs: Sequence[tuple[str, str]], settings: EagleSettings) -> list[Rating | None]:
+class AdapterEagle(Estimator):
+    """EAGLE with the adapter on, read at the digit with which it states its answer's share."""
+
+    needs = frozenset({"reflecting"})
+
+    def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
+        if (adapter := passes.reflecting) is None:
+            raise UserError(f"{self.name} reads the share that a reflecting adapter states; use eagle for this model.")
+
+        def ask(batch: Sequence[Item]) -> list[EagleRecord]:
+            lm = adapter.backend.states()
+            layout = Layout(StopRules(lm.chat, lm.model))
+            requests = (Request(answer_messages(one, adapter.prompt), prefill=answer) for one, answer in batch)
+            prompts = [layout.answered(request) + layout.open for request in requests]
+            return [EagleRecord(rating=one) for one in _read_digits(lm, prompts, layout.digits)]
+
+        records = passes.cached("adapter_eagle", EagleRecord, items, ask, adapter=adapter.identity)
+        return [eagle_confidence(one.rating, passes.settings.eagle) if one.rating else None for one in records]
+
+
+def rate(lm: LanguageModel, pairs: Sequence[tuple[str, str]], settings: EagleSettings) -> list[Rating | None]:
     """Ask for a score for each question and answer. None: the prompt exceeds the context length."""
-    import torch  # here, so that stored ratings are read without it
-
-    from reflectune.inference.tree import head_logits, read_rows
-
     depth = lm.model.config.get_text_config().num_hidden_layers
     _layer_weights(depth, settings)  # refuse a layer that the model lacks before the work, not after it
     replies, digits = ForcedReplies(lm.chat), [str(score) for score in range(settings.max_score + 1)]
     prompts = [replies.before_options(rating_chat(pair, settings), digits) for pair in pairs]
-    tokens = replies.options(digits)
-    ratings: list[Rating | None] = [None] * len(pairs)
-    for rows in fitting_chunks(lm.window, prompts, _CHUNK):
-        sequences = [prompts[row] for row in rows]
-        states = read_rows(lm, sequences, [[len(sequence) - 1] for sequence in sequences], range(1, depth + 1))
-        stacked = torch.cat(states)  # [prompts, layers, hidden]
-        masses = head_logits(lm, stacked[:, -1]).softmax(-1)[:, tokens].sum(-1).tolist()
-        logits = head_logits(lm, stacked.flatten(0, 1), tokens).unflatten(0, stacked.shape[:2]).tolist()
-        for row, digit_logits, mass in zip(rows, logits, masses, strict=True):
-            ratings[row] = Rating(digit_logits, mass)
+    ratings = _read_digits(lm, prompts, replies.options(digits))
     masses = [rating.digit_mass for rating in ratings if rating]
     if masses and fmean(masses) < LOW_DIGIT_MASS:
         _warn_of_few_digits(lm.model.name_or_path)
+    return ratings
+
+
+def _read_digits(lm: LanguageModel, prompts: Sequence[list[int]], digits: list[int]) -> list[Rating | None]:
+    """Read every block's logits for the digit that follows each prompt."""
+    blocks = range(1, lm.model.config.get_text_config().num_hidden_layers + 1)
+    ratings: list[Rating | None] = [None] * len(prompts)
+    for rows in fitting_chunks(lm.window, prompts, _CHUNK):
+        states = torch.cat(
+            read_rows(lm, [prompts[row] for row in rows], [[-1]] * len(rows), blocks)
+        )  # [prompts, blocks, hidden]
+        masses = head_logits(lm, states[:, -1]).softmax(-1)[:, digits].sum(-1).tolist()
+        for row, digit_logits, mass in zip(rows, head_logits(lm, states, digits).tolist(), masses, strict=True):
+            ratings[row] = Rating(digit_logits, mass)
     return ratings
 
 

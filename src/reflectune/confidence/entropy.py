@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from reflectune.confidence.estimator import Estimator
 from reflectune.confidence.passes import Item, Passes, unanswered
 from reflectune.data.questions.question import Question
-from reflectune.inference.generation import Request
 from reflectune.inference.likely import Enumeration
+from reflectune.summaries.prompts import answer_request
 from reflectune.summaries.shares import name_of
 from reflectune.summaries.weighted import Weighted, group_answers
 
@@ -49,7 +49,7 @@ class AnswerEntropy(Estimator):
         def search(batch: Sequence[Item]) -> list[EnumerationRecord]:
             from reflectune.inference.enumeration import enumerate_answers
 
-            requests = [Request(prompt, max_new_tokens=limit) for prompt in passes.prompts(batch)]
+            requests = [answer_request(question, passes.prompt) for question, _ in batch]
             found = enumerate_answers(passes.backend.states(), requests, floor)
             return [EnumerationRecord(enumeration=one) for one in found]
 

@@ -26,7 +26,7 @@ class Evidence:
 class Estimator:
     """Rates answers that have been given, from 0 to 1. Higher means more confident."""
 
-    # What a `Backend` must support, and which of "samples", "enumeration" and "summary" it reads from `Passes`.
+    # What a `Backend` must support, and what it reads from `Passes`: "samples", "enumeration", "summary", "reflecting".
     needs: frozenset[str] = frozenset()
 
     def __init__(self, name: str) -> None:

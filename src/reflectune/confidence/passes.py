@@ -10,11 +10,11 @@ from reflectune.console import progress
 from reflectune.data.questions.question import Question
 from reflectune.hashing import seed_of
 from reflectune.inference.backend import Backend
-from reflectune.inference.generation import Completion, Message, Request
+from reflectune.inference.generation import Completion, Message
 from reflectune.settings.confidence import ConfidenceSettings, SamplingSettings
 from reflectune.settings.summaries import AnswerPrompt
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.prompts import answer_messages
+from reflectune.summaries.prompts import answer_messages, answer_request
 from reflectune.summaries.shares import Share
 from reflectune.summaries.weighted import Weighted
 
@@ -54,6 +54,15 @@ class SamplesRecord(BaseModel):
     samples: list[Completion]
 
 
+@dataclass(frozen=True)
+class Reflecting:
+    """The model with its adapter on, and the prompt under which that reflects on an answer."""
+
+    backend: Backend
+    prompt: AnswerPrompt
+    identity: str | None  # of the adapter
+
+
 @dataclass
 class Passes:
     """One model under one answer prompt."""
@@ -68,6 +77,7 @@ class Passes:
     stated: Mapping[Question, Sequence[Share] | None] = field(default_factory=dict)  # by the model's own summaries
     drawn: Mapping[Question, list[Completion]] | None = None  # samples that the caller has already
     enumerated: Mapping[Question, Weighted] = field(default_factory=dict)  # and likely answers, down to `answer_floor`
+    reflecting: Reflecting | None = None
 
     def prompts(self, items: Sequence[Item]) -> list[list[Message]]:
         """Return the chats that the answers were given to."""
@@ -77,10 +87,7 @@ class Passes:
         """Return samples of each question's answer; none where its prompt exceeds the context length."""
 
         def draw(batch: Sequence[Item]) -> list[SamplesRecord]:
-            requests = [
-                Request(prompt, self._seeds(question), self.prompt.max_new_tokens)
-                for (question, _), prompt in zip(batch, self.prompts(batch), strict=True)
-            ]
+            requests = [answer_request(question, self.prompt, self._seeds(question)) for question, _ in batch]
             return [SamplesRecord(samples=replies) for replies in self.backend.generate(requests)]
 
         if self.drawn is None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from reflectune.confidence.calibrator import Calibrator, Conditions, raw_confidences
 from reflectune.confidence.eagle import LOW_DIGIT_MASS
 from reflectune.confidence.estimator import Evidence, gather_evidence, load_estimator, needs_of
-from reflectune.confidence.passes import BACKEND_NEEDS, Cache, Item, MemoryCache, Passes
+from reflectune.confidence.passes import BACKEND_NEEDS, Cache, Item, MemoryCache, Passes, Reflecting
 from reflectune.errors import UserError
 from reflectune.inference.identity import adapter_digest, model_revision
 from reflectune.inference.manager import ModelManager, ModelSource
@@ -47,10 +47,12 @@ class Rater:
         confidences: Sequence[str] = (),
         calibrator: Calibrator | None = None,
         conditions: Conditions | None = None,
+        reflecting: Reflecting | None = None,
     ) -> None:
         """`conditions` say how to measure where no calibrator does."""
         self._models, self._source, self._prompt, self._calibrator = models, source, prompt, calibrator
         self.conditions = calibrator or conditions or Conditions()
+        self._reflecting = reflecting
         if calibrator:
             _check(calibrator, confidences, source)
         self.names = list(dict.fromkeys([*confidences, *(calibrator.inputs if calibrator else ())]))
@@ -76,6 +78,7 @@ class Rater:
             self.needs,
             cache or MemoryCache(),
             {question: shares for (question, _), shares in zip(items, stated or (), strict=False)},
+            reflecting=self._reflecting,
         )
         return gather_evidence(self.estimators, items, passes)
 

@@ -73,6 +73,7 @@ def draw_samples(
                 [seed for name in lacking(question) for seed in seeds(question, name)],
                 settings.max_new_tokens,
                 sets=[name for name in lacking(question) for _ in seeds(question, name)],
+                temperature=settings.temperature,
             )
             for question in batch
         ]

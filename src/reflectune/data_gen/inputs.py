@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
 from reflectune.inference.generation import Completion, Request
+from reflectune.inference.likely import Leaf
 from reflectune.inference.manager import ModelManager
+from reflectune.inference.reflection import Layout
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.fill import fill_table
 from reflectune.store.records import key_of
@@ -63,6 +65,12 @@ class RunInputs:
         if not self._run.is_enumerated(question):
             return weigh_samples(self.samples(question))
         return [(answer.text, answer.probability) for answer in self._likely[key_of(question)].answers]
+
+    def leaves(self, question: Question, layout: Layout) -> list[Leaf]:
+        """The ends of the enumeration's tree or, where there is none, the teacher samples."""
+        if self._run.is_enumerated(question) and self._run.rivals:
+            return self._likely[key_of(question)].leaves
+        return [Leaf(layout.chat.tokenize(text), weight, text) for text, weight in self.exact(question)]
 
     def weighted(self, question: Question) -> Weighted:
         """The answers that the run's teacher reads."""

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from reflectune.data.questions.question import Question
 from reflectune.data_gen.answers import CutOffWatch
-from reflectune.inference.generation import Request
 from reflectune.inference.manager import ModelManager
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.processes import run_sharded
 from reflectune.store.records import Likely, Samples, key_of
 from reflectune.store.run import Run
-from reflectune.summaries.prompts import answer_messages
+from reflectune.summaries.prompts import answer_request
 
 _PER_SAMPLED = 8  # a question has a few prefixes where it would have 50 samples, so a batch takes more questions
 
@@ -23,8 +22,10 @@ def enumerate_likely(run: Run, models: ModelManager, checkpoint: Checkpoint, que
     def work(batch: Sequence[Question]) -> None:
         from reflectune.inference.enumeration import enumerate_answers
 
-        requests = [Request(answer_messages(one, settings), max_new_tokens=settings.max_new_tokens) for one in batch]
-        found = enumerate_answers(models.model(checkpoint.model, checkpoint.adapter), requests, settings.floor)
+        requests = [answer_request(one, settings) for one in batch]
+        found = enumerate_answers(
+            models.model(checkpoint.model, checkpoint.adapter), requests, settings.floor, run.rivals
+        )
         keyed = [({"key": key_of(one), "question": one.text}, own) for one, own in zip(batch, found, strict=True)]
         greedy.add(
             Samples(**about, answers=[own.greedy.text], finish=[own.greedy.finish])
@@ -32,7 +33,14 @@ def enumerate_likely(run: Run, models: ModelManager, checkpoint: Checkpoint, que
             if about["key"] not in greedy
         )
         likely.add(
-            Likely(**about, answers=own.answers, greedy=own.greedy, cut_off=own.cut_off, unexplored=own.unexplored)
+            Likely(
+                **about,
+                answers=own.answers,
+                greedy=own.greedy,
+                cut_off=own.cut_off,
+                unexplored=own.unexplored,
+                leaves=own.leaves,
+            )
             for about, own in keyed
         )
         watch.see([own.greedy.finish for own in found], len(batch))

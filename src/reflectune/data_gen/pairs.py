@@ -14,14 +14,15 @@ from reflectune.data_gen.rows import RowWriter, write_training_set
 from reflectune.data_gen.sample import require_planned
 from reflectune.errors import UserError
 from reflectune.inference.manager import ModelManager
-from reflectune.scoring.ranking import Pair, choose_pairs, shortlist
+from reflectune.inference.reflection import reflection_text
+from reflectune.scoring.ranking import Pair, choose_pairs, pair_reflections, shortlist
 from reflectune.store.records import DpoRow
 from reflectune.store.run import Run
 from reflectune.store.scores import Scores
 
 log = logging.getLogger(__name__)
 _RULES = {
-    "within_margin": "the judge's scores lay within pairs.margin",
+    "within_margin": "the judge's scores lay within pairs.margin and the share scores were level",
     "share_score_disagrees": "the share score contradicted the judge",
     "corruption_preferred": "the judge preferred a corruption",
     "invalid_preferred": "the judge preferred a summary that is unreadable or too long",
@@ -39,10 +40,10 @@ def pairs(run: Run) -> dict[str, Any]:
         run.sft_data().require()
     draw_samples(run, models, run.base, run.ranked_questions, lambda _: JUDGE_SETS)
     questions = asked_questions(run, run.ranked_questions)
-    listed = {
-        question: shortlist(own, recipe.pairs, partial(scores.judged_text, question, kind=recipe.rank_by))
-        for question, own in write_candidates(run, models, questions).items()
-    }
+    listed = {question: (own, 0) for question, own in write_candidates(run, models, questions).items()}
+    if not run.reflects:
+        judged_as = partial(scores.judged_text, kind=recipe.rank_by)
+        listed = {one: shortlist(own, recipe.pairs, partial(judged_as, one)) for one, (own, _) in listed.items()}
     scores.compute(models, questions, lambda question: listed[question][0])
 
     chosen: dict[Question, list[Pair]] = {}
@@ -50,7 +51,7 @@ def pairs(run: Run) -> dict[str, Any]:
     for question, (candidates, _) in sorted(listed.items(), key=lambda item: item[0].key):
         judged = ((one, scores.of(question, one, recipe.rank_by)) for one in candidates)
         ranked = [one.model_copy(update={"score": score}) for one, score in judged if score is not None]
-        chosen[question], own = choose_pairs(ranked, recipe.pairs)
+        chosen[question], own = (pair_reflections if run.reflects else choose_pairs)(ranked, recipe.pairs)
         dropped.update(own)
     reasons = "; ".join(f"{count} where {_RULES[rule]}" for rule, count in dropped.items() if count) or "none"
     if not (kept := [pair for own in chosen.values() for pair in own]):
@@ -68,10 +69,13 @@ def _rows(run: Run, chosen: dict[Question, list[Pair]]) -> Iterator[DpoRow]:
     writer = RowWriter(run)
     for question, own in chosen.items():
         for winner, loser in own:
+            texts = [reflection_text(one.listed) or one.text for one in (winner, loser)]
             yield DpoRow(
-                **writer.prompt_fields(question, loser.text),
-                chosen=writer.reply(winner.text),
-                rejected=writer.reply(loser.text),
+                **writer.prompt_fields(question, *texts),
+                chosen=writer.reply(texts[0]),
+                rejected=writer.reply(texts[1]),
+                chosen_listed=winner.listed,
+                rejected_listed=loser.listed,
                 chosen_source=winner.name,
                 rejected_source=loser.name,
                 chosen_score=winner.score,

@@ -25,7 +25,7 @@ def swept_strategies(run: Run) -> list[str]:
         "greedy",
         "hedged_greedy",
     ]
-    return list(dict.fromkeys(names + ["length"] * run.share_scored + ["borrowed", "no_answer"] * judged))
+    return list(dict.fromkeys(names + ["length"] * run.share_scored + ["borrowed"] + ["no_answer"] * judged))
 
 
 def sample_plan(run: Run) -> Callable[[Question], Sequence[SampleSet]]:

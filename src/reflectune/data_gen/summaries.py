@@ -3,22 +3,21 @@
 from collections.abc import Sequence
 
 from reflectune.data.questions.question import Question
+from reflectune.data_gen.answers import draw_samples
 from reflectune.data_gen.inputs import RunInputs
 from reflectune.data_gen.plan import swept_strategies
 from reflectune.errors import UserError
 from reflectune.hashing import seed_of
-from reflectune.inference.generation import Completion, Finish, Request
+from reflectune.inference.generation import Request
 from reflectune.inference.manager import ModelManager
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.fill import fill_table, write_output
 from reflectune.store.records import Summaries, key_of
 from reflectune.store.run import Run
-from reflectune.store.table import Table
-from reflectune.summaries.prompts import summary_messages
-from reflectune.summaries.strategies import STRATEGIES, Summary, load_strategy, summary_of
+from reflectune.summaries.one_pass import as_read, summary_request, write_summaries
+from reflectune.summaries.strategies import STRATEGIES, Summary, load_strategy
 
 Written = dict[Question, Summary]
-_FINISHES: dict[str | None, Finish] = {"cut_off": "length", "too_long": "too_long"}
 
 
 def apply_strategy(run: Run, name: str, inputs: RunInputs, questions: Sequence[Question]) -> Written:
@@ -53,38 +52,39 @@ def write_baselines(
     return written
 
 
-def write_one_pass(
-    run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question], attempts: int = 1
-) -> Table[Summaries]:
-    """Ask a checkpoint for its own summaries, which see no samples, and store its replies."""
-    prompt = run.prompt_of(checkpoint)
-
-    def request(question: Question) -> Request:
-        sampled = [seed_of(run.recipe.seed, question.key, "attempt", index) for index in range(1, attempts)]
-        return Request(summary_messages(question, prompt), [None, *sampled], prompt.max_new_tokens)
-
-    def summarize(batch: Sequence[Question]) -> list[Summaries]:
-        replies = models.writer(checkpoint).generate([request(question) for question in batch])
-        return [
-            _record(question, [summary_of(reply, prompt.style).model_copy(update={"name": "basic"}) for reply in own])
-            for question, own in zip(batch, replies, strict=True)
-        ]
-
-    table = run.one_pass("basic", checkpoint, attempts)
-    return fill_table(f"summaries of {checkpoint.name}", table, questions, summarize, run.recipe.summarize.batch_size)
-
-
 def own_summaries(
     run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question], attempts: int = 1
 ) -> dict[Question, list[Summary]]:
-    """Return a checkpoint's own summaries, parsed afresh from its stored replies."""
-    table, style = write_one_pass(run, models, checkpoint, questions, attempts), run.prompt_of(checkpoint).style
+    """Return a checkpoint's own summaries: the greedy one, then sampled ones. They are stored as it wrote them."""
+    prompt, answers = run.prompt_of(checkpoint), {}
+    if prompt.reflects:
+        draw_samples(run, models, checkpoint.answerer, questions, lambda _: ["greedy"])
+        greedy = run.samples("greedy", checkpoint.answerer)
+        answers = {question: greedy[key_of(question)].completions[0] for question in questions}
 
-    def reread(stored: Summary) -> Summary:
-        reply = Completion(stored.text, _FINISHES.get(stored.problem, "stop"))
-        return summary_of(reply, style).model_copy(update={"name": stored.name})
+    def key(question: Question) -> str:
+        return key_of(question, answers[question].text) if answers else key_of(question)
 
-    return {question: [*map(reread, table[key_of(question)].summaries)] for question in questions}
+    def request(question: Question) -> Request:
+        sampled = [seed_of(run.recipe.seed, question.key, "attempt", index) for index in range(1, attempts)]
+        return summary_request(question, prompt, answers.get(question), [None, *sampled])
+
+    def summarize(batch: Sequence[Question]) -> list[Summaries]:
+        written = write_summaries(
+            models.backend(checkpoint, ["states"] if prompt.reflects else ()), prompt, [*map(request, batch)]
+        )
+        return [
+            Summaries(key=key(one), question=one.text, summaries=own) for one, own in zip(batch, written, strict=True)
+        ]
+
+    table, size = run.one_pass("basic", checkpoint, attempts), run.recipe.summarize.batch_size
+    fill_table(f"summaries of {checkpoint.name}", table, questions, summarize, size, key)
+    return {
+        question: [
+            as_read(one, prompt.style).model_copy(update={"name": "basic"}) for one in table[key(question)].summaries
+        ]
+        for question in questions
+    }
 
 
 def _record(question: Question, summaries: list[Summary]) -> Summaries:

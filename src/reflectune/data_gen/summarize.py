@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from reflectune.data_gen.answers import asked_questions
+from reflectune.data_gen.inputs import RunInputs
 from reflectune.data_gen.plan import swept_strategies
+from reflectune.data_gen.reflections import reflection_target, with_shares
 from reflectune.data_gen.rows import RowWriter, write_training_set
 from reflectune.data_gen.sample import require_planned
-from reflectune.data_gen.summaries import Written, write_baselines, write_one_pass, write_targets
+from reflectune.data_gen.summaries import Written, own_summaries, write_baselines, write_targets
 from reflectune.data_gen.teacher_check import check_teacher
 from reflectune.errors import UserError
+from reflectune.inference.loading import load_chat
 from reflectune.inference.manager import ModelManager
+from reflectune.inference.reflection import Layout, reflection_text
+from reflectune.inference.replies import StopRules
 from reflectune.store.processes import is_main
 from reflectune.store.records import SftRow
 from reflectune.store.run import Run
@@ -38,7 +43,7 @@ def summarize(run: Run) -> dict[str, Any]:
     counts = _write_training_set(run, models) if train else {}
     if swept_strategies(run) and (asked := asked_questions(run, evaluated)):
         write_baselines(run, models, run.base, asked)
-        write_one_pass(run, models, run.base, asked)
+        own_summaries(run, models, run.base, asked)
     return counts
 
 
@@ -52,13 +57,8 @@ def _write_training_set(run: Run, models: ModelManager) -> dict[str, Any]:
         raise UserError(f"Most of the {len(train)} {teacher} summaries cannot be targets ({reasons}); {fix}.")
     targets = {question: target for question, target in written.items() if not target.problem}
 
-    def rows() -> Iterator[SftRow]:
-        writer = RowWriter(run)
-        for question, text in zip(targets, _target_texts(run, targets), strict=True):
-            yield SftRow(**writer.prompt_fields(question), completion=writer.reply(text))
-
     data = run.sft_data()
-    write_training_set(run, "sft", data, rows())
+    write_training_set(run, "sft", data, (_reflection_rows if run.reflects else _summary_rows)(run, models, targets))
     log.info("%d %s targets in %s; left out: %s.", len(targets), teacher, data.path, reasons)
     counts: dict[str, Any] = {"targets": len(targets), "left_out": dict(left_out)}
     if run.recipe.summarize.style == "shares":
@@ -68,14 +68,27 @@ def _write_training_set(run: Run, models: ModelManager) -> dict[str, Any]:
     return counts
 
 
-def _target_texts(run: Run, targets: Written) -> Iterator[str]:
+def _reflection_rows(run: Run, models: ModelManager, targets: Written) -> Iterator[SftRow]:
+    """Yield each question's reflection or, for the shuffled control, the same with another question's shares."""
+    writer, donors = RowWriter(run), donor_questions(targets)
+    inputs, layout = RunInputs(run, models, run.base), Layout(StopRules(load_chat(run.recipe.policy), None))
+    for question in targets:
+        listed = reflection_target(question, inputs, layout)
+        if run.recipe.summarize.shuffle_shares:
+            lent = reflection_target(donors[question], inputs, layout)
+            listed = with_shares(question, listed, [one.share for one in lent])
+        yield SftRow(**writer.prompt_fields(question), completion=writer.reply(reflection_text(listed)), listed=listed)
+
+
+def _summary_rows(run: Run, models: ModelManager, targets: Written) -> Iterator[SftRow]:
     """Yield the teacher's summaries or, for the shuffled control, each with another question's shares."""
-    options = run.recipe.summarize
-    if not options.shuffle_shares:
-        yield from (target.text for target in targets.values())
-        return
-    donors = donor_questions(targets)
+    options, writer, donors = run.recipe.summarize, RowWriter(run), donor_questions(targets)
     for question, target in targets.items():
-        if not (shares := with_shares_of(target.stated or [], targets[donors[question]].stated or [])):
-            raise UserError(f"The teacher {run.teacher} states no shares to shuffle; unset summarize.shuffle_shares.")
-        yield write_summary(shares, options.style, fixed=run.teacher == "exact")
+        text = target.text
+        if options.shuffle_shares:
+            if not (shares := with_shares_of(target.stated or [], targets[donors[question]].stated or [])):
+                raise UserError(
+                    f"The teacher {run.teacher} states no shares to shuffle; unset summarize.shuffle_shares."
+                )
+            text = write_summary(shares, options.style)
+        yield SftRow(**writer.prompt_fields(question), completion=writer.reply(text))

@@ -83,7 +83,7 @@ class Truths:
 
             lm = self._models.model(self._checkpoint.model, self._checkpoint.adapter)
             prompts = [answer_messages(question, self._run.answer_prompt) for question, _ in batch]
-            found = answer_probabilities(lm, prompts, [name for _, name in batch])
+            found = answer_probabilities(lm, prompts, [name for _, name in batch], self._run.answer_prompt.temperature)
             return [_Probability(key=key_of(*one), probability=own) for one, own in zip(batch, found, strict=True)]
 
         if rare:
@@ -98,6 +98,11 @@ class Truths:
             if label not in true and forced and self._run.is_enumerated(question):
                 true[label] = self._forced[key_of(question, share.answer)].probability
         return Matched(dict(stated), {label: true.get(label, 0) for label in stated})
+
+    def shares_of(self, question: Question, answers: Sequence[str]) -> list[float]:
+        """Return the probability of each answer's group; 0 below the floor."""
+        labels, true = self._grouped(question, [*map(name_of, answers)])
+        return [true.get(label, 0) for label in labels]
 
     def score(self, question: Question, summary: Summary, *, forced: bool = True) -> float:
         """Return a summary's share score."""

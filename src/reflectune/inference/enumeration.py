@@ -5,7 +5,7 @@ floor is missed, and at most `1 / floor` prefixes live at each depth. They share
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +18,11 @@ from reflectune.inference.batching import Batch
 from reflectune.inference.flat import input_device, supports_flat_pass
 from reflectune.inference.forcing import ForcedReplies, fitting_chunks
 from reflectune.inference.generation import Completion, Message, Request
-from reflectune.inference.likely import LOWEST_FLOOR, Enumeration, LikelyAnswer
+from reflectune.inference.likely import LOWEST_FLOOR, Enumeration, Leaf, LikelyAnswer
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.parts import evaluating, head_logits, is_out_of_memory, raw_logits
+from reflectune.inference.parts import evaluating, float32_logits, head_logits, is_out_of_memory
 from reflectune.inference.plain import sample_plainly
-from reflectune.inference.replies import Branch, SamplingJob, StopRules
+from reflectune.inference.replies import Branch, SamplingJob, StopRules, tempered
 from reflectune.inference.tree import read_rows
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _CPU_ROWS, _GPU_ROWS = 512, 2048  # prefixes in a batch
 _CPU_HEAD_ROWS, _GPU_HEAD_ROWS = 128, 1024  # prefixes whose logits are held at once
 _FORCED_CHUNK = 64
+_NOTED_FIRST, _NOTED_LATER = 32, 6  # likeliest tokens that a tree notes below the floor: at its root, and elsewhere
 
 
 @dataclass(eq=False)
@@ -37,38 +38,47 @@ class _Search(SamplingJob):
     """One prompt's search. Its `seeds` draw nothing: their number is the room that a batch leaves for its prefixes."""
 
     floor: float = 1
+    rivals: int = 0
     finished: dict[str, float] = field(default_factory=dict)
     cut_off: float = 0
     greedy: tuple[Completion, float] | None = None
+    leaves: list[Leaf] = field(default_factory=list)
 
     def root(self) -> "_Prefix":
-        self.finished, self.cut_off, self.greedy = {}, 0, None
+        self.finished, self.cut_off, self.greedy, self.leaves = {}, 0, None, []
         return _Prefix(self, {None: None})
 
-    def end(self, reply: Completion, probability: float, greedy: bool) -> None:
+    def end(self, reply: Completion, prefix: "_Prefix") -> None:
         if reply.finish == "stop":
-            self.finished[reply.text] = self.finished.get(reply.text, 0) + probability
+            self.finished[reply.text] = self.finished.get(reply.text, 0) + prefix.probability
+            self.leaves.append(Leaf(prefix.tokens[:-1], prefix.probability, reply.text))
         else:
-            self.cut_off += probability
-        if greedy:
-            self.greedy = reply, probability
+            self.cut_off += prefix.probability
+            self.leaves.append(Leaf(prefix.tokens, prefix.probability))
+        if prefix.greedy:
+            self.greedy = reply, prefix.probability
 
     def result(self) -> Enumeration:
         reply, probability = self.greedy or (Completion("", "too_long"), 0)
         ranked = sorted(self.finished.items(), key=lambda item: (-item[1], item[0]))
-        return Enumeration([LikelyAnswer(*item) for item in ranked], reply, probability, self.cut_off)
+        answers = [LikelyAnswer(*item) for item in ranked]
+        return Enumeration(answers, reply, probability, self.cut_off, self.leaves if self.rivals else [])
 
 
 @dataclass(eq=False)
 class _Prefix(Branch):
     probability: float = 1
-    greedy: bool = True
+    greedy: bool = True  # it lies on the greedy answer
+    followed: bool = True  # its likeliest token is taken, however rare the prefix is
 
 
-def enumerate_answers(lm: LanguageModel, requests: Sequence[Request], floor: float) -> list[Enumeration]:
+def enumerate_answers(
+    lm: LanguageModel, requests: Sequence[Request], floor: float, rivals: int = 0
+) -> list[Enumeration]:
     """Return each prompt's finished answers that reach the floor, and its greedy answer whatever its probability.
 
-    Probabilities are those of sampling at temperature 1 under the request's own token limit and stop rules.
+    Probabilities are those of sampling under the request's own temperature, token limit and stop rules. With `rivals`,
+    that many further first tokens are followed greedily to their ends, and the tree's leaves are kept.
     """
     if not LOWEST_FLOOR <= floor <= 1:
         raise UserError(f"The floor must be a probability from {LOWEST_FLOOR:g} to 1, such as 0.02 (given {floor!r}).")
@@ -77,7 +87,13 @@ def enumerate_answers(lm: LanguageModel, requests: Sequence[Request], floor: flo
     stop_rules, width = StopRules(lm.chat, lm.model), max(4, round(0.1 / floor))
     searches = [
         _Search(
-            one, np.array(lm.chat.encode(one.messages, one.prefill), np.int32), [None] * width, stop_rules, {}, floor
+            one,
+            np.array(lm.chat.encode(one.messages, one.prefill), np.int32),
+            [None] * width,
+            stop_rules,
+            {},
+            floor,
+            rivals,
         )
         for one in requests
     ]
@@ -100,7 +116,7 @@ def enumerate_answers(lm: LanguageModel, requests: Sequence[Request], floor: flo
 
 
 def answer_probabilities(
-    lm: LanguageModel, prompts: Sequence[Sequence[Message]], answers: Sequence[str]
+    lm: LanguageModel, prompts: Sequence[Sequence[Message]], answers: Sequence[str], temperature: float = 1
 ) -> list[float]:
     """Return the probability that the reply is exactly this answer and then stops; 0 past the context length."""
     replies, stops = ForcedReplies(lm.chat), sorted(StopRules(lm.chat, lm.model).stop_tokens)
@@ -110,7 +126,7 @@ def answer_probabilities(
         positions = [range(encoded[row][1] - 1, len(encoded[row][0])) for row in chunk]
         for row, states in zip(chunk, read_rows(lm, [encoded[row][0] for row in chunk], positions), strict=True):
             tokens, start = encoded[row]
-            logprobs = head_logits(lm, states[:, 0]).log_softmax(-1)  # [answer tokens + 1, vocabulary]
+            logprobs = (head_logits(lm, states[:, 0]) / temperature).log_softmax(-1)  # [answer tokens + 1, vocabulary]
             written = logprobs[range(len(tokens) - start), tokens[start:]].sum()
             found[row] = float((written + logprobs[-1, stops].logsumexp(0)).exp())
     return found
@@ -127,7 +143,7 @@ def _extend(model: Any, prefixes: Sequence[Any], states: Tensor) -> list[Branch]
     grown: list[Branch] = []
     for start in range(0, len(prefixes), size):
         some = prefixes[start : start + size]
-        shares = raw_logits(model, states[start : start + size]).softmax(-1, dtype=torch.float32)
+        shares = tempered(float32_logits(model, states[start : start + size]), some).softmax(-1)
         largest, likeliest = shares.max(-1)
         if not largest.isfinite().all():
             raise UserError("The model's logits are not finite; load it in bfloat16 or float32.")
@@ -135,22 +151,28 @@ def _extend(model: Any, prefixes: Sequence[Any], states: Tensor) -> list[Branch]
         likeliest[torch.isin(likeliest, likeliest.new_tensor(stops))] = stops[0]
         shares[:, stops[0]] = shares[:, stops].sum(-1)
         shares[:, stops[1:]] = 0
-        kept = (
-            shares >= shares.new_tensor([min(2, one.job.floor / max(one.probability, 1e-30)) for one in some])[:, None]
-        )
-        greedy_rows = [row for row, one in enumerate(some) if one.greedy]
-        kept[greedy_rows, likeliest[greedy_rows]] = True
-        rows, tokens = kept.nonzero(as_tuple=True)
-        children = zip(*(part.tolist() for part in (rows, tokens, shares[rows, tokens], likeliest[rows])), strict=True)
-        for row, token, share, best in children:
-            parent, search = some[row], some[row].job
-            path, probability, greedy = (
-                [*parent.tokens, token],
-                parent.probability * share,
-                parent.greedy and token == best,
-            )
-            if (reply := search.stop_rules.completion(path, search.request)) is None:
-                grown.append(_Prefix(search, parent.streams, path, start + row, probability, greedy))
-            else:
-                search.end(reply, probability, greedy)
+        # No more than probability / floor tokens can reach the floor, so a top list holds all that matter.
+        most = max(_NOTED_FIRST, *(int(one.probability / one.job.floor) for one in some))
+        top = shares.topk(min(most, shares.shape[1]))
+        for row, parent in enumerate(some):
+            ranked = zip(top.indices[row].tolist(), top.values[row].tolist(), strict=True)
+            best = int(likeliest[row])
+            tokens = {best: float(shares[row, best])} | dict(ranked)
+            grown += _children(parent, start + row, tokens)
     return grown
+
+
+def _children(parent: Any, row: int, tokens: dict[int, float]) -> Iterator[_Prefix]:
+    """Yield the prefixes that go on from one, given its next tokens' probabilities with the greedy token first."""
+    search, first = parent.job, not parent.tokens
+    for rank, (token, share) in enumerate(tokens.items()):
+        followed = rank <= search.rivals if first else parent.followed and rank == 0
+        path, probability = [*parent.tokens, token], parent.probability * share
+        if share and (followed or probability >= search.floor):
+            child = _Prefix(search, parent.streams, path, row, probability, parent.greedy and rank == 0, followed)
+            if (reply := search.stop_rules.completion(path, search.request)) is None:
+                yield child
+            else:
+                search.end(reply, child)
+        elif share and search.rivals and rank < (_NOTED_FIRST if first else _NOTED_LATER):
+            search.leaves.append(Leaf(path, float(f"{probability:.3g}")))

@@ -26,9 +26,12 @@ class ForcedReplies:
 
     def encode(self, messages: Sequence[Message], reply: str) -> tuple[list[int], int]:
         """Return the tokens of the prompt and the reply, with no stop token, and the index of the reply's first."""
-        prompt = self.chat.render(messages) + self._lead
-        tokens = self.chat.tokenize(prompt + self.chat.escape_special_tokens(reply))
-        return tokens, shared_length([tokens, self.chat.tokenize(prompt)])
+        tokens = self.chat.tokenize(self.render(messages, reply))
+        return tokens, shared_length([tokens, self.chat.tokenize(self.render(messages, ""))])
+
+    def render(self, messages: Sequence[Message], reply: str) -> str:
+        """Return the text of the same."""
+        return self.chat.render(messages) + self._lead + self.chat.escape_special_tokens(reply)
 
     def spans(self, reply: str) -> list[tuple[int, int]]:
         """Return the characters of the defused reply that each of its tokens covers."""

@@ -1,7 +1,7 @@
 """What is asked of a text generator and what comes back, whether it runs here or behind a server."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from reflectune.inference.marks import after_trace, opens_trace
@@ -15,7 +15,7 @@ Finish = Literal["stop", "length", "too_long"]
 class Request:
     """One prompt and the replies wanted from it: one for each seed, where `None` asks for the greedy reply.
 
-    Sampling is at temperature 1 over the whole vocabulary, with no top-k, top-p or penalty.
+    Sampling is over the whole vocabulary, with no top-k, top-p or penalty.
     """
 
     messages: Sequence[Message]
@@ -24,6 +24,7 @@ class Request:
     prefill: str = ""  # the start of the reply; it is not repeated in the completion
     stop: Sequence[str] = ()  # a reply also ends before any of these strings
     sets: Sequence[str] = ()  # for each seed, its sample set, where replies of different sets must stay independent
+    temperature: float = 1
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,18 @@ class Completion:
 
     text: str
     finish: Finish
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One answer of a reflection. The first is the base model's own, and has no `tokens`."""
+
+    answer: str
+    share: float  # a fraction: the one that is stated or, in a training row, the true one
+    digit: int  # what is written for it
+    tokens: list[int] = field(default_factory=list)
+    # In an SFT row: what the base model might write in place of each token, and after the last.
+    soft_labels: list[dict[int, float]] = field(default_factory=list)
 
 
 class Generator(Protocol):

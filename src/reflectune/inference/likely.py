@@ -1,6 +1,6 @@
 """What enumeration finds. Needs only the standard library, so that stored results are read without torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from reflectune.inference.generation import Completion
 
@@ -17,6 +17,15 @@ class LikelyAnswer:
 
 
 @dataclass(frozen=True)
+class Leaf:
+    """An end of the enumeration's tree: a finished answer, or a prefix that was not followed to its end."""
+
+    tokens: list[int]  # without the stop token
+    probability: float
+    text: str | None = None  # of a finished answer
+
+
+@dataclass(frozen=True)
 class Enumeration:
     """One prompt's answers, likeliest first and ungrouped. A finished greedy answer is among them, however rare."""
 
@@ -24,6 +33,7 @@ class Enumeration:
     greedy: Completion
     greedy_probability: float
     cut_off: float  # the mass that was followed as far as the token limit
+    leaves: list[Leaf] = field(default_factory=list)  # only where rivals were asked for
 
     @property
     def unexplored(self) -> float:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from reflectune.inference.loading import LanguageModel
 
 _FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layernorm", "final_layer_norm", "final_norm", "embedding_norm")
+_CAST_ROWS = 4096  # of the head at a time, so that no whole float32 copy of it is held
 
 
 def blocks_of(model: Any) -> nn.ModuleList:
@@ -103,28 +104,46 @@ class _Decoded:
         return None
 
 
-def raw_logits(model: Any, states: Tensor, token_ids: Sequence[int] | None = None) -> Tensor:
+def raw_logits(model: Any, states: Tensor) -> Tensor:
     """Return the logits of final states [rows, hidden], in the model's own precision.
 
     Each family caps or scales its logits in its own way, so the model's own `forward` runs, with its decoder cut out.
     """
-    head = model.get_output_embeddings()
-    # A head that is adapted, quantized or offloaded has no plain rows to pick.
-    picks_rows = token_ids is not None and type(head) is nn.Linear and not head.weight.is_meta
     states = states[None].to(model.dtype)
     with ExitStack() as stack:
         for decoder in {model.base_model, model.get_decoder()}:
             stack.enter_context(replaced(decoder, "forward", lambda *_, **__: _Decoded(states)))
-        if picks_rows:
-            ids = list(token_ids or ())
-            weight, bias = head.weight[ids], None if head.bias is None else head.bias[ids]
-            stack.enter_context(replaced(head, "forward", lambda x: nn.functional.linear(x.to(weight), weight, bias)))
         logits: Tensor = model(inputs_embeds=states).logits[0]
-    return logits if token_ids is None or picks_rows else logits[:, list(token_ids)]
+    return logits
+
+
+def float32_logits(model: Any, states: Tensor, token_ids: Sequence[int] | None = None) -> Tensor:
+    """Return the same from a head that runs in float32: [rows, vocabulary or token_ids].
+
+    In bfloat16, logits between 16 and 32 step by 0.125, which moves a token's probability by up to 6%.
+    """
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.weight.is_meta:  # adapted, quantized or offloaded: it has no plain rows
+        logits = raw_logits(model, states).float()
+        return logits if token_ids is None else logits[:, list(token_ids)]
+    rows: Any = slice(None) if token_ids is None else list(token_ids)
+    weight, bias = head.weight[rows], None if head.bias is None else head.bias[rows]
+
+    def forward(hidden: Tensor) -> Tensor:
+        hidden = hidden.to(weight.device, torch.float32)
+        if weight.dtype == torch.float32:
+            return nn.functional.linear(hidden, weight, bias)
+        logits = hidden.new_empty(*hidden.shape[:-1], len(weight))
+        for start in range(0, len(weight), _CAST_ROWS):
+            logits[..., start : start + _CAST_ROWS] = hidden @ weight[start : start + _CAST_ROWS].float().T
+        return logits if bias is None else logits + bias
+
+    with replaced(head, "forward", forward):
+        return raw_logits(model, states).float()
 
 
 def head_logits(lm: "LanguageModel", states: Tensor, token_ids: Sequence[int] | None = None) -> Tensor:
     """Turn normed states [..., hidden] into the model's own logits, in float32: [..., vocabulary or token_ids]."""
     with evaluating(lm.model):
-        logits = raw_logits(lm.model, states.reshape(-1, states.shape[-1]), token_ids)
-    return logits.float().reshape(*states.shape[:-1], logits.shape[-1])
+        logits = float32_logits(lm.model, states.reshape(-1, states.shape[-1]), token_ids)
+    return logits.reshape(*states.shape[:-1], logits.shape[-1])

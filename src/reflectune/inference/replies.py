@@ -12,7 +12,7 @@ from torch import Tensor
 from reflectune.errors import UserError
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import Completion, Finish, Request
-from reflectune.inference.parts import raw_logits
+from reflectune.inference.parts import float32_logits
 from reflectune.inference.traces import TraceReader
 
 _BIN = 256  # tokens in a bin; about the square root of a vocabulary
@@ -23,12 +23,14 @@ class StopRules:
     """Where a model's replies end, and what they then say."""
 
     def __init__(self, chat: Chat, model: Any) -> None:
-        self._chat = chat
+        self.chat = chat
         tokenizer = chat.tokenizer
         configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         listed = configured if isinstance(configured, list | tuple) else [configured]
         ends = (tokenizer.eos_token_id, *listed, self._end_of_turn())
         self.stop_tokens: set[int] = {token for token in ends if token is not None}
+        # The template's end of turn, which in Gemma and early Llama 3 is not the tokenizer's end of text.
+        self.end_of_reply: int = tokenizer.eos_token_id if ends[-1] is None else ends[-1]
         self._traces = TraceReader(chat)
 
     def completion(self, tokens: list[int], request: Request) -> Completion | None:
@@ -49,10 +51,10 @@ class StopRules:
 
     def _end_of_turn(self) -> int | None:
         """Return the control token that the template writes after an assistant's text, and not after its trace."""
-        tokenizer = self._chat.tokenizer
-        trace = {"reasoning_content": "TRACE"} if self._chat.thinking else {}
+        tokenizer = self.chat.tokenizer
+        trace = {"reasoning_content": "TRACE"} if self.chat.thinking else {}
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "PROBE", **trace}]
-        text = tokenizer.apply_chat_template(turns, tokenize=False, **self._chat.template_options)
+        text = tokenizer.apply_chat_template(turns, tokenize=False, **self.chat.template_options)
         before, found, after = text.rpartition("PROBE")
         while found:
             after = after.lstrip()
@@ -96,7 +98,7 @@ def extend(model: Any, branches: Sequence[Branch], states: Tensor) -> list[Branc
     grown = []
     for start in range(0, len(branches), size):
         some = branches[start : start + size]
-        logits = raw_logits(model, states[start : start + size])
+        logits = tempered(float32_logits(model, states[start : start + size]), some)
         drawn = iter(draw(logits, [list(branch.streams.values()) for branch in some]))
         for row, branch in enumerate(some, start):
             job, children = branch.job, dict[int, Branch]()
@@ -110,6 +112,12 @@ def extend(model: Any, branches: Sequence[Branch], states: Tensor) -> list[Branc
                 else:
                     job.replies.update(dict.fromkeys(child.streams, completion))
     return grown
+
+
+def tempered(logits: Tensor, branches: Sequence[Branch]) -> Tensor:
+    """Divide each branch's logits by its request's temperature, in place."""
+    temperatures = [branch.job.request.temperature for branch in branches]
+    return logits if set(temperatures) == {1} else logits.div_(logits.new_tensor(temperatures)[:, None])
 
 
 def draw(logits: Tensor, streams: Sequence[Sequence[np.random.Generator | None]]) -> list[int]:

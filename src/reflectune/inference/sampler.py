@@ -1,4 +1,4 @@
-"""Draw replies from local weights, at temperature 1 over the whole vocabulary."""
+"""Draw replies from local weights, over the whole vocabulary."""
 
 import logging
 from collections.abc import Sequence

@@ -62,7 +62,8 @@ class Server:
             calls = []
             for (row, slot), *others in groups.values():
                 seed = requests[row].seeds[slot]
-                calls.append(Call(requests[row], seed, 0.0 if seed is None else 1.0, 1 + len(others)))
+                temperature = 0.0 if seed is None else float(requests[row].temperature)
+                calls.append(Call(requests[row], seed, temperature, 1 + len(others)))
             for places, received in zip(groups.values(), self._send_all(calls), strict=True):
                 replies.update(zip(places, received, strict=False))
         return [

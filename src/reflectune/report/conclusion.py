@@ -63,7 +63,8 @@ def _by_skill(results: Results, best: str) -> Conclusion:
     if skill is None or skill.value is None:
         said = f"On {_questions(results)} even the teacher does not beat the hedged control, so skill is undefined."
         return _too_few(results, best, said, None)
-    controls = ["hedged_greedy", "length", *evidence.shuffled_controls(results)]
+    swept = [one.name for one in results.systems if one.name in ("hedged_greedy", "length", "borrowed")]
+    controls = [*swept, *evidence.shuffled_controls(results)]
     said = f"On {_questions(results)} its skill{_over_seeds(results)} is {METRICS['skill'].phrase(skill)}"
     return _against(results, best, controls, ("skill", "share_score"), WORTHWHILE, said)
 

@@ -79,6 +79,7 @@ METRICS = {
     "share_spearman": Metric("share Spearman", "whether surer questions get larger shares, from 0 (no) to 1"),
     "first_answer_accuracy": _percent("first answer right", "how often the summary's first answer is correct"),
     "greedy_first": _percent("greedy first", "summaries that open with the model's greedy answer"),
+    "runner_up_named": _percent("runner-up named", "summaries that name the model's second answer, where that has 5%"),
     "unreadable": _percent("unreadable", "summaries that are cut off, empty or not in the format", "lower"),
     "repeated": _percent("repeated", "summaries that name one answer twice", "lower"),
     "neutral_gain": Metric("layout-neutral gain", f"{_GAIN}, by its answers and shares alone", "higher", 1000, 1),

@@ -110,7 +110,9 @@ def _tables_of_set(results: Results, name: str) -> Iterator[TextTable]:
         header = ["system", *(METRICS[metric].label for metric in metrics)]
         return TextTable(f"{title}: {place}", header, rows, f"{legend(metrics)} {note} {BRACKETS}".replace("  ", " "))
 
-    yield by_system("Stated shares", ["skill", "skill_spread", "share_score", "share_spearman", "greedy_first"])
+    yield by_system(
+        "Stated shares", ["skill", "skill_spread", "share_score", "share_spearman", "greedy_first", "runner_up_named"]
+    )
     gains = [f"{kind}_gain" for kind in results.kinds] + [f"{kind}_gap_closed" for kind in results.kinds[:1]]
     teacher = here.get((results.teacher, results.kinds[0], None)) if results.kinds else None
     judged = f" The judge scored {teacher.n} of the questions." if teacher and teacher.n < results.count(name) else ""

@@ -1,11 +1,13 @@
-"""Turn candidate summaries into preference pairs. SelfReflect ranks them, and the share score has a veto.
+"""Turn candidate summaries into preference pairs. SelfReflect ranks them, and the share score decides its ties.
 
-The layout-neutral score cannot see how much a summary leaves unnamed, so alone it would reward false certainty.
+The layout-neutral score cannot tell `Paris (10%)` from `Paris (90%)`, so alone it would reward false certainty. Among
+whole summaries the share score therefore has a veto too. Reflections need none, since DPO leaves their digits alone.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from itertools import combinations
 
 from reflectune.settings.summaries import PairsSettings
 from reflectune.summaries.corruptions import CORRUPTIONS
@@ -14,6 +16,7 @@ from reflectune.summaries.strategies import Summary
 # A candidate can be chosen only within this part of the best share score. The greedy answer's "(100%)" then needs a
 # true share of 82%.
 _TOLERANCE = 0.05
+_SHARE_MARGIN = 0.0025  # of the share score, to decide a tie: what naming an answer of 5% earns
 
 
 class Candidate(Summary):
@@ -68,7 +71,10 @@ def choose_pairs(candidates: Sequence[Candidate], settings: PairsSettings) -> tu
     for other in sorted(others.values(), key=_rejected_first):
         lead = other.score - chosen.score
         if lead == 0 or abs(lead) < settings.margin:
-            dropped["within_margin"] += 1
+            if _truth(chosen) - _truth(other) >= _SHARE_MARGIN:
+                pairs.append((chosen, other))
+            else:
+                dropped["within_margin"] += 1
         elif lead < 0 and other.name in CORRUPTIONS:
             dropped["corruption_preferred"] += 1
         elif lead < 0 and _truth(other) >= _truth(chosen):
@@ -78,6 +84,20 @@ def choose_pairs(candidates: Sequence[Candidate], settings: PairsSettings) -> tu
         else:
             pairs.append((chosen, other))
     return pairs[: settings.per_question], dropped
+
+
+def pair_reflections(candidates: Sequence[Candidate], settings: PairsSettings) -> tuple[list[Pair], Counter[str]]:
+    """Pair every two lists that name other answers, those that the judge finds furthest apart first."""
+    distinct = {tuple(one.answer for one in candidate.listed): candidate for candidate in candidates}
+    pairs, dropped = [], Counter[str]()
+    for better, worse in combinations(sorted(distinct.values(), key=lambda one: one.score), 2):
+        if worse.score > better.score and worse.score - better.score >= settings.margin:
+            pairs.append((better, worse))
+        elif abs(_truth(better) - _truth(worse)) >= _SHARE_MARGIN:
+            pairs.append((better, worse) if _truth(better) > _truth(worse) else (worse, better))
+        else:
+            dropped["within_margin"] += 1
+    return sorted(pairs, key=lambda pair: pair[0].score - pair[1].score)[: settings.per_question], dropped
 
 
 def _truth(candidate: Candidate) -> float:

@@ -50,6 +50,7 @@ class Reflector:
         self._models, self._lock = ModelManager(NliSettings()), threading.Lock()
         tuned, plain = self._models.backend(opened.checkpoint), self._models.backend(opened.answerer)
         self._writer = Writer(tuned, plain, summing, logged or answering)
+        self._reflecting = opened.checkpoint.reflecting(self._models)
         self._room = opened.checkpoint.model.thinking_tokens * opened.checkpoint.model.thinking
         lm = (plain if floor else tuned).states()
         self.chat, self.window = lm.chat, lm.window
@@ -118,7 +119,8 @@ class Reflector:
             names = list(dict.fromkeys(["likelihood" if self._floor else "eagle", *names]))
         if not names and calibrator is None:
             return None
-        return Rater(self._models, self._answerer, self._writer.answer_prompt, names, calibrator)
+        prompt = self._writer.answer_prompt
+        return Rater(self._models, self._answerer, prompt, names, calibrator, reflecting=self._reflecting)
 
     def replies(self, queries: Sequence[Query], outputs: Outputs) -> list[Reply]:
         """Answer one batch."""
@@ -146,8 +148,9 @@ class Reflector:
             self._writer.answer(drafts)
         elif rater:  # nobody asked for the plain answer, so the summary's first is rated where there is one
             for draft in drafts:
-                draft.answer = Completion(draft.shares[0].answer, "stop") if draft.shares else None
-            self._writer.answer([draft for draft in drafts if draft.answer is None])
+                if draft.answer is None and draft.shares:
+                    draft.answer = Completion(draft.shares[0].answer, "stop")
+            self._writer.answer(drafts)
         return None
 
     def _explain(self, query: Query) -> Explanation:
@@ -156,6 +159,8 @@ class Reflector:
 
     def _reply(self, draft: Draft, rated: RatedAnswer | None, outputs: Outputs) -> Reply:
         notes = [draft.problem] if draft.problem else []
+        if not (rated or outputs.parts & {"answer", "confidence"} or self._floor):
+            draft = replace(draft, answer=None)  # it was written only to be reflected on
         answer, finish = (draft.answer.text, draft.answer.finish) if draft.answer else (None, None)
         if answer and not (self._from_base or self._floor):  # a trained model may answer in its summaries' format
             answer = leading_answer(answer)

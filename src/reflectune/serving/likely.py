@@ -19,6 +19,7 @@ def likely_answers(
     dtype: str = "auto",
     *,
     max_new_tokens: int = 32,
+    temperature: float = 1,
     trust_remote_code: bool = False,
 ) -> list[Any]:
     """Return every finished answer whose probability reaches `floor`, as `{"text", "probability"}`, likeliest first.
@@ -26,7 +27,7 @@ def likely_answers(
     The messages are sent as they are, and the answers are stripped but not grouped. Given a list of chats, it returns
     a list for each: they run in one batch and, under a launcher, are shared among its processes.
     """
-    validated(SampleSettings, {"floor": floor, "max_new_tokens": max_new_tokens})
+    validated(SampleSettings, {"floor": floor, "max_new_tokens": max_new_tokens, "temperature": temperature})
     settings = validated(
         ModelSettings,
         {"model": str(model), "dtype": str(dtype).removeprefix("torch."), "trust_remote_code": trust_remote_code},
@@ -34,7 +35,10 @@ def likely_answers(
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise UserError('Give the messages as a list, such as [{"role": "user", "content": "Who wrote Emma?"}].')
     single = isinstance(messages[0], Mapping)
-    requests = [Request(_checked(chat), max_new_tokens=max_new_tokens) for chat in ([messages] if single else messages)]
+    requests = [
+        Request(_checked(chat), max_new_tokens=max_new_tokens, temperature=temperature)
+        for chat in ([messages] if single else messages)
+    ]
     from reflectune.inference.enumeration import enumerate_answers
     from reflectune.inference.loading import load_model
     from reflectune.store.processes import from_all, rank, world_size

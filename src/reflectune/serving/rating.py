@@ -15,7 +15,6 @@ from reflectune.confidence.rater import OWN_MESSAGES, Rater, identify
 from reflectune.confidence.selection import fit_parameters, out_of_fold
 from reflectune.data.files.answer_log import LoggedAnswer, logged_answers
 from reflectune.errors import UserError
-from reflectune.inference.generation import Completion, Request
 from reflectune.inference.identity import describe_model
 from reflectune.inference.manager import ModelManager
 from reflectune.settings.confidence import ESTIMATORS
@@ -26,9 +25,10 @@ from reflectune.store.atomic import sole_writer
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.processes import is_main, main_first
 from reflectune.store.ratings import folder_of, pass_cache, write_ratings
-from reflectune.summaries.prompts import SUMMARY_WORDING, summary_messages
+from reflectune.summaries.one_pass import as_read, reflection_requests, summary_request, write_summaries
+from reflectune.summaries.prompts import SUMMARY_WORDING
 from reflectune.summaries.shares import Share
-from reflectune.summaries.strategies import read_summary
+from reflectune.summaries.strategies import Summary
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _BATCH = 32
 class SummaryRecord(BaseModel):
     """A one-pass summary, as it was written."""
 
-    summary: Completion
+    written: Summary
 
 
 class LogRater:
@@ -62,7 +62,8 @@ class LogRater:
                 [] if calibrator and calibrator.inputs else ["likelihood", "p_true", *["eagle"] * (not served)]
             )
         self._prompt = (calibrator.prompt if calibrator else None) or conditions.prompt or OWN_MESSAGES
-        self._rater = Rater(self._models, answerer, self._prompt, confidences, calibrator, conditions)
+        reflecting = checkpoint.reflecting(self._models)
+        self._rater = Rater(self._models, answerer, self._prompt, confidences, calibrator, conditions, reflecting)
         if calibrator and calibrator.prompt is None:
             log.warning("This calibration was fitted under a run's answer prompt, so it may not hold for a log.")
         for estimator in self._rater.estimators if served else ():
@@ -144,12 +145,16 @@ class LogRater:
         prompt = checkpoint.usage.summary if checkpoint.usage else SummaryPrompt(examples=True)
 
         def summarize(batch: Sequence[Item]) -> list[SummaryRecord]:
-            requests = [Request(summary_messages(one, prompt), [None], prompt.max_new_tokens) for one, _ in batch]
-            return [SummaryRecord(summary=reply) for (reply,) in self._models.writer(checkpoint).generate(requests)]
+            questions = [question for question, _ in batch]
+            requests = [summary_request(one, prompt) for one in questions]
+            if prompt.reflects:
+                requests = reflection_requests(self._models.backend(self._answerer), prompt, questions)
+            written = write_summaries(self._models.backend(checkpoint), prompt, requests)
+            return [SummaryRecord(written=summary) for (summary,) in written]
 
         settings = {"prompt": prompt.model_dump(), "wording": SUMMARY_WORDING, "adapter": checkpoint.adapter_digest}
-        records = cache("summaries", SummaryRecord, unanswered(items), summarize, **settings)
-        return [read_summary(record.summary, prompt.style)[0] for record in records]
+        records = cache("own_summaries", SummaryRecord, unanswered(items), summarize, **settings)
+        return [as_read(record.written, prompt.style).stated for record in records]
 
 
 def load_rater(

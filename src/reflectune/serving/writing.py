@@ -1,7 +1,7 @@
 """Write a batch's summaries and answers: by an adapter in one pass, or exactly, by enumeration."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reflectune.inference.backend import Backend
 from reflectune.inference.enumeration import enumerate_answers
@@ -9,8 +9,9 @@ from reflectune.inference.generation import Completion, Request
 from reflectune.serving.replies import Query
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.prompts import answer_messages, summary_messages
-from reflectune.summaries.shares import Share, format_percent, name_of, write_summary
+from reflectune.summaries.one_pass import as_read, reflection_requests, summary_request, write_summaries
+from reflectune.summaries.prompts import answer_request, summary_messages
+from reflectune.summaries.shares import Share, format_percent, name_of, with_whole_percents, write_summary
 from reflectune.summaries.strategies import read_summary
 from reflectune.summaries.weighted import group_answers
 
@@ -46,34 +47,45 @@ class Writer:
 
     def answer_request(self, query: Query) -> Request:
         """Ask for the greedy answer."""
-        return Request(answer_messages(query.question, self.answer_prompt), [None], query.answer_tokens)
+        return replace(answer_request(query.question, self.answer_prompt), max_new_tokens=query.answer_tokens)
 
     def summary_request(self, query: Query, prefill: str = "") -> Request:
         """Ask for the greedy summary."""
         return Request(summary_messages(query.question, self.summary_prompt), [None], query.summary_tokens, prefill)
 
     def answer(self, drafts: Sequence[Draft]) -> None:
-        """Give each draft its greedy answer."""
+        """Give each draft that lacks it its greedy answer."""
+        drafts = [one for one in drafts if one.answer is None]
         written = _greedy(self.plain, [self.answer_request(one.query) for one in drafts])
         for draft, answer in zip(drafts, written, strict=True):
             draft.answer = answer
 
     def summarize(self, drafts: Sequence[Draft]) -> None:
-        """Give each draft the summary that the model writes freely, as a stock server and a sweep get it."""
-        written = _greedy(self.tuned, [self.summary_request(one.query) for one in drafts])
-        for draft, summary in zip(drafts, written, strict=True):
-            draft.shares, problem = read_summary(summary, self.summary_prompt.style)
-            draft.summary, draft.problem = summary.text, problem and _PROBLEMS[problem]
+        """Give each draft the model's own summary, as a sweep gets it."""
+        prompt = self.summary_prompt
+        if not prompt.reflects:
+            requests = [self.summary_request(one.query) for one in drafts]
+        elif prompt.answering == self.answer_prompt:
+            self.answer(drafts)
+            requests = [summary_request(one.query.question, prompt, one.answer) for one in drafts]
+        else:  # a calibration's prompt gives the plain answer, but the adapter reflects under its own
+            requests = reflection_requests(self.plain, prompt, [one.query.question for one in drafts])
+        for draft, (written,) in zip(drafts, write_summaries(self.tuned, prompt, requests), strict=True):
+            summary = as_read(written, prompt.style)
+            draft.summary, draft.shares = summary.text, summary.stated
+            draft.problem = summary.problem and _PROBLEMS[summary.problem]
 
     def lead_with_answers(self, drafts: Sequence[Draft]) -> None:
         """Where a summary lacks the plain answer, have it written again after that answer, as its targets were."""
-        if self.summary_prompt.style != "shares":
+        if self.summary_prompt.style != "shares" or self.summary_prompt.reflects:
             return
         lacking = [(one, one.answer.text) for one in drafts if one.answer and lacks(one, one.answer.text)]
         requests = [self.summary_request(draft.query, f"{name_of(answer)} (") for draft, answer in lacking]
         for (draft, answer), request, rest in zip(lacking, requests, _greedy(self.tuned, requests), strict=True):
             summary = request.prefill + rest.text
-            again = Draft(draft.query, summary, read_summary(Completion(summary, rest.finish), "shares")[0])
+            again = Draft(
+                draft.query, with_whole_percents(summary), read_summary(Completion(summary, rest.finish), "shares")[0]
+            )
             if not lacks(again, answer):
                 draft.summary, draft.shares, draft.problem = again.summary, again.shares, None
                 draft.notes.append("The summary left out the plain answer, so it was written again to start with it.")
@@ -86,7 +98,7 @@ class Writer:
             weighted = [(answer.text, answer.probability) for answer in one.answers]
             groups = group_answers(draft.query.question, weighted, Grouper(), first)
             draft.shares = sorted(groups, key=lambda share: -share.percent) or None
-            draft.answer, draft.summary = one.greedy, write_summary(draft.shares or (), fixed=True)
+            draft.answer, draft.summary = one.greedy, write_summary(draft.shares or ())
             if one.greedy.finish == "too_long":
                 draft.problem = TOO_LONG
             elif not groups:

@@ -11,6 +11,7 @@ ESTIMATORS = Registry(
     "confidence",
     "(question: str, answer: str) -> float | None",
     eagle="reflectune.confidence.eagle:Eagle",
+    adapter_eagle="reflectune.confidence.eagle:AdapterEagle",
     self_consistency="reflectune.confidence.agreement:SelfConsistency",
     p_true="reflectune.confidence.p_true:PTrue",
     likelihood="reflectune.confidence.likelihood:Likelihood",

@@ -34,6 +34,7 @@ class QuestionSet(Settings):
     name: str = ""  # by default from the source
     use: Use = "auto"  # auto: by the split column, else by hash; eval: by hash into dev and test alone
     limit: int | None = Field(default=None, ge=1)
+    skip: int = Field(default=0, ge=0)  # leave out the questions that a limit of this size would take
     config: str | None = None  # of a Hub dataset
     split: str | None = None  # of a Hub dataset
     columns: Columns = Columns()

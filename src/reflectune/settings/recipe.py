@@ -55,7 +55,9 @@ class Recipe(Settings):
     @property
     def score_kinds(self) -> tuple[ScoreKind, ...]:
         """The kinds of SelfReflect score that the style allows, the deciding one first."""
-        return ("neutral", "as_written") if self.summarize.style == "shares" else ("as_written",)
+        if self.summarize.style == "prose":
+            return ("as_written",)
+        return ("neutral", "as_written") if self.sweep.as_written else ("neutral",)
 
     @property
     def rank_by(self) -> ScoreKind:
@@ -73,7 +75,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _prose_has_no_neutral_score(self) -> Self:
-        if self.rank_by not in self.score_kinds:
+        if self.rank_by == "neutral" and self.summarize.style == "prose":
             raise ValueError("prose states no shares, so it has no layout-neutral score; set pairs.rank_by: as_written")
         return self
 

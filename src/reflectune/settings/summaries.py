@@ -17,6 +17,8 @@ class AnswerPrompt(Settings):
     instruction: str | None = None  # None: the one that suits each question's format
     examples: bool | tuple[tuple[str, str], ...] = True  # built-in example turns, none, or the user's own
     max_new_tokens: int = Field(32, ge=1)
+    # Of the distribution that summaries describe. At 1 it is in no fingerprint.
+    temperature: float = Field(1, gt=0, le=2, exclude_if=lambda value: value == 1)
 
 
 class SampleSettings(AnswerPrompt):
@@ -41,12 +43,21 @@ class SummaryPrompt(_SummaryOptions):
 
     # With this, the prompt is the one for a plain answer, and plain answers come from the base model.
     answering: AnswerPrompt | None = Field(None, exclude_if=lambda value: value is None)
+    # With this, the adapter continues the base model's answer: with its share, and this many alternatives with theirs.
+    alternatives: int | None = Field(None, ge=0, le=9, exclude_if=lambda value: value is None)
+
+    @property
+    def reflects(self) -> bool:
+        """Whether the adapter continues the base model's answer, and does not write a whole summary."""
+        return self.alternatives is not None
 
 
 class SummarizeSettings(_SummaryOptions):
     """Who writes the training targets, and which optional baselines are written beside them."""
 
     teacher: str = "auto"  # exact for short answers on local weights, else tally
+    reflect: bool = True  # with the exact teacher: the base model answers, and the adapter continues
+    alternatives: int = Field(2, ge=0, le=9)  # that a reflection names
     summarizer: GeneratorSettings | None = None  # None: the policy
     grouping: Literal["auto", "rule", "entailment"] = "auto"
     max_answers: int = Field(5, ge=1)
@@ -72,8 +83,8 @@ class PairsSettings(Settings):
     """How candidates are made and ranked into preference pairs."""
 
     rank_by: ScoreKind | None = None  # None: layout-neutral for shares, as written for prose
-    attempts: int = Field(2, ge=0)  # the model's own: its greedy summary first, then sampled ones
+    attempts: int = Field(4, ge=0)  # the model's own: its greedy summary first, then sampled ones
     margin: float = Field(0.002, ge=0)
     max_words: int = Field(60, ge=1)
-    per_question: int = Field(2, ge=1)
+    per_question: int = Field(6, ge=1)
     limit: int | None = Field(None, ge=1)  # training questions to rank; the others need no judge samples

@@ -21,7 +21,16 @@ class SweepSettings(Settings):
     splits: tuple[Literal["dev", "test"], ...] = Field(("dev", "test"), min_length=1)
     target: Literal["base", "own"] = "base"
     columns: tuple[Column, ...] = Field(("shares", "selfreflect", "accuracy", "confidence"), min_length=1)
-    confidences: tuple[str, ...] = ("eagle", "self_consistency", "p_true", "likelihood", "csl", "stated")
+    confidences: tuple[str, ...] = (
+        "eagle",
+        "adapter_eagle",
+        "self_consistency",
+        "p_true",
+        "likelihood",
+        "csl",
+        "stated",
+    )
+    as_written: bool = True  # the judge also scores shares as they are written, which doubles its work
     judge_limit: int | None = Field(None, ge=1)  # questions of the reported split that the judge scores; None: all
     finalists: int | None = Field(None, ge=1)  # only the base and this many best get the columns after selfreflect
     batch_size: int = Field(16, ge=1)

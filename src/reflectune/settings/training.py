@@ -2,7 +2,6 @@
 
 import difflib
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
@@ -12,12 +11,11 @@ from reflectune.registry import Registry
 from reflectune.settings.base import Settings
 from reflectune.settings.trl_options import trl_options
 
-DEFAULT_LOSS = "cross_entropy"
 LOSSES = Registry(
     "SFT loss",
     "(batch: LossInputs) -> Tensor",
     cross_entropy="reflectune.train.losses:cross_entropy",
-    share="reflectune.train.share_loss:ShareLoss",
+    share="reflectune.train.losses:ShareLoss",
 )
 TRAINERS = Registry(
     "trainer",
@@ -97,10 +95,6 @@ class TrainerSettings(Settings):
         )  # the store names these in its own way
         return {key: value for key, value in options.items() if not _INCIDENTAL.fullmatch(key)}
 
-    def plugin_options(self, plugins: Mapping[str, Any]) -> dict[str, Any]:
-        """What determines the plug-ins that this section names: their source, and their entries of `plugins`."""
-        return {}
-
     def trl_options(self) -> dict[str, Any]:
         """The options that go to TRL's config as they are."""
         return self.model_dump(exclude={"start", "length_cost", "loss", "seed", "seeds"})
@@ -142,19 +136,17 @@ class SftSettings(TrainerSettings):
     learning_rate: float = Field(2e-4, gt=0)
     num_train_epochs: float = Field(2, gt=0)
     max_length: int | None = Field(None, ge=2)  # None: the model's window
-    loss: str = DEFAULT_LOSS
+    loss: str = "auto"  # share for reflections, else cross_entropy
 
-    def plugin_options(self, plugins: Mapping[str, Any]) -> dict[str, Any]:
-        """The default loss is left out, as in adapters from before there was a choice."""
-        if self.loss == DEFAULT_LOSS:
-            return {}
-        return {"loss": LOSSES.identity(self.loss), "loss_options": plugins.get(self.loss.rpartition(":")[2], {})}
+    @property
+    def tunes_trl_loss(self) -> bool:
+        """Whether an option asks for a variant of TRL's own loss."""
+        extra = self.model_extra or {}
+        return bool(extra.get("loss_type", "nll") != "nll" or extra.get("label_smoothing_factor"))
 
     @model_validator(mode="after")
     def _check_loss(self) -> Self:
-        extra = self.model_extra or {}
-        trl_loss = extra.get("loss_type", "nll") != "nll" or extra.get("label_smoothing_factor")
-        if LOSSES.check(self.loss) != DEFAULT_LOSS and trl_loss:
+        if self.loss != "auto" and LOSSES.check(self.loss) != "cross_entropy" and self.tunes_trl_loss:
             raise UserError("sft.loss replaces TRL's loss; unset sft.loss_type and sft.label_smoothing_factor.")
         return self
 
@@ -214,7 +206,7 @@ def trainer_settings(recipe: Any, stage: str) -> TrainerSettings:
 
 def check_plugins(recipe: Any) -> None:
     """Load the loss and the trainers that a recipe names, so that a wrong one fails before any work."""
-    if "sft" in recipe.stages and recipe.sft.loss not in LOSSES:
+    if "sft" in recipe.stages and ":" in recipe.sft.loss:
         LOSSES.load(recipe.sft.loss)
     stages = [stage for stage in dict.fromkeys(recipe.stages) if ":" in stage]
     if len(set(map(trainer_name, stages))) < len(stages):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Row = TrainingRow | Mapping[str, Any]
 _TRAINED_FIELDS = {"text_key", "prompt", "chat_template_kwargs", "completion", "chosen", "rejected"}
+_TRAINED_FIELDS |= {"listed", "chosen_listed", "rejected_listed"}
 
 
 def row_content(row: Row) -> dict[str, Any]:
@@ -140,10 +141,8 @@ class Adapters:
     def _training_settings(self, stage: str, seed: int) -> dict[str, Any]:
         recipe, trainer = self._run.recipe, self.trainer(stage)
         section = trainer_settings(recipe, stage)
-        settings = {
-            trainer_name(stage): section.result_options() | section.plugin_options(recipe.plugins),
-            "seed": seed,
-        }
+        loss = trainer.loss_settings(self._run) if stage in TRAINERS else {}
+        settings = {trainer_name(stage): section.result_options() | loss, "seed": seed}
         start = self.start_of(stage, seed).adapter_digest
         settings |= {"start": start} if start else {"lora": recipe.lora.result_options()}
         if stage not in TRAINERS:

@@ -7,9 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from reflectune.confidence.passes import Reflecting
 from reflectune.errors import UserError
 from reflectune.inference.hub import local_folder
-from reflectune.inference.identity import adapter_digest
+from reflectune.inference.identity import adapter_digest, model_revision
+from reflectune.inference.manager import ModelManager
 from reflectune.settings.models import DType, GeneratorSettings
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.atomic import read_json
@@ -76,6 +78,7 @@ class Checkpoint:
     model: GeneratorSettings
     folder: Path | None = None
     is_adapter: bool = False
+    prompt: SummaryPrompt | None = None  # for a model without a usage file, in place of the recipe's
 
     @property
     def adapter(self) -> Path | None:
@@ -93,6 +96,12 @@ class Checkpoint:
         return read_usage(self.folder) if self.folder else None
 
     @property
+    def start_digest(self) -> str | None:
+        """The digest of the adapter that its training began from, where its trainer's folder tells."""
+        settings = TrainerFolder(self.adapter.parent, {}).stored_settings() if self.adapter else None
+        return settings.get("start") if isinstance(settings, dict) else None
+
+    @property
     def answerer(self) -> "Checkpoint":
         """What gives its plain answers. An adapter that summarizes under the answering prompt is off for those."""
         if self.is_adapter and self.usage and self.usage.summary.answering:
@@ -100,6 +109,13 @@ class Checkpoint:
         if self.folder and (self.folder / UNMERGE_FOLDER).is_dir():
             return Checkpoint("base", self.model, self.folder / UNMERGE_FOLDER, is_adapter=True)
         return self
+
+    def reflecting(self, models: ModelManager) -> Reflecting | None:
+        """Return what `adapter_eagle` reads, if it was trained to reflect."""
+        if not (self.usage and self.usage.summary.reflects):
+            return None
+        identity = self.adapter_digest or model_revision(self.model)
+        return Reflecting(models.backend(self, ["states"]), self.usage.answer, identity)
 
     @property
     def is_control(self) -> bool:

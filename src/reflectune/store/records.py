@@ -2,12 +2,12 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from reflectune.data.questions.question import Question
 from reflectune.hashing import digest
-from reflectune.inference.generation import Completion, Finish, Message
-from reflectune.inference.likely import LikelyAnswer
+from reflectune.inference.generation import Completion, Finish, Listed, Message
+from reflectune.inference.likely import Leaf, LikelyAnswer
 from reflectune.store.table import Record
 from reflectune.summaries.strategies import Summary
 
@@ -46,6 +46,7 @@ class Likely(Record):
     greedy: Completion
     cut_off: float
     unexplored: float
+    leaves: list[Leaf] = Field([], exclude_if=lambda leaves: not leaves)
 
 
 class Summaries(Record):
@@ -78,6 +79,7 @@ class SftRow(TrainingRow):
     """A row in TRL's prompt-completion layout."""
 
     completion: list[Message]
+    listed: list[Listed] = Field([], exclude_if=lambda listed: not listed)  # where the completion is a reflection
 
 
 class DpoRow(TrainingRow):
@@ -91,3 +93,6 @@ class DpoRow(TrainingRow):
     rejected_score: float
     chosen_share_score: float | None = None
     rejected_share_score: float | None = None
+    # Where the two are reflections: their answers, with the true shares.
+    chosen_listed: list[Listed] = Field([], exclude_if=lambda listed: not listed)
+    rejected_listed: list[Listed] = Field([], exclude_if=lambda listed: not listed)

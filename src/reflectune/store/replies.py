@@ -42,4 +42,4 @@ class CachedGenerator:
 
 
 def _key(request: Request) -> str:
-    return digest(vars(request))
+    return digest({name: value for name, value in vars(request).items() if (name, value) != ("temperature", 1)})

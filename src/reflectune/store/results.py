@@ -31,6 +31,7 @@ class System(BaseModel):
     identity: dict[str, Any] | None = None  # the model's revision and the adapter's digest
     trained_on: int | None = None  # questions
     prose: bool = False  # it was not trained to state shares
+    answers_from_base: bool = False  # so are its accuracy and its confidences, but for `adapter_eagle` and `stated`
     seeds: list[str] = []  # the checkpoints whose mean this is
 
 
@@ -78,6 +79,7 @@ class Outcome(BaseModel):
     teacher_share_gain: float | None = None  # that of the true shares
     repeated: bool | None = None  # the summary names one answer twice
     greedy_first: bool | None = None  # the summary opens with the greedy answer, in any wording
+    runner_up_named: bool | None = None  # None: the likeliest answer after the greedy one has under 5%
     first_correct: bool | None = None  # the summary's first answer
     answer: str | None = None
     correct: bool | None = None

@@ -81,7 +81,26 @@ class Run:
         own_wording = prompt.instruction is not None or prompt.examples or prompt.style == "prose"
         if own_wording or self.teacher != "exact":
             return prompt
-        return prompt.model_copy(update={"answering": self.answer_prompt})
+        options = self.recipe.summarize
+        alternatives = options.alternatives if options.reflect else None
+        return prompt.model_copy(update={"answering": self.answer_prompt, "alternatives": alternatives})
+
+    @property
+    def reflects(self) -> bool:
+        """Whether adapters learn to continue the base model's answer, and not to write a whole summary."""
+        return self.training_prompt.reflects
+
+    @property
+    def sft_loss(self) -> str:
+        """The name of the SFT loss, with `auto` resolved."""
+        if self.recipe.sft.loss != "auto":
+            return self.recipe.sft.loss
+        return "share" if self.reflects and not self.recipe.sft.tunes_trl_loss else "cross_entropy"
+
+    @property
+    def rivals(self) -> int:
+        """How many first tokens, beside the greedy one, enumeration follows however rare they are."""
+        return self.training_prompt.alternatives or 0
 
     @property
     def evaluation_questions(self) -> list[Question]:
@@ -146,7 +165,8 @@ class Run:
     def likely(self, checkpoint: Checkpoint | None = None) -> Table[Likely]:
         """The enumerated answers, of the base model unless a checkpoint is given."""
         asked = self.samples("greedy", checkpoint).settings
-        return self.table("samples/likely", Likely, "sample", **asked, floor=self.recipe.sample.floor)
+        tree = {"rivals": self.rivals} if self.rivals else {}
+        return self.table("samples/likely", Likely, "sample", **asked, floor=self.recipe.sample.floor, **tree)
 
     @cached_property
     def grouping(self) -> dict[str, Any]:
@@ -189,7 +209,7 @@ class Run:
 
     def prompt_of(self, checkpoint: Checkpoint) -> SummaryPrompt:
         """Return the prompt that a checkpoint was trained on, or else the recipe's."""
-        return checkpoint.usage.summary if checkpoint.usage else self.summary_prompt
+        return checkpoint.usage.summary if checkpoint.usage else checkpoint.prompt or self.summary_prompt
 
     def one_pass(self, name: str, checkpoint: Checkpoint | None = None, attempts: int = 1) -> Table[Summaries]:
         """A checkpoint's own summaries: the greedy one, then `attempts - 1` sampled ones."""

@@ -7,7 +7,7 @@ from reflectune.data.questions.question import Question
 from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.shares import Share, name_of
 
-CORRUPTIONS = ("dropped", "invented", "swapped")
+CORRUPTIONS = ("dropped", "invented", "swapped", "scaled")
 
 
 def not_among(question: Question, shares: Sequence[Share], answers: Sequence[str], grouper: Grouper) -> list[Share]:
@@ -59,3 +59,10 @@ def swapped(shares: Sequence[Share]) -> list[Share] | None:
         return None
     first, *middle, last = shares
     return [Share(last.answer, first.percent), *middle, Share(first.answer, last.percent)]
+
+
+def scaled(shares: Sequence[Share]) -> list[Share]:
+    """Keep the answers and their ratios, and turn sure into unsure or the reverse. The neutral judge sees no change."""
+    total = sum(share.percent for share in shares)
+    factor = 1 / 3 if total > 50 else 95 / total
+    return [Share(share.answer, share.percent * factor) for share in shares]

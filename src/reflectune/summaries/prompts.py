@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from reflectune.data.questions.question import Question
 from reflectune.hashing import digest
-from reflectune.inference.generation import Message, chat_messages
+from reflectune.inference.generation import Message, Request, chat_messages
 from reflectune.settings.formats import AnswerFormat
 from reflectune.settings.summaries import AnswerPrompt, Style, SummaryPrompt
 from reflectune.summaries.shares import Share, write_summary
@@ -86,6 +86,11 @@ def answer_messages(question: Question, prompt: AnswerPrompt) -> list[Message]:
     examples = built_in if prompt.examples is True else prompt.examples or ()
     system = instruction if prompt.instruction is None else prompt.instruction
     return _chat(system, examples, question)
+
+
+def answer_request(question: Question, prompt: AnswerPrompt, seeds: Sequence[int | None] = (None,)) -> Request:
+    """Ask for plain answers at the prompt's temperature and token limit: by default, the greedy one."""
+    return Request(answer_messages(question, prompt), seeds, prompt.max_new_tokens, temperature=prompt.temperature)
 
 
 def summary_messages(question: Question, prompt: SummaryPrompt, name: str = "basic") -> list[Message]:

@@ -6,15 +6,15 @@ A strategy is given the teacher samples and the exact answers, and never the jud
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
-from reflectune.inference.generation import Completion, Request
+from reflectune.inference.generation import Completion, Listed, Request
 from reflectune.registry import Registry
 from reflectune.settings.summaries import Style, SummarizeSettings
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.shares import Share, read_shares, single_answer_shares
+from reflectune.summaries.shares import Share, read_shares, single_answer_shares, with_whole_percents
 from reflectune.summaries.weighted import Weighted
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ class Summary(BaseModel):
     text: str
     stated: list[Share] | None = None
     problem: Problem | None = None
+    listed: list[Listed] = Field([], exclude_if=lambda listed: not listed)  # of a reflection: all that the model wrote
 
 
 class StrategyInputs(Protocol):
@@ -135,7 +136,7 @@ def load_strategy(name: str, options: Mapping[str, Mapping[str, Any]]) -> Strate
 def summary_of(written: Completion, style: Style) -> Summary:
     """Read a model's reply as a summary."""
     stated, problem = read_summary(written, style)
-    return Summary(text=written.text, stated=stated, problem=problem)
+    return Summary(text=with_whole_percents(written.text) if stated else written.text, stated=stated, problem=problem)
 
 
 def read_summary(written: Completion, style: Style) -> tuple[list[Share] | None, Problem | None]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from reflectune.store.records import DpoRow
 from reflectune.store.run import Run
+from reflectune.train.losses import ShareLoss
 from reflectune.train.stage import train
 
 
@@ -17,6 +18,10 @@ class Dpo:
         data.require()
         return data
 
+    def loss_settings(self, run: Run) -> dict[str, Any]:
+        """Return what determines the share loss, which stays on for reflections."""
+        return {"loss_options": ShareLoss.settings(run.recipe.plugins.get("share", {}))} if run.reflects else {}
+
     def inputs(self, run: Run) -> dict[str, Any]:
         """Return the settings that determine the rows."""
         return {"data": run.dpo_data().settings}
@@ -24,7 +29,7 @@ class Dpo:
     @property
     def trainer_class(self) -> type:
         """Imported late, since a finished stage needs no torch."""
-        from reflectune.train.trainers import DpoTrainer
+        from reflectune.train.dpo_trainer import DpoTrainer
 
         return DpoTrainer
 

@@ -88,7 +88,7 @@ def _fit(job: TrainJob, kind: type[TrainerMixin], extra: dict[str, Any]) -> None
 
 def _write_rows(job: TrainJob, kind: type[TrainerMixin], chat: Chat, path: str) -> int:
     """Tokenize the rows that fit into an Arrow file, in an order that their content sets. Returns how many do not."""
-    section, encoder = job.settings.section, Encoder(chat)
+    section, encoder = job.settings.section, Encoder(chat, job.run.training_prompt.alternatives)
     model_config = from_pretrained(AutoConfig, job.run.recipe.policy).get_text_config()
     window = getattr(model_config, "max_position_embeddings", None) or math.inf
     limit = min(getattr(job.settings, "max_length", None) or math.inf, window)
@@ -100,7 +100,7 @@ def _write_rows(job: TrainJob, kind: type[TrainerMixin], chat: Chat, path: str) 
                 dropped += 1
             else:
                 writer.write({**encoded.columns, "length": encoded.length, "text_key": content["text_key"]})
-                digests.append(digest(content))
+                digests.append(content["text_key"] + digest(content))  # a question's rows stay together
                 kept += 1
         if kept:
             writer.finalize()

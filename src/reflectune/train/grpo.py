@@ -9,6 +9,7 @@ from reflectune.data_gen.rows import RowWriter
 from reflectune.data_gen.sample import require_planned
 from reflectune.data_gen.truth import Truths
 from reflectune.inference.manager import ModelManager
+from reflectune.inference.reflection import CLOSE, NEXT, OPEN
 from reflectune.scoring.clozes import cut_clozes
 from reflectune.store.records import TrainingRow, key_of
 from reflectune.store.run import Run
@@ -18,6 +19,9 @@ from reflectune.train.stage import train
 
 if TYPE_CHECKING:
     from reflectune.train.job import TrainJob
+
+
+REWARD_VERSION = 1  # raise it with any change to the reward, so that no earlier adapter counts as finished
 
 
 class GrpoRow(TrainingRow):
@@ -56,6 +60,10 @@ class Grpo:
                     greedy=greedy[key].answers[0],
                 )
 
+    def loss_settings(self, run: Run) -> dict[str, Any]:
+        """Return the reward's version."""
+        return {"reward_version": REWARD_VERSION}
+
     def inputs(self, run: Run) -> dict[str, Any]:
         """Return the settings that determine the rows and the reward."""
         data = {"prompts": run.sft_data().settings, "scores": run.scores().settings}
@@ -87,7 +95,9 @@ class Grpo:
 
 def reply_tokens(run: Run) -> int:
     """Return the most tokens that a summary may take, its reasoning included."""
-    policy = run.recipe.policy
+    policy, prompt = run.recipe.policy, run.training_prompt
+    if prompt.alternatives is not None:  # with the base model's answer, and a token for each character of punctuation
+        return (1 + prompt.alternatives) * (run.answer_prompt.max_new_tokens + len(f"{OPEN}0{CLOSE}{NEXT}"))
     return run.summary_prompt.max_new_tokens + policy.thinking * policy.thinking_tokens
 
 

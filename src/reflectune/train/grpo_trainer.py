@@ -6,9 +6,11 @@ from typing import Any
 from trl import GRPOConfig, GRPOTrainer
 
 from reflectune.errors import UserError
-from reflectune.inference.generation import Request
+from reflectune.inference.generation import Completion, Request
 from reflectune.inference.loading import load_chat
+from reflectune.inference.reflection import read_reflection
 from reflectune.inference.replies import StopRules
+from reflectune.summaries.one_pass import summary_of_reflection
 from reflectune.train.grpo import GrpoRow, reply_tokens
 from reflectune.train.job import TrainJob
 from reflectune.train.tokens import Encoded, Encoder
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 def _encode(encoder: Encoder, row: GrpoRow) -> Encoded:
     """Keep the prompt as messages, which TRL renders with the same template and options."""
     columns = row.model_dump(include={"key", "prompt", "question", "conditioning", "held_out", "greedy"})
+    if encoder.reflects:  # TRL continues text as it is
+        columns["prompt"] = encoder.layout.replies.render(row.prompt, row.greedy)
     return Encoded(columns, len(encoder.chat.encode(row.prompt)) + row.reply_tokens)
 
 
@@ -53,6 +57,14 @@ class GrpoTrainer(TrainerMixin, GRPOTrainer):
             max_completion_length=reply_tokens(job.run),
         )
 
-    def completions_to_reward(self, completions: list[Any], tokens: list[list[int]]) -> list[Any]:
-        """With its own length as the limit, a reply that does not end in a stop token counts as cut off."""
-        return [self._stop_rules.completion(ids, Request((), max_new_tokens=len(ids))) for ids in tokens]
+    def completions_to_reward(self, rows: list[Any], completions: list[Any], tokens: list[list[int]]) -> list[Any]:
+        """With its own length as the limit, a reply that does not end in a stop token counts as cut off.
+
+        A reflection is sampled without forcing, and its shares are those of the digits that it wrote.
+        """
+        replies: list[Any] = [self._stop_rules.completion(ids, Request((), max_new_tokens=len(ids))) for ids in tokens]
+        if not self.job.run.reflects:
+            return replies
+        lists = (read_reflection(row["greedy"], reply.text) for row, reply in zip(rows, replies, strict=True))
+        texts = (summary_of_reflection(listed).text if listed else "" for listed in lists)
+        return [Completion(text, reply.finish) for text, reply in zip(texts, replies, strict=True)]

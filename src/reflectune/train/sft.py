@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+from reflectune.settings.training import LOSSES
 from reflectune.store.records import SftRow
 from reflectune.store.run import Run
+from reflectune.train.losses import ShareLoss
 from reflectune.train.stage import train
 
 
@@ -16,6 +18,14 @@ class Sft:
         data = run.sft_data()
         data.require()
         return data
+
+    def loss_settings(self, run: Run) -> dict[str, Any]:
+        """Return what determines the loss: nothing for TRL's own."""
+        if (name := run.sft_loss) == "cross_entropy":
+            return {}
+        options = run.recipe.plugins.get(name.rpartition(":")[2], {})
+        reflecting = name == "share" and run.reflects
+        return {"loss": LOSSES.identity(name), "loss_options": ShareLoss.settings(options) if reflecting else options}
 
     def inputs(self, run: Run) -> dict[str, Any]:
         """Return the settings that determine the rows."""

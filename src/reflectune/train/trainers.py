@@ -10,7 +10,6 @@ from typing import Any, ClassVar, cast
 
 from peft import PeftModel
 from transformers import PrinterCallback, TrainerCallback
-from trl import DPOConfig, DPOTrainer
 
 from reflectune.console import time_left
 from reflectune.errors import UserError
@@ -82,15 +81,6 @@ class TrainerMixin(TrainerHooks):
             if main:
                 self.keep(checkpoint, self.job.training.snapshot(step))
                 mark_whole(checkpoint, self.args)
-
-
-class DpoTrainer(TrainerMixin, DPOTrainer):
-    """DPO on pairs that are tokenized already."""
-
-    config_class = DPOConfig
-    encode = Encoder.dpo
-    shares_prefixes = True
-    prepares_dataset = reads_targets = False
 
 
 def with_mixin(trainer: Any) -> type[TrainerMixin]:

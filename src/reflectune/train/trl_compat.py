@@ -20,7 +20,7 @@ class TrainerHooks:
         """Called when a checkpoint is due. `save` writes it to `checkpoint-STEP`."""
         save()
 
-    def completions_to_reward(self, completions: list[Any], tokens: list[list[int]]) -> list[Any]:
+    def completions_to_reward(self, rows: list[Any], completions: list[Any], tokens: list[list[int]]) -> list[Any]:
         """Return what an online trainer's reward functions get as `completions`."""
         return completions
 
@@ -34,7 +34,7 @@ class TrainerHooks:
         return super()._prepare_dataset(dataset, *args, **options)  # type: ignore[misc]
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, tokens: list[list[int]]) -> Any:
-        completions = self.completions_to_reward(completions, tokens)
+        completions = self.completions_to_reward(inputs, completions, tokens)
         return super()._calculate_rewards(inputs, prompts, completions, tokens)  # type: ignore[misc]
 
     def _send_telemetry(self) -> None:

@@ -88,7 +88,7 @@ def source_files(question_set: QuestionSet) -> list[Path] | None:
     source = expanded(question_set.source)
     if preset_of(source) or _is_hub_id(source):
         return None
-    is_built_in = source == "quickstart" or (source == "demo" and not Path(source).exists())
+    is_built_in = source == "quickstart" or (source in ("demo", "drills") and not Path(source).exists())
     return [QUICKSTART.with_stem(source)] if is_built_in else _files(source)
 
 
@@ -112,7 +112,7 @@ def _files(source: str) -> list[Path]:
     if not paths:
         raise UserError(
             f"found no question file at {source}; give the path of one, a Hub id, "
-            f"quickstart, demo, or a preset: {', '.join(PRESETS)}"
+            f"quickstart, demo, drills, or a preset: {', '.join(PRESETS)}"
         )
     return paths
 

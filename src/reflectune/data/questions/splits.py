@@ -60,7 +60,7 @@ def load_questions(settings: QuestionsSettings) -> QuestionPool:
         if not kept:
             raise UserError(f"every question of the set {question_set.name!r} is in another set too; remove one")
         # `key` is another hash than `text_key`, so the lowest keys favour no split.
-        for key in sorted(kept)[: question_set.limit or settings.limit]:
+        for key in sorted(kept)[question_set.skip :][: question_set.limit or settings.limit]:
             question = kept.pop(key)  # each row is let go as its copy is made, which halves the memory for a large set
             split = owner[question.text_key]
             getattr(pool, split).append(replace(question, split=split))

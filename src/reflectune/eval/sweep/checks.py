@@ -20,6 +20,7 @@ from reflectune.summaries.weighted import group_answers
 
 _STATE_NO_PERCENTAGES = ("greedy", "repeated_greedy", "no_answer", "concatenate")
 _SHOWN_ANSWERS = 8
+_RUNNER_UP_PERCENT = 5
 
 
 class Checked(Record):
@@ -53,6 +54,7 @@ class ShareChecks:
                 outcomes[name][question].repeated = self._repeats(question, summary)
                 greedy = systems["greedy"][question].text
                 outcomes[name][question].greedy_first = self._opens_with(question, summary, greedy)
+                outcomes[name][question].runner_up_named = self._names_runner_up(question, summary, greedy)
                 stated = [(share.answer, share.percent) for share in summary.stated or ()]
                 records += [Checked(key=key_of(question, stated), check=check)] * bool(stated)
         samples = [run.samples(name, self._target).settings for name in ("conditioning", "held_out")]
@@ -81,6 +83,14 @@ class ShareChecks:
     def _opens_with(self, question: Question, summary: Summary, answer: str) -> bool:
         names = [share.answer for share in summary.stated or ()][:1]
         return bool(names) and len(set(self._grouper.labels(question, [name_of(answer), *names]))) == 1
+
+    def _names_runner_up(self, question: Question, summary: Summary, greedy: str) -> bool | None:
+        """A wordier form of the greedy answer can please a judge, but it cannot pass this."""
+        groups = group_answers(question, self.truths.known(question), self._grouper, first=greedy)
+        if len(groups) < 2 or groups[1].percent < _RUNNER_UP_PERCENT:
+            return None
+        label, *named = self._grouper.labels(question, [one.answer for one in (groups[1], *(summary.stated or ()))])
+        return label in named
 
     def _repeats(self, question: Question, summary: Summary) -> bool:
         """A summary that cannot be read is counted as that, and not here too."""

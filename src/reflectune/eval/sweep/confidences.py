@@ -44,7 +44,7 @@ def conditions_of(run: Run) -> Conditions:
 
 
 class Confidences:
-    """The methods of `sweep.confidences` for one checkpoint. All but its summary comes from its `answerer`."""
+    """The methods of `sweep.confidences` for one checkpoint. All but its reflection comes from its `answerer`."""
 
     def __init__(self, run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]) -> None:
         self._run, self._models, self._checkpoint, self._questions = run, models, checkpoint, questions
@@ -70,6 +70,8 @@ class Confidences:
             passes.stated = {question: summaries[0].stated for question, summaries in own.items()}
         else:
             estimators = [estimator for estimator in estimators if "summary" not in estimator.needs]
+        passes.reflecting = self._checkpoint.reflecting(models)
+        estimators = [one for one in estimators if passes.reflecting or "reflecting" not in one.needs]
         items = [(question, greedy[key_of(question)].answers[0]) for question in questions]
         self.evidence = dict(zip(questions, gather_evidence(estimators, items, passes), strict=True))
         for name in sources.keys() & set(run.recipe.sweep.confidences):

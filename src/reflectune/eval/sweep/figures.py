@@ -40,6 +40,7 @@ def outcome_figures(
         yield "total_variation", mean([check.total_variation for check in checks], seed)
         yield "repeated", proportion([row.repeated for row in rows], seed)
         yield "greedy_first", proportion([row.greedy_first for row in rows], seed)
+        yield "runner_up_named", proportion([row.runner_up_named for row in rows], seed)
         yield "named_mass", mean([check.named_mass for check in checks], seed)
         stated, sampled = [check.stated_top for check in checks], [check.sampled_top for check in checks]
         yield "share_spearman", spearman_within(stated, sampled, [question.set for question in outcomes], seed)
@@ -69,6 +70,8 @@ def outcome_differences(
     yield "skill", gap_closed(leads, [row.teacher_share_gain for row in ours], seed)
     firsts = ([row.first_correct for row in side] for side in (ours, theirs))
     yield "first_answer_accuracy", proportion_difference(next(firsts), next(firsts), seed)
+    named = ([row.runner_up_named for row in side] for side in (ours, theirs))
+    yield "runner_up_named", proportion_difference(next(named), next(named), seed)
     yield "total_variation", negated(difference(lambda row: row.check.total_variation if row.check else None))
     yield "named_mass", difference(lambda row: row.check.named_mass if row.check else None)
     yield "accuracy", proportion_difference([row.correct for row in ours], [row.correct for row in theirs], seed)

@@ -16,6 +16,7 @@ from reflectune.eval.sweep.confidences import Confidences, sample_sets
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import grade, grader_name
 from reflectune.settings.summaries import ScoreKind
+from reflectune.stats.intervals import paired_difference
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.grades import grade_answers
 from reflectune.store.records import SampleSet, key_of
@@ -86,20 +87,30 @@ class Measurements:
         """Order the trained checkpoints on the development split alone, the best first, and seeds by their mean.
 
         The gain in share score decides or, without one, the SelfReflect gain. A gain, and not a score: against its own
-        samples, a model that has collapsed scores perfectly. `sweep.chosen` and its seeds come before all others.
+        samples, a model that has collapsed scores perfectly. One that went on from another, as DPO's does from SFT's,
+        must beat that beyond a paired interval. `sweep.chosen` and its seeds come before all others.
         """
-        run, gains = self._run, {}
-        for checkpoint in self.candidates:
-            on_dev = (
-                one.share_gain if run.share_scored else one.gain.get(run.recipe.score_kinds[0])
+        run, kind = self._run, self._run.recipe.score_kinds[0]
+        on_dev = {
+            checkpoint.name: [
+                one.share_gain if run.share_scored else one.gain.get(kind)
                 for question, one in self.outcomes[checkpoint.name].items()
                 if question.split == "dev"
-            )
-            if known := [gain for gain in on_dev if gain is not None]:
-                gains[checkpoint.name] = fmean(known)
+            ]
+            for checkpoint in self.candidates
+        }
+        known = {name: [gain for gain in own if gain is not None] for name, own in on_dev.items()}
+        gains = {name: fmean(own) for name, own in known.items() if own}
+        by_digest = {one.adapter_digest: one.name for one in self.candidates if one.adapter and one.name in gains}
+        unproven = {
+            one.name
+            for one in self.candidates
+            if (start := by_digest.get(one.start_digest))
+            and (paired_difference(on_dev[one.name], on_dev[start], run.recipe.seed).low or 0) <= 0
+        }
         mates = {name: names for names in self.seeds.values() for name in names}
         means = {name: fmean(gains[one] for one in mates.get(name, [name])) for name in gains}
-        ranked = sorted(gains, key=lambda name: (-means[name], -gains[name]))
+        ranked = sorted(gains, key=lambda name: (name in unproven, -means[name], -gains[name]))
         if chosen := run.recipe.sweep.chosen:
             return list(dict.fromkeys([chosen, *mates.get(chosen, ()), *ranked, *(c.name for c in self.candidates)]))
         return ranked

@@ -56,7 +56,15 @@ def _headline(results: Results) -> dict[str, Any]:
             default=None,
         )
 
-    metrics = ("share_spearman", "accuracy", "first_answer_accuracy", "greedy_first", "unreadable", "repeated")
+    metrics = (
+        "runner_up_named",
+        "share_spearman",
+        "accuracy",
+        "first_answer_accuracy",
+        "greedy_first",
+        "unreadable",
+        "repeated",
+    )
     return {
         "checkpoint": results.best or "base",
         "subject": system,
@@ -66,6 +74,7 @@ def _headline(results: Results) -> dict[str, Any]:
         "warnings": results.warnings,
         "questions": max(one.n if one else 0 for one in (gain, skill)),
         **_entry("gain_over_greedy", gain),
+        **_entry("gain_over_borrowed", lead(kind, ["borrowed"])),
         **_entry("gain_over_shuffled", lead(kind, shuffled)),
         **_entry("gap_closed", results.figure(system, f"{kind}_gap_closed")),
         **_entry("skill", skill),

@@ -143,6 +143,7 @@ def _systems(run: Run, measured: Measurements) -> list[System]:
             identity=identity,
             trained_on=count,
             prose=run.prompt_of(checkpoint).style == "prose",
+            answers_from_base=checkpoint.answerer != checkpoint,
         )
 
     systems = [of_checkpoint(checkpoint) for checkpoint in measured.checkpoints]

@@ -32,7 +32,7 @@ class Hedged:
             percents[question.set].append(int(groups[0].percent + 0.5) if groups else 0)
         overall = fmean([top for tops in percents.values() for top in tops] or [100])
         tops = {name: fmean(values) for name, values in percents.items()}
-        return [with_share(one, max(1, round(tops.get(one.set, overall))), inputs, fixed=False) for one in questions]
+        return [with_share(one, max(1, round(tops.get(one.set, overall))), inputs) for one in questions]
 
 
 class Length(Hedged):
@@ -65,10 +65,10 @@ def greedy_percent(question: Question, inputs: StrategyInputs) -> float:
     return group_answers(question, inputs.weighted(question), inputs.grouper, first=greedy)[0].percent if greedy else 0
 
 
-def with_share(question: Question, percent: float, inputs: StrategyInputs, *, fixed: bool = True) -> Summary:
+def with_share(question: Question, percent: float, inputs: StrategyInputs) -> Summary:
     """Return the greedy answer alone, at this share."""
     shares = [Share(name_of(inputs.greedy(question).text), max(percent, 1e-6))]
-    return Summary(text=write_summary(shares, inputs.settings.style, fixed=fixed), stated=shares)
+    return Summary(text=write_summary(shares, inputs.settings.style), stated=shares)
 
 
 def _reference(questions: Sequence[Question], inputs: StrategyInputs) -> list[Question]:
