@@ -1,6 +1,13 @@
-# The study in docs/measurements.md: its data and its SFT arm. study/run.sh runs every arm, and then the test sweep.
+# The study in docs/measurements.md. study/run.sh runs it, with its shuffled control.
+#
+# The claims, fixed before any test question is scored. Each must hold for both seeds, with paired 95% intervals.
+#   1. Skill is at least 55%, and above the length and the shuffled control's.
+#   2. Every summary opens with the base model's answer, and none is unreadable.
+#   3. The runner-up, where it has 5%, is named in at least 50% of summaries.
+#   4. The layout-neutral SelfReflect gain is above greedy's and `borrowed`'s, and at least half of the teacher's.
+#   5. After DPO from the first seed, that gain is higher, and skill is no lower.
+#   6. The AUROC of EAGLE with the adapter on is above that of the base model's EAGLE, and not below the likelihood's.
 run_dir: runs/study
-stages: [sample, summarize, sft]
 
 questions:
   # `skip` leaves out the questions that gave the figures of earlier releases.
@@ -30,10 +37,30 @@ sample:
 
 summarize:
   max_answers: 3
+  max_new_tokens: 24  # of the untrained model's own summary
   baselines: []
   batch_size: 128
 
+sft:
+  seeds: [0, 1]
+  learning_rate: 1e-3
+  num_train_epochs: 1
+  per_device_train_batch_size: 16
+
+pairs:
+  limit: 180
+  attempts: 5
+  per_question: 10
+  margin: 0.001
+
+dpo:
+  learning_rate: 5e-5
+  per_device_train_batch_size: 16
+
 sweep:
+  chosen: main/sft-seed0  # with its other seed
   snapshots: false
+  as_written: false
+  confidences: [eagle, adapter_eagle, likelihood, stated]
   judge_limit: 200
   batch_size: 128

@@ -90,7 +90,8 @@ def _add_outcomes(results: Results, measured: Measurements, name: str, members: 
             MetricValue(**where, system=system, metric=key, **asdict(one)) for key, one in metrics.items()
         ]
     if where["split"] == results.split:
-        for system in dict.fromkeys([results.subject or "base", results.best or "base"]):
+        subject = results.subject or "base"
+        for system in dict.fromkeys([subject, results.best or "base", *measured.seeds.get(subject, ())]):
             _add_comparisons(results, measured, system, members, where, seed)
 
 
