@@ -29,7 +29,7 @@ def rows_of(lm: LanguageModel, count: int) -> list[dict[str, list[int]]]:
     draw, rows = random.Random(0), []
 
     def summary(answers: list[str]) -> list[int]:
-        text = write_summary([Share(answer, draw.randint(1, 30)) for answer in answers])
+        text = write_summary([Share(answer, draw.randint(1, 30)) for answer in answers], fixed=True)
         return [*lm.chat.tokenize(text), lm.chat.tokenizer.eos_token_id]
 
     for index, question in enumerate(QUESTIONS[:count]):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from reflectune.errors import UserError
-from reflectune.recipe import QUICKSTART, load_recipe
+from reflectune.recipe import DEMO, STARTER, load_recipe
 from reflectune.settings.base import Settings
 from reflectune.settings.recipe import Recipe
 from tests.runs import cli
@@ -15,7 +15,7 @@ from tests.runs import cli
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("path", [QUICKSTART, *sorted(ROOT.glob("configs/**/*.yaml"))], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [DEMO, STARTER, *sorted(ROOT.glob("configs/**/*.yaml"))], ids=lambda path: path.stem)
 def test_every_shipped_recipe_parses_and_survives_being_stored(path):
     recipe = load_recipe(path)
     assert Recipe.model_validate(recipe.model_dump(mode="json")) == recipe

@@ -7,7 +7,6 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from reflectune.data.questions.splits import load_questions
 from reflectune.data_gen.plan import sample_plan, swept_strategies
 from reflectune.inference.loading import from_pretrained, load_chat
 from reflectune.preflight import check_inputs
@@ -29,7 +28,6 @@ def dry_run(recipe: Recipe, processes: int = 1) -> str:
     `processes` is the number that the run would start itself.
     """
     run = Run(recipe)
-    run.questions = load_questions(recipe.questions)  # a run would keep a copy of a large pool
     check_inputs(run)
     pool = run.questions
     everything = [*pool.train, *pool.dev, *pool.test]

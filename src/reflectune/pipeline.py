@@ -57,7 +57,7 @@ def run_stages(recipe: Recipe, stages: Sequence[str] | None = None) -> dict[str,
         }
         with main_first() as main:
             if main and stage != "report":  # a report changes nothing, and must not change the stored recipe
-                record_stage(run.folder, recipe.variant, recipe.model_dump(mode="json"), stage, entry)
+                record_stage(run.folder, recipe.variant, recipe.model_dump(mode="json"), stage, entry, run.auto_dtype)
         log.info("%s took %.0f s.", stage, seconds)
     if is_main() and {"sweep", "report", "explain"} & outcomes.keys():
         from reflectune.report.terminal import print_ending

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 from reflectune.data_gen.plan import sample_plan
 from reflectune.errors import UserError
+from reflectune.inference.loading import load_chat
 from reflectune.scoring.grading import check_grader, grader_name
 from reflectune.settings.confidence import ESTIMATORS
 from reflectune.settings.models import ModelSettings
 from reflectune.settings.training import TRAINERS, check_plugins
-from reflectune.store.manifest import read_manifest
 from reflectune.store.run import Run
-from reflectune.store.tokenizer import CachedTokenizer
 from reflectune.summaries.strategies import load_strategy
 
 log = logging.getLogger(__name__)
@@ -31,14 +30,8 @@ def check_inputs(run: Run) -> None:
         run.revision(recipe.nli)
     if judging:
         run.scores()
-    # A model that a stage of this folder has met is not tried again, so a run with nothing to do needs no torch.
-    entries = (
-        entry for variant in read_manifest(run.folder)["variants"].values() for entry in variant["stages"].values()
-    )
-    for revision in models.keys() - {revision for entry in entries for revision in entry["models"].values()}:
-        from reflectune.inference.loading import load_chat
-
-        load_chat(models[revision])
+    for model in models.values():
+        load_chat(model)
 
 
 def check_stages(run: Run, stages: Sequence[str]) -> None:
@@ -46,12 +39,6 @@ def check_stages(run: Run, stages: Sequence[str]) -> None:
     recipe, pool = run.recipe, run.questions
     _check_splits(run, stages)
     sample_plan(run)
-    if run.format == 1 and CachedTokenizer(run, recipe.policy).amended:
-        log.warning(
-            "%s was begun under other prompts: the policy's chat template now has a fixed date or a closed trace. "
-            "Its stored answers are kept, so do not compare them with new ones; choose another run_dir for that.",
-            run.folder,
-        )
     check_plugins(recipe.model_copy(update={"stages": tuple(stages)}))
     if {"summarize", "sweep"} & set(stages):
         for name in (run.teacher, *recipe.summarize.baselines):

@@ -7,39 +7,36 @@ from typing import Any
 from reflectune.data.files.yaml_file import read_yaml
 from reflectune.errors import UserError
 from reflectune.settings.confidence import ESTIMATORS
-from reflectune.settings.recipe import Recipe, validated, with_overrides
+from reflectune.settings.recipe import Recipe, merged, validated, with_overrides
 from reflectune.store.manifest import is_run, read_manifest, stored_recipe
 from reflectune.summaries.strategies import STRATEGIES
 
-QUICKSTART = Path(__file__).parent / "data" / "builtin" / "quickstart.yaml"
-# A run folder of format 1 keeps the defaults that it was made under.
-_FORMAT_1_DEFAULTS = {
-    "summarize": {"teacher": "tally"},
-    "sweep": {"columns": ["selfreflect", "accuracy", "confidence"]},
-}
+DEMO = Path(__file__).parent / "data" / "builtin" / "demo.yaml"
+STARTER = DEMO.with_name("starter.yaml")
 
 
 def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """Read a recipe file, a run folder's own recipe or the quickstart, and apply `section.key` overrides."""
+    """Read a recipe file or a run folder's own recipe, and apply `section.key` overrides.
+
+    With neither, it is the demo's or, where the overrides name questions, the starter's. A folder from an earlier
+    release goes on under its own recipe, and keeps the defaults of its day.
+    """
     overrides = overrides or {}
-    path = Path(config).expanduser() if config else QUICKSTART
-    if not config and _format_of(overrides.get("run_dir", "runs/quickstart")) == 1:
-        path = QUICKSTART.with_name("quickstart-format-1.yaml")
-    values = stored_recipe(path, str(overrides.get("variant", "main"))) if is_run(path) else _read_file(path)
-    values.setdefault("run_dir", f"runs/{path.stem}")
-    values = with_overrides(values, overrides)
-    if _format_of(values["run_dir"]) == 1:
-        values = _merged(_FORMAT_1_DEFAULTS, values)
+    own_questions = {"questions", "questions.source", "questions.sets"} & overrides.keys()
+    path = Path(config).expanduser() if config else STARTER if own_questions else DEMO
+    variant = str(overrides.get("variant", "main"))
+    values = stored_recipe(path, variant) if is_run(path) else _read_file(path)
+    folder = Path(str(overrides.get("run_dir", values.setdefault("run_dir", f"runs/{path.stem}")))).expanduser()
+    defaults = read_manifest(folder).get("defaults", {})
+    if defaults and not config:
+        values = stored_recipe(folder, variant) | {"stages": Recipe().stages}
+    values = merged(defaults, with_overrides(values, overrides))
     recipe: Recipe = validated(Recipe, values)
     for name in {recipe.summarize.teacher, *recipe.summarize.baselines} - {"auto"}:
         STRATEGIES.check(name)
     for name in recipe.sweep.confidences:
         ESTIMATORS.check(name)
     return recipe
-
-
-def _format_of(run_dir: object) -> int:
-    return int(read_manifest(Path(str(run_dir)).expanduser())["format"])
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -51,9 +48,4 @@ def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]
         return values
     if not isinstance(parent, str):
         raise UserError(f"In {path}, extends must name one recipe file.")
-    return _merged(_read_file(path.parent / Path(parent).expanduser(), (*extended_by, path.resolve())), values)
-
-
-def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    sections = (key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict))
-    return {**under, **over} | {key: _merged(under[key], over[key]) for key in sections}
+    return merged(_read_file(path.parent / Path(parent).expanduser(), (*extended_by, path.resolve())), values)

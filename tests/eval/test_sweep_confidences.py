@@ -8,9 +8,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from reflectune.confidence import eagle
-from reflectune.confidence.calibrator import read_calibration
 from reflectune.inference.local import LocalBackend
 from reflectune.recipe import load_recipe
+from reflectune.store.portable import read_calibration
 from reflectune.store.results import last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
 from tests.runs import brief_recipe, cli

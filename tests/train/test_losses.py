@@ -7,12 +7,12 @@ from contextlib import nullcontext
 import pytest
 import torch
 from peft import PeftModel
+from reflectune.train.frozen_blocks import FrozenBlocks
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
 
 from reflectune.errors import UserError
 from reflectune.train.dpo import dpo
-from reflectune.train.frozen_blocks import FrozenBlocks
 from reflectune.train.sft import sft
 from tests.launching import history
 from tests.runs import terse_model

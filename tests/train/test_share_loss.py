@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from reflectune.train.share_loss import ShareLoss
 
 from reflectune.train.losses import LossInputs, cross_entropy
-from reflectune.train.share_loss import ShareLoss
 
 
 class Pieces:

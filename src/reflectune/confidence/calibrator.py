@@ -1,17 +1,14 @@
 """The calibration file: what has been fitted about a model's confidences, and how to apply it."""
 
-from pathlib import Path
-from typing import Any, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from reflectune.confidence.estimator import Evidence, FittedEstimator, load_estimator
 from reflectune.errors import UserError
 from reflectune.settings.confidence import ESTIMATORS, ConfidenceSettings, SamplingSettings
 from reflectune.settings.summaries import AnswerPrompt
 from reflectune.stats.fitting import LogisticMap
-
-_FIRST_COMBINED = ("eagle", "likelihood", "p_true")  # what a file without `combines` combines
 
 
 class Abstention(BaseModel):
@@ -47,34 +44,24 @@ class Calibrator(Conditions):
     base_rate: float | None
     platt: dict[str, LogisticMap]
     combined: LogisticMap | None
-    combines: list[str] | None = None  # the confidences that cross-validation picked
+    combines: list[str] = []  # the confidences that cross-validation picked
+    headline: Literal["combined", "eagle"] = "combined"  # the map that gives an answer's one confidence
     parameters: dict[str, list[float]] = {}  # of CSL and the probe
     uninformative: list[str] = []  # the maps, `combined` among them, that are not shown to beat a constant
     abstention: Abstention | None = None  # a threshold on `combined`
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_csl_heads(cls, values: Any) -> Any:
-        heads = values.get("csl_heads") if isinstance(values, dict) else None
-        return {**values, "parameters": {"csl": heads}} if heads else values
 
     @model_validator(mode="after")
     def _check_maps(self) -> Self:
         if any(len(platt.weights) != 1 for platt in self.platt.values()):
             raise ValueError("a Platt map has one weight")
-        if self.combined and len(self.combined.weights) != len(self.combines or _FIRST_COMBINED):
+        if self.combined and len(self.combined.weights) != len(self.combines):
             raise ValueError("combined has one weight for each confidence")
         return self
 
     @property
-    def headline(self) -> str:
-        """The map that gives an answer's one confidence: the pick, or EAGLE's in a file that has none."""
-        return "combined" if self.combines and self.combined else "eagle"
-
-    @property
     def inputs(self) -> list[str]:
         """The confidences that the headline and `combined` are computed from."""
-        return list(self.combines or _FIRST_COMBINED) if self.combined else ["eagle"] * ("eagle" in self.platt)
+        return self.combines if self.combined else ["eagle"] * ("eagle" in self.platt)
 
     def confidences(self, evidence: Evidence) -> dict[str, float | None]:
         """Return each raw confidence, each as `<name>_calibrated` where it has a map, `combined` and `base_rate`."""
@@ -111,17 +98,3 @@ def fitted_estimator(name: str) -> FittedEstimator:
     if not isinstance(estimator, FittedEstimator):
         raise UserError(f"{name!r} is no confidence that has parameters; rate the answers again.")
     return estimator
-
-
-def read_calibration(path: str | Path) -> Calibrator:
-    """Read a calibration file. This imports nothing that it names."""
-    try:
-        return Calibrator.model_validate_json(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read the calibration {path} ({error.strerror}); check the path.") from None
-    except ValidationError as error:
-        fault = error.errors()[0]
-        cause = f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip()
-        raise UserError(
-            f"{path} is no calibration file ({cause:.100}); make one with `reflectune calibrate`."
-        ) from None

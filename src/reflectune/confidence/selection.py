@@ -38,7 +38,8 @@ def fit_calibrator(
         base_rate=sum(correct) / len(correct) if correct else None,
         platt=platt,
         combined=combined,
-        combines=combines if combined else None,
+        combines=combines if combined else [],
+        headline="combined" if combined else "eagle",
         parameters=parameters,
         uninformative=useless,
     )

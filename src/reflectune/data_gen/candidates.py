@@ -71,7 +71,7 @@ def _whole_summaries(run: Run, models: ModelManager, questions: Sequence[Questio
         return next((share.answer for share in corruptions.not_among(question, lent, own, inputs.grouper)), None)
 
     def written(name: str, shares: list[Share]) -> Summary:
-        return Summary(name=name, text=write_summary(shares, style), stated=shares)
+        return Summary(name=name, text=write_summary(shares, style, fixed=exact), stated=shares)
 
     def candidates(question: Question) -> list[Summary]:
         teacher, answer = teachers[question], inputs.greedy(question)

@@ -9,6 +9,7 @@ from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
 from reflectune.inference.generation import Completion, Request
 from reflectune.inference.likely import Leaf
+from reflectune.inference.loading import load_chat
 from reflectune.inference.manager import ModelManager
 from reflectune.inference.reflection import Layout
 from reflectune.store.checkpoints import Checkpoint
@@ -17,7 +18,6 @@ from reflectune.store.records import key_of
 from reflectune.store.replies import CachedGenerator
 from reflectune.store.run import Run
 from reflectune.store.table import Record
-from reflectune.store.tokenizer import CachedTokenizer
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.weighted import Weighted, weigh_samples
 
@@ -86,7 +86,8 @@ class RunInputs:
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         """The length of each text for the policy's tokenizer."""
-        return CachedTokenizer(self._run, self._target.model).count_tokens(texts)
+        chat = load_chat(self._target.model, thinking=self._target.model.thinking)
+        return [len(chat.tokenize(text)) for text in texts]
 
     def states(self, questions: Sequence[Question]) -> "np.ndarray":
         """The states of a few layers at each greedy answer's last token."""

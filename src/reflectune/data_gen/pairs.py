@@ -60,7 +60,7 @@ def pairs(run: Run) -> dict[str, Any]:
             f"dropped: {reasons}); lower pairs.margin or raise pairs.max_words. The scores are kept."
         )
     data = run.dpo_data()
-    write_training_set(run, "dpo", data, _rows(run, chosen))
+    write_training_set(data, _rows(run, chosen))
     log.info("%d pairs in %s. Dropped: %s.", len(kept), data.path, reasons)
     return _counts(kept) | {"dropped": dict(dropped), "not_judged": sum(count for _, count in listed.values())}
 

@@ -58,7 +58,7 @@ def _write_training_set(run: Run, models: ModelManager) -> dict[str, Any]:
     targets = {question: target for question, target in written.items() if not target.problem}
 
     data = run.sft_data()
-    write_training_set(run, "sft", data, (_reflection_rows if run.reflects else _summary_rows)(run, models, targets))
+    write_training_set(data, (_reflection_rows if run.reflects else _summary_rows)(run, models, targets))
     log.info("%d %s targets in %s; left out: %s.", len(targets), teacher, data.path, reasons)
     counts: dict[str, Any] = {"targets": len(targets), "left_out": dict(left_out)}
     if run.recipe.summarize.style == "shares":
@@ -90,5 +90,5 @@ def _summary_rows(run: Run, models: ModelManager, targets: Written) -> Iterator[
                 raise UserError(
                     f"The teacher {run.teacher} states no shares to shuffle; unset summarize.shuffle_shares."
                 )
-            text = write_summary(shares, options.style)
+            text = write_summary(shares, options.style, fixed=run.teacher == "exact")
         yield SftRow(**writer.prompt_fields(question), completion=writer.reply(text))

@@ -12,7 +12,7 @@ from reflectune.report.tables import markdown, markdown_text
 from reflectune.scoring.grading import check_grader, grader_identity, grader_name
 from reflectune.store.atomic import write_json, write_text
 from reflectune.store.explanations import explain_questions
-from reflectune.store.manifest import FORMAT
+from reflectune.store.migrate import FORMAT
 from reflectune.store.processes import main_first
 from reflectune.store.run import Run
 

@@ -56,16 +56,18 @@ def local_device() -> torch.device:
 
 
 def resolve_dtype(name: DType) -> torch.dtype:
-    """Turn `auto` into bfloat16 where the hardware multiplies it faster than float32."""
-    if name != "auto":
-        dtype: torch.dtype = getattr(torch, name)
-        return dtype
+    dtype: torch.dtype = getattr(torch, auto_dtype() if name == "auto" else name)
+    return dtype
+
+
+def auto_dtype() -> str:
+    """Return what `auto` means here: bfloat16 where the hardware multiplies it faster than float32."""
     if local_device().type == "cuda":
         faster = torch.cuda.is_bf16_supported(including_emulation=False)
     else:  # Intel's AVX-512 has bfloat16 too, but at little over half the speed of its float32
         cpu = torch.cpu.get_capabilities()
         faster = cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "AMD" in cpu["cpu_name"])
-    return torch.bfloat16 if faster else torch.float32
+    return "bfloat16" if faster else "float32"
 
 
 def from_pretrained(loader: Any, settings: ModelSettings, **options: Any) -> Any:

@@ -13,7 +13,7 @@ from reflectune.publish.template import prompt_messages, standalone_template
 from reflectune.store.atomic import read_json, write_json, write_text
 from reflectune.store.checkpoints import CALIBRATION_FILE, TRAINED_ON_FILE, UNMERGE_FOLDER, USAGE_FILE, Checkpoint
 from reflectune.store.manifest import library_versions
-from reflectune.store.portable import read_calibrator
+from reflectune.store.portable import calibration_in
 
 EXPORT_FILE = "export.json"  # lists an export's files, so that only an untouched export is ever replaced
 
@@ -51,7 +51,7 @@ def write_export(folder: Path, checkpoint: Checkpoint, release: Release) -> None
         shutil.copyfile(source / TRAINED_ON_FILE, folder / TRAINED_ON_FILE)
     calibrator = release.evaluation and release.evaluation.calibrators.get(release.name)
     if not (calibrator and calibrator.platt):
-        calibrator = read_calibrator(source / CALIBRATION_FILE)
+        calibrator = calibration_in(source)
     if release.merged and usage.summary.answering and not (folder / UNMERGE_FOLDER).is_dir():
         calibrator = None  # it was fitted on the base model, which this export cannot give back
     if calibrator:

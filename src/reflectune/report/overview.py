@@ -117,7 +117,7 @@ def answer_bars(question: QuestionResult) -> list[tuple[str, float]]:
     """Return the base model's answers in percent, and then what is left, so that the bars add up to the whole."""
     bars = [(share.answer, share.percent) for share in question.sampled]
     rest = 100 - sum(percent for _, percent in bars)
-    if question.cut_off is None:  # stored before cut-off answers were counted
+    if question.cut_off is None:
         unnamed = [("other or cut off", rest)] if bars else []
     else:
         unnamed = [("other answers", rest - 100 * question.cut_off), ("cut off", 100 * question.cut_off)]
@@ -141,6 +141,6 @@ def warnings_in_order(results: Results, focus: str) -> list[str]:
         words = {word.strip(",.;:") for word in warning.split()}
         return focus not in words and bool(words & others)
 
-    # Early sweeps stored this command without the argument that it needs.
-    said = [one.replace("run `reflectune check-judge`", "check the judge") for one in results.warnings]
-    return [f"Skipped {name}: {cause}" for name, cause in results.skipped.items()] + sorted(said, key=about_another)
+    return [f"Skipped {name}: {cause}" for name, cause in results.skipped.items()] + sorted(
+        results.warnings, key=about_another
+    )

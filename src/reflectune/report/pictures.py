@@ -1,14 +1,11 @@
-"""A sweep's plots as image files. They are drawn once: matplotlib takes longer than all else in a rerun."""
+"""A sweep's plots as image files."""
 
 import base64
-from dataclasses import asdict, dataclass
-from importlib.metadata import version
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from reflectune.report.overview import checkpoint_in_focus
 from reflectune.store.atomic import replacing
-from reflectune.store.cache import contents, remembered
 from reflectune.store.results import read_question_results, read_results
 
 
@@ -30,12 +27,6 @@ class Picture:
         return f"data:image/png;base64,{self.png}"
 
 
-def pictures_of(sweep: Path, cache: Path) -> list[Picture]:
-    """Return each plot that the sweep has the metrics for."""
-    key = [contents(sorted(sweep.glob("*.json*"))), version("matplotlib")]
-    return [Picture(**fields) for fields in remembered(cache / "plots.jsonl", key, lambda: _draw(sweep))]
-
-
 def save(pictures: list[Picture], folder: Path) -> None:
     """Replace the plots, so that none of an earlier sweep passes for this one's."""
     for stale in (*folder.glob("*.png"), *folder.glob("*.svg")):
@@ -46,7 +37,7 @@ def save(pictures: list[Picture], folder: Path) -> None:
                 file.write(content)
 
 
-def _draw(sweep: Path) -> list[dict[str, Any]]:
+def pictures_of(sweep: Path) -> list[Picture]:
     from reflectune.report.drawing import rendered, styled
     from reflectune.report.plots import all_plots
 
@@ -56,4 +47,4 @@ def _draw(sweep: Path) -> list[dict[str, Any]]:
             png, svg = rendered(plot)
             words = plot.name, plot.section, plot.title, plot.caption
             pictures.append(Picture(*words, plot.folded, base64.b64encode(png).decode(), svg.decode()))
-    return [asdict(picture) for picture in pictures]
+    return pictures

@@ -26,15 +26,15 @@ def report(run: Run) -> dict[str, Any]:
     """Write `report/index.html` and `report/plots/` in the run folder."""
     sweep, page = last_sweep(run.folder), run.folder / "report" / "index.html"
     if is_main():
-        write_report(sweep, page, run.folder, run.folder / "cache")
+        write_report(sweep, page, run.folder)
     return {"page": str(page)}
 
 
-def write_report(sweep: Path, page: Path, folder: Path, cache: Path) -> None:
+def write_report(sweep: Path, page: Path, folder: Path) -> None:
     """Write a sweep's page, and its plots into `plots/` beside it. Its commands are about the run in `folder`."""
     results, questions = read_results(sweep), list(read_question_results(sweep))
     focus, conclusion = checkpoint_in_focus(results), conclude(results, questions)
-    pictures = pictures_of(sweep, cache)
+    pictures = pictures_of(sweep)
     save(pictures, page.parent / "plots")
     script = _resource("page.js")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)

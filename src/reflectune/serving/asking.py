@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectune import console
-from reflectune.confidence.calibrator import Calibrator, read_calibration
+from reflectune.confidence.calibrator import Calibrator
 from reflectune.confidence.rater import RatedAnswer, Rater
 from reflectune.data.questions.question import Question
 from reflectune.errors import UserError
@@ -25,6 +25,7 @@ from reflectune.settings.explain import ExplainSettings
 from reflectune.settings.models import NliSettings
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.checkpoints import USAGE_FILE
+from reflectune.store.portable import read_calibration
 from reflectune.summaries.shares import leading_answer
 
 log = logging.getLogger(__name__)
@@ -116,7 +117,7 @@ class Reflector:
         """Return what measures the confidences among `outputs`, if there are any."""
         names, calibrator = list(outputs.confidences), self._calibrator if "confidence" in outputs.parts else None
         if "confidence" in outputs.parts and calibrator is None:
-            names = list(dict.fromkeys(["likelihood" if self._floor else "eagle", *names]))
+            names = list(dict.fromkeys(["likelihood", *names]))
         if not names and calibrator is None:
             return None
         prompt = self._writer.answer_prompt

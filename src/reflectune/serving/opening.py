@@ -13,7 +13,6 @@ from reflectune.inference.identity import model_revision
 from reflectune.settings.models import DType, GeneratorSettings
 from reflectune.store.atomic import read_json
 from reflectune.store.checkpoints import (
-    CALIBRATION_FILE,
     USAGE_FILE,
     AdapterMetadata,
     Checkpoint,
@@ -21,7 +20,7 @@ from reflectune.store.checkpoints import (
     locate,
     read_usage,
 )
-from reflectune.store.portable import is_commit, read_calibrator, readable
+from reflectune.store.portable import calibration_in, is_commit, readable
 
 log = logging.getLogger(__name__)
 _HOW_TO_RUN = {"thinking", "thinking_tokens", "dtype"}  # of a usage file, which never turns on remote code
@@ -41,7 +40,7 @@ def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any])
     folder = locate(name)
     with readable(folder / USAGE_FILE):
         usage = read_usage(folder)
-    calibrator = read_calibrator(folder / CALIBRATION_FILE)
+    calibrator = calibration_in(folder)
     saved = usage.model_dump(include=_HOW_TO_RUN) if usage else {}
     # A Hub model keeps its id, by which a calibration knows it.
     model = GeneratorSettings(model=str(folder) if Path(name).expanduser().is_dir() else name, **saved | options)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from reflectune.confidence.calibrator import Calibrator, Conditions, raw_confidences, read_calibration
+from reflectune.confidence.calibrator import Calibrator, Conditions, raw_confidences
 from reflectune.confidence.estimator import Evidence, FittedEstimator
 from reflectune.confidence.passes import BACKEND_NEEDS, Cache, Item, MemoryCache, unanswered
 from reflectune.confidence.rater import OWN_MESSAGES, Rater, identify
@@ -23,6 +23,7 @@ from reflectune.settings.recipe import validated
 from reflectune.settings.summaries import SummaryPrompt
 from reflectune.store.atomic import sole_writer
 from reflectune.store.checkpoints import Checkpoint
+from reflectune.store.portable import read_calibration
 from reflectune.store.processes import is_main, main_first
 from reflectune.store.ratings import folder_of, pass_cache, write_ratings
 from reflectune.summaries.one_pass import as_read, reflection_requests, summary_request, write_summaries

@@ -72,7 +72,7 @@ class Writer:
             requests = reflection_requests(self.plain, prompt, [one.query.question for one in drafts])
         for draft, (written,) in zip(drafts, write_summaries(self.tuned, prompt, requests), strict=True):
             summary = as_read(written, prompt.style)
-            draft.summary, draft.shares = summary.text, summary.stated
+            draft.summary, draft.shares = with_whole_percents(summary.text), summary.stated
             draft.problem = summary.problem and _PROBLEMS[summary.problem]
 
     def lead_with_answers(self, drafts: Sequence[Draft]) -> None:

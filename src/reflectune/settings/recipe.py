@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
@@ -11,7 +11,7 @@ from reflectune.settings.base import Settings
 from reflectune.settings.confidence import ConfidenceSettings
 from reflectune.settings.explain import ExplainSettings
 from reflectune.settings.judge import JudgeSettings
-from reflectune.settings.models import GeneratorSettings, NliSettings
+from reflectune.settings.models import GeneratorSettings, ModelSettings, NliSettings
 from reflectune.settings.questions import QuestionsSettings
 from reflectune.settings.summaries import PairsSettings, SampleSettings, ScoreKind, SummarizeSettings
 from reflectune.settings.sweep import SweepSettings
@@ -24,6 +24,7 @@ from reflectune.settings.training import (
     trainer_settings,
 )
 
+S = TypeVar("S", bound=Settings)
 _OTHER_STAGES = ("sample", "summarize", "pairs", "explain", "sweep", "report")  # beside the trainers
 
 
@@ -64,6 +65,15 @@ class Recipe(Settings):
         """The kind of score that ranks training candidates."""
         return self.pairs.rank_by or self.score_kinds[0]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _judge_is_the_policy(cls, values: Any) -> Any:
+        """Unless the recipe names one. A small judge cannot rank a large policy's summaries."""
+        policy, judge = (values.get(name) or {} for name in ("policy", "judge"))
+        if not (isinstance(policy, dict) and isinstance(judge, dict)) or "model" in judge:
+            return values
+        return values | {"judge": {key: policy[key] for key in ModelSettings.model_fields if key in policy} | judge}
+
     @model_validator(mode="after")
     def _stages_exist(self) -> Self:
         for stage in (stage for stage in self.stages if stage not in _OTHER_STAGES):
@@ -92,6 +102,21 @@ def with_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict
         else:
             raise UserError(f"{head} is not a section, so {dotted} cannot be set; give {head} as a whole.")
     return values
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay one recipe's values over another's, section by section."""
+    sections = (key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict))
+    return {**under, **over} | {key: merged(under[key], over[key]) for key in sections}
+
+
+def with_dtype(settings: S, dtype: str) -> S:
+    """Return settings in which every language model whose dtype is `auto` has this one."""
+    if isinstance(settings, ModelSettings):
+        resolves = settings.dtype == "auto" and not isinstance(settings, NliSettings)
+        return settings.model_copy(update={"dtype": dtype}) if resolves else settings
+    inner = {name: with_dtype(value, dtype) for name, value in settings if isinstance(value, Settings)}
+    return settings.model_copy(update={name: own for name, own in inner.items() if own != getattr(settings, name)})
 
 
 def validated(schema: type[Any], values: Mapping[str, Any]) -> Any:

@@ -88,3 +88,5 @@ class PairsSettings(Settings):
     max_words: int = Field(60, ge=1)
     per_question: int = Field(6, ge=1)
     limit: int | None = Field(None, ge=1)  # training questions to rank; the others need no judge samples
+    # Under a limit, draw from each set in proportion, and not from all together.
+    balanced: bool = Field(True, exclude_if=bool)

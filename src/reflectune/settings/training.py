@@ -133,7 +133,8 @@ class SftSettings(TrainerSettings):
     """The `sft` section."""
 
     section = "sft"
-    learning_rate: float = Field(2e-4, gt=0)
+    # None: 1 / the model's width, and at most 1e-3. That is 1e-3 for SmolLM2-360M, and 2.4e-4 for a 7B model.
+    learning_rate: float | None = Field(None, gt=0)  # type: ignore[assignment]
     num_train_epochs: float = Field(2, gt=0)
     max_length: int | None = Field(None, ge=2)  # None: the model's window
     loss: str = "auto"  # share for reflections, else cross_entropy

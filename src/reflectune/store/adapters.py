@@ -126,7 +126,7 @@ class Adapters:
         return AdapterMetadata(
             base_model=policy.model,
             base_revision=self._run.revision(policy),
-            dtype=policy.dtype,
+            dtype=self._run.typed_dtype,
             thinking=policy.thinking,
             thinking_tokens=policy.thinking_tokens,
             answer=self._run.answer_prompt,

@@ -8,14 +8,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from reflectune.confidence.passes import Reflecting
-from reflectune.errors import UserError
 from reflectune.inference.hub import local_folder
 from reflectune.inference.identity import adapter_digest, model_revision
 from reflectune.inference.manager import ModelManager
 from reflectune.settings.models import DType, GeneratorSettings
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.atomic import read_json
-from reflectune.store.manifest import FORMAT
+from reflectune.store.migrate import FORMAT, upgraded_usage
 
 UNMERGE_FOLDER = "unmerge"  # in a merged export: the adapter that turns it back into its base
 USAGE_FILE = "reflectune.json"
@@ -64,10 +63,7 @@ def read_usage(folder: Path) -> AdapterMetadata | None:
     """Return an adapter's usage file, which one trained elsewhere lacks."""
     if not (folder / USAGE_FILE).is_file():
         return None
-    values = read_json(folder / USAGE_FILE)
-    if values.get("format", FORMAT) > FORMAT:
-        raise UserError(f"{folder} has format {values['format']}, from a newer reflectune; upgrade to open it.")
-    return AdapterMetadata.model_validate(values)
+    return AdapterMetadata.model_validate(upgraded_usage(read_json(folder / USAGE_FILE), folder))
 
 
 @dataclass(frozen=True)
@@ -153,7 +149,7 @@ class TrainerFolder:
         return self.final.exists() and self.stored_settings() == self.settings
 
     def has_other_rows(self, rows_digest: str | None) -> bool:
-        """Tell whether it is known to have been started on other rows. Folders of format 1 may keep no digest."""
+        """Tell whether it is known to have been started on other rows. Without a digest, its settings alone count."""
         path = self.folder / ROWS_FILE
         return rows_digest is not None and path.is_file() and read_json(path) != {"digest": rows_digest}
 

@@ -11,9 +11,8 @@ from filelock import FileLock
 from reflectune.errors import UserError
 from reflectune.store.atomic import read_json, write_json
 from reflectune.store.locations import places_of, relocated
+from reflectune.store.migrate import FORMAT, MANIFEST_FILE, MANIFEST_LOCK, upgraded_manifest
 
-FORMAT = 2  # a folder keeps the format that it began with: that of 1 keeps the first release's defaults
-_NAME = "manifest.json"
 # Their results record their own settings. One sweep's choice of checkpoints must not become the next one's.
 _EVALUATING = ("sweep", "explain")
 _LIBRARIES = ("reflectune", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
@@ -21,19 +20,17 @@ _LIBRARIES = ("reflectune", "torch", "transformers", "trl", "peft", "accelerate"
 
 def is_run(folder: Path) -> bool:
     """Tell whether a path is a run folder."""
-    return (folder / _NAME).is_file()
+    return (folder / MANIFEST_FILE).is_file()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Return the manifest, which is empty for a folder that no stage has written."""
     if not is_run(folder):
         return {"format": FORMAT, "variants": {}}
-    manifest = read_json(folder / _NAME)
+    manifest = read_json(folder / MANIFEST_FILE)
     if not isinstance(manifest, dict) or "variants" not in manifest:
-        raise UserError(f"{folder} holds another program's {_NAME}; choose another run_dir.")
-    if manifest["format"] > FORMAT:
-        raise UserError(f"{folder} has format {manifest['format']}, from a newer reflectune; upgrade to open it.")
-    return manifest
+        raise UserError(f"{folder} holds another program's {MANIFEST_FILE}; choose another run_dir.")
+    return upgraded_manifest(folder, manifest)
 
 
 def stored_recipe(folder: Path, variant: str) -> dict[str, Any]:
@@ -45,18 +42,22 @@ def stored_recipe(folder: Path, variant: str) -> dict[str, Any]:
     return {**relocated(stored["recipe"], stored.get("places", {}), folder), "run_dir": str(folder)}
 
 
-def record_stage(folder: Path, variant: str, recipe: dict[str, Any], stage: str, entry: dict[str, Any]) -> None:
-    """Note a finished stage. Variants may do this at the same time."""
+def record_stage(
+    folder: Path, variant: str, recipe: dict[str, Any], stage: str, entry: dict[str, Any], dtype: str
+) -> None:
+    """Note a finished stage. `dtype` is what `auto` has meant. Variants may do this at the same time."""
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".manifest.lock"):
+    read_manifest(folder)  # an upgrade takes the lock itself
+    with FileLock(folder / MANIFEST_LOCK):
         manifest = read_manifest(folder)
+        manifest.setdefault("dtype", dtype)
         stored = manifest["variants"].setdefault(variant, {"recipe": recipe, "stages": {}})
         stored["stages"][stage] = entry
         if stage not in _EVALUATING:
             stored["recipe"] = recipe
         if stored["recipe"] is recipe:
             stored["places"] = places_of(recipe, folder)
-        write_json(folder / _NAME, manifest)
+        write_json(folder / MANIFEST_FILE, manifest)
 
 
 def library_versions() -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Keep the model passes of confidences in tables, by question and by the content of the answer."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,16 +18,13 @@ class TableCache:
     table_of: Callable[..., Table[Any]]  # takes a pass's name, its record type and its settings
     batch_size: int
     label: str = ""
-    # Format 1 keyed a pass by its question alone. Such a record counts only for an answer that it is known to be about.
-    rated_before: Callable[[], Collection[tuple[str, str]]] = tuple
 
     def __call__(self, name: str, record: type[M], items: Sequence[Item], make: Make[M], /, **settings: Any) -> list[M]:
         stored = _with_key(record)
         table = self.table_of(name, stored, **settings)
 
         def key(item: Item) -> str:
-            own, older = key_of(*item), key_of(item[0])
-            return older if own not in table and older in table and (older, item[1]) in self.rated_before() else own
+            return key_of(*item)
 
         def records(batch: Sequence[Item]) -> list[Any]:
             return [stored(key=key_of(*item), **dict(one)) for item, one in zip(batch, make(batch), strict=True)]

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from reflectune.confidence.calibrator import Calibrator
 from reflectune.errors import UserError
-from reflectune.store.atomic import read_json
+from reflectune.store.checkpoints import CALIBRATION_FILE
+from reflectune.store.migrate import upgraded_calibration
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrow|feather|xlsx|ya?ml|py|jinja)$", re.IGNORECASE)
@@ -59,7 +60,21 @@ def readable(path: Path) -> Iterator[None]:
         raise UserError(f"{path} does not hold what it should; copy or export the adapter again.") from None
 
 
-def read_calibrator(path: Path) -> Calibrator | None:
-    """Return a saved calibration, which an adapter has only after a sweep."""
-    with readable(path):
-        return Calibrator.model_validate(read_json(path)) if path.is_file() else None
+def read_calibration(path: str | Path) -> Calibrator:
+    """Read a calibration file. This imports nothing that it names."""
+    try:
+        values = TypeAdapter(dict[str, Any]).validate_json(Path(path).expanduser().read_bytes())
+        return Calibrator.model_validate(upgraded_calibration(values))
+    except OSError as error:
+        raise UserError(f"Cannot read the calibration {path} ({error.strerror}); check the path.") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip()
+        raise UserError(
+            f"{path} is no calibration file ({cause:.100}); make one with `reflectune calibrate`."
+        ) from None
+
+
+def calibration_in(folder: Path) -> Calibrator | None:
+    """Return an adapter's own calibration, which it has only after a sweep."""
+    return read_calibration(folder / CALIBRATION_FILE) if (folder / CALIBRATION_FILE).is_file() else None

@@ -13,7 +13,8 @@ from reflectune.settings.summaries import ScoreKind
 from reflectune.stats.calibration import Bin, RiskPoint
 from reflectune.stats.intervals import Estimate
 from reflectune.store.atomic import read_json
-from reflectune.store.manifest import FORMAT, read_manifest
+from reflectune.store.manifest import read_manifest
+from reflectune.store.migrate import FORMAT, upgraded_results
 from reflectune.store.records import Summary
 from reflectune.summaries.shares import Share
 
@@ -156,8 +157,8 @@ def last_sweep(run_folder: Path) -> Path:
 def read_results(sweep: Path) -> Results:
     """Read a sweep's figures."""
     try:
-        return Results.model_validate(read_json(sweep / "results.json"))
-    except ValidationError:
+        return Results.model_validate(upgraded_results(read_json(sweep / "results.json"), sweep))
+    except (ValidationError, KeyError, AttributeError):
         raise UserError(f"{sweep / 'results.json'} is damaged; run `reflectune sweep` again.") from None
 
 

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.data.questions.question import Question
-from reflectune.data.questions.splits import QuestionPool
+from reflectune.data.questions.splits import QuestionPool, load_questions
 from reflectune.errors import UserError
 from reflectune.hashing import digest
 from reflectune.inference.identity import describe_model, model_revision, tokenizer_digest
+from reflectune.inference.loading import auto_dtype
 from reflectune.inference.manager import ModelManager
 from reflectune.settings.models import ModelSettings
-from reflectune.settings.recipe import Recipe
+from reflectune.settings.recipe import Recipe, with_dtype
 from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
 from reflectune.store.adapters import Adapters
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.grouping import cached_grouper
 from reflectune.store.manifest import read_manifest
-from reflectune.store.questions import cached_questions
 from reflectune.store.records import DpoRow, Likely, Samples, SampleSet, Score, SftRow, Summaries, key_of
 from reflectune.store.table import R, Table
 from reflectune.summaries import prompts
@@ -31,9 +31,11 @@ class Run:
     """Hands out the tables and adapters that the recipe's settings lead to. Writes nothing itself."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
         self.folder = Path(recipe.run_dir).expanduser()
-        self.format = read_manifest(self.folder)["format"]
+        # `auto` keeps the meaning that it had for the folder's first stage, so no table mixes precisions.
+        self.auto_dtype: str = read_manifest(self.folder).get("dtype") or auto_dtype()
+        self.typed_dtype = recipe.policy.dtype  # which travels with an adapter, to other hardware
+        self.recipe = recipe = with_dtype(recipe, self.auto_dtype)
         self.base = Checkpoint("base", recipe.policy)
         self.answer_prompt = AnswerPrompt(**recipe.sample.model_dump(include=set(AnswerPrompt.model_fields)))
         self.summary_prompt = recipe.summarize.prompt
@@ -44,7 +46,7 @@ class Run:
     @cached_property
     def questions(self) -> QuestionPool:
         """The recipe's questions, by split."""
-        return cached_questions(self.recipe.questions, self.folder)
+        return load_questions(self.recipe.questions)
 
     @cached_property
     def teacher(self) -> str:
@@ -124,7 +126,7 @@ class Run:
     def ranked_questions(self) -> list[Question]:
         """The training questions whose summaries the judge ranks, drawn from each set in proportion."""
         ordered = sorted(self.questions.train, key=lambda question: question.key)
-        if self.format > 1:  # a folder of format 1 has the judge's samples of the lowest keys
+        if self.recipe.pairs.balanced:
             sizes, seen = Counter(question.set for question in ordered), Counter[str]()
             places = {}
             for question in ordered:
@@ -243,22 +245,16 @@ class Run:
 
     def sft_data(self) -> Table[SftRow]:
         """The SFT training set. The evaluation questions are no part of what determines it."""
-
-        def table(grouping: dict[str, Any]) -> Table[SftRow]:
-            return self.table(
-                "data/sft",
-                SftRow,
-                "summarize",
-                teacher=STRATEGIES.identity(self.teacher),
-                shuffle_shares=self.recipe.summarize.shuffle_shares,
-                targets=self._strategy_settings(self.teacher, None, True, grouping),
-                summarize={**self.training_prompt.model_dump(), "wording": prompts.SUMMARY_WORDING},
-                questions=self._training_digest,
-            )
-
-        if self.format == 1 and (released := table(self.grouping)).path.exists():  # there they were
-            return released
-        return table(self._grouping_of(self.questions.train))
+        return self.table(
+            "data/sft",
+            SftRow,
+            "summarize",
+            teacher=STRATEGIES.identity(self.teacher),
+            shuffle_shares=self.recipe.summarize.shuffle_shares,
+            targets=self._strategy_settings(self.teacher, None, True, self._grouping_of(self.questions.train)),
+            summarize={**self.training_prompt.model_dump(), "wording": prompts.SUMMARY_WORDING},
+            questions=self._training_digest,
+        )
 
     @cached_property
     def _training_digest(self) -> str:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 
 from reflectune.data.questions.question import Question
-from reflectune.errors import UserError
 from reflectune.hashing import digest
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.judging import JudgeInput, score_or_worse
@@ -34,8 +33,6 @@ class Scores:
         self, models: ModelManager, questions: Sequence[Question], summaries_of: Callable[[Question], Sequence[Summary]]
     ) -> None:
         """Score all of a question's new texts together, so that its reference is computed once."""
-
-        earlier = next(iter(self._table), None)
 
         def texts(question: Question) -> list[str]:
             judged = [
@@ -71,11 +68,6 @@ class Scores:
             recipe = self._run.recipe
             judge = models.model(recipe.judge)
             dtype = str(judge.model.dtype).removeprefix("torch.")
-            if earlier and earlier.dtype != dtype:  # rounding moves a score by about as much as a pair's margin
-                raise UserError(
-                    f"The run's scores are in {earlier.dtype}, and judge.dtype auto means {dtype} on this machine; "
-                    "name a judge.dtype to score everything again in it."
-                )
             results = selfreflect(judge, tasks, recipe.judge, seed=recipe.seed)
             self._table.add(
                 Score(

@@ -164,7 +164,7 @@ class Table(Generic[R]):
         """Stop with cause and fix unless the table has these records or, without keys, is as it was written whole."""
         what = f"{self._stem.parent.name}/{self._stem.name}"
         fix = f"run `reflectune {self._made_by}` with this recipe first"
-        checkable = keys is None and self.path.exists() and self._digest_path.exists()  # format 1 kept no digest
+        checkable = keys is None and self.path.exists() and self._digest_path.exists()
         if checkable and read_json(self._digest_path) != {"sha256": self.content_digest()}:
             raise UserError(f"{self.path} was cut or edited after it was written; {fix}.")
         self.refresh()

@@ -33,6 +33,11 @@ def single_answer_shares(answer: str) -> list[Share]:
     return [Share(name_of(answer), 100)]
 
 
+def fixed_width(percent: float) -> str:
+    """Write a share with two whole digits, so that each digit always means the same: 62, 07 or 00.4, and never 0."""
+    return f"{min(99, round(percent)):02d}" if percent >= 0.95 else f"00.{max(1, round(10 * percent))}"
+
+
 def format_percent(percent: float) -> str:
     """Show a share to a user: in whole percent, and never as a bare 0%."""
     return "<1%" if percent < 1 else f"{percent:.0f}%"
@@ -43,13 +48,17 @@ def with_whole_percents(text: str) -> str:
     return _PERCENT.sub(lambda found: f"({format_percent(0 if '<' in found[1] else float(found[1]))})", text)
 
 
-def write_summary(shares: Sequence[Share], style: Style = "shares") -> str:
-    """Write `Canberra (70%), or Sydney (20%), or something else.`, or the same in words."""
+def write_summary(shares: Sequence[Share], style: Style = "shares", *, fixed: bool = False) -> str:
+    """Write `Canberra (70%), or Sydney (20%), or something else.`, or the same in words.
+
+    `fixed` is for training targets: see `fixed_width`.
+    """
     if not shares:
         return ""
     unnamed = sum(share.percent for share in shares) <= 95
     if style == "shares":
-        named = [f"{one.answer} ({format_percent(one.percent)})" for one in shares]
+        percents = [f"{fixed_width(one.percent)}%" if fixed else format_percent(one.percent) for one in shares]
+        named = [f"{one.answer} ({percent})" for one, percent in zip(shares, percents, strict=True)]
         return ", or ".join(named + [_REST] * unnamed) + "."
     sentences = [f"{_likelihood_in_words(share.percent)}: {share.answer.rstrip('.')}." for share in shares]
     return " ".join(sentences + ["It could be something else."] * unnamed)

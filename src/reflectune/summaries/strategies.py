@@ -14,7 +14,7 @@ from reflectune.inference.generation import Completion, Listed, Request
 from reflectune.registry import Registry
 from reflectune.settings.summaries import Style, SummarizeSettings
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.shares import Share, read_shares, single_answer_shares, with_whole_percents
+from reflectune.summaries.shares import Share, read_shares, single_answer_shares
 from reflectune.summaries.weighted import Weighted
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def load_strategy(name: str, options: Mapping[str, Mapping[str, Any]]) -> Strate
 def summary_of(written: Completion, style: Style) -> Summary:
     """Read a model's reply as a summary."""
     stated, problem = read_summary(written, style)
-    return Summary(text=with_whole_percents(written.text) if stated else written.text, stated=stated, problem=problem)
+    return Summary(text=written.text, stated=stated, problem=problem)
 
 
 def read_summary(written: Completion, style: Style) -> tuple[list[Share] | None, Problem | None]:

@@ -16,11 +16,12 @@ from unittest.mock import patch
 import datasets
 import torch
 from peft import LoraConfig, PeftModel
+from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
 from reflectune.errors import UserError
 from reflectune.inference.adapters import read_weights
-from reflectune.inference.loading import load_weights, local_device, resolve_dtype, weight_options
+from reflectune.inference.loading import from_pretrained, load_weights, local_device, resolve_dtype, weight_options
 from reflectune.inference.parts import blocks_of, non_text_modules
 from reflectune.settings.training import TrainerSettings, trainer_settings
 from reflectune.store.checkpoints import Checkpoint, TrainerFolder
@@ -61,6 +62,10 @@ class TrainJob:
         if dtype == torch.float16 and not on_gpu:
             raise UserError("Training in float16 needs a GPU; set policy.dtype to auto.")
         given = self.settings.trl_options()
+        if given["learning_rate"] is None:
+            given["learning_rate"] = min(
+                1e-3, 1 / from_pretrained(AutoConfig, recipe.policy).get_text_config().hidden_size
+            )
         checkpointing = given.pop("gradient_checkpointing")
         defaults = {
             "activation_checkpointing": on_gpu if checkpointing is None else checkpointing,

@@ -1,8 +1,6 @@
 """Measure how sure a checkpoint is of its greedy answers. The model's passes are stored; the rest is recomputed."""
 
-import json
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -88,25 +86,10 @@ class Confidences:
         def table_of(name: str, record: Any, **settings: Any) -> Table[Any]:
             return run.table(f"confidence/{name}", record, "sweep", **shared, **settings)
 
-        rated_before = cache(lambda: _swept_answers(run.folder, answerer.name))
-        cached = TableCache(table_of, run.recipe.sweep.batch_size, f" of {answerer.name}", rated_before)
+        cached = TableCache(table_of, run.recipe.sweep.batch_size, f" of {answerer.name}")
         sampling, grouper = conditions_of(run).sampling, run.grouper(self._models)
         return Passes(backend, run.answer_prompt, run.recipe.confidence, sampling, grouper, needs, cached)
 
 
 def _estimators(run: Run) -> list[Estimator]:
     return [load_estimator(name) for name in dict.fromkeys(run.recipe.sweep.confidences)]
-
-
-def _swept_answers(folder: Path, system: str) -> set[tuple[str, str]]:
-    """Return each question's key with the answers that earlier sweeps report for a system."""
-    found = set()
-    for path in folder.glob("sweeps/*/questions.jsonl"):
-        with path.open("rb") as lines:
-            for line in lines:
-                try:
-                    record = json.loads(line)
-                    found.add((record["key"], record["outcomes"][system]["answer"]))
-                except (ValueError, KeyError, TypeError):
-                    continue  # its passes are made again
-    return found

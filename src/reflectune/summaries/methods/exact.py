@@ -27,4 +27,4 @@ def _summary(question: Question, inputs: StrategyInputs) -> Summary:
     least = 100 * options.min_share if inputs.for_training else 0
     shares = [shares[0], *(share for share in shares[1:] if share.percent >= least)][: options.max_answers]
     shares = [Share(share.answer, max(share.percent, 1e-6)) for share in shares]
-    return Summary(text=write_summary(shares, options.style), stated=shares)
+    return Summary(text=write_summary(shares, options.style, fixed=inputs.for_training), stated=shares)
