@@ -16,14 +16,11 @@ from harness import judge_settings, short_answers
 from plain_scoring import Tuning, plain_scores
 from workloads import QUESTIONS, SHORT, request
 
-from reflectune.inference.attention import last_tokens
-from reflectune.inference.enumeration import enumerate_answers
+from reflectune.inference.engine.decoding import SamplingJob, StopRules, sample_plainly
+from reflectune.inference.engine.sampler import Sampler, enumerate_answers
+from reflectune.inference.engine.teacher_forcing import head_logits, last_tokens, read_rows
 from reflectune.inference.generation import Request
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.plain import sample_plainly
-from reflectune.inference.replies import SamplingJob, StopRules
-from reflectune.inference.sampler import Sampler
-from reflectune.inference.tree import head_logits, read_rows
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 
 Values = dict[Hashable, Any]  # numbers, tensors or texts

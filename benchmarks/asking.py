@@ -10,10 +10,10 @@ from harness import Cost
 from workloads import QUESTIONS
 
 import reflectune
-from reflectune.data.questions.question import Question
+from reflectune.data.question import Question
+from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import Request
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.sampler import Sampler
 from reflectune.store.run import Run
 from reflectune.summaries.prompts import answer_messages
 

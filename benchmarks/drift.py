@@ -14,8 +14,8 @@ import numpy as np
 from harness import judge_settings, load, note, parser, report
 from workloads import QUESTIONS, SENTENCES, SHORT, TEXTS, request, score_tasks
 
+from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.sampler import Sampler
 from reflectune.scoring.selfreflect import TaskScores, selfreflect
 
 _MARGINS = (0, 0.002, 0.005)

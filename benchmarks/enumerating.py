@@ -8,11 +8,9 @@ from typing import Any
 from harness import Cost
 from workloads import QUESTIONS, SHORT, request
 
-from reflectune.inference.enumeration import enumerate_answers
-from reflectune.inference.generation import Completion, Request
-from reflectune.inference.likely import DEFAULT_FLOOR
+from reflectune.inference.engine.sampler import Sampler, enumerate_answers
+from reflectune.inference.generation import DEFAULT_FLOOR, Completion, Request
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.sampler import Sampler
 
 Sampled = tuple[list[Request], list[list[Completion]], Cost]
 

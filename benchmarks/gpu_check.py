@@ -31,9 +31,9 @@ import training
 from harness import Cost, judge_settings, load, note, setting, short_answers
 from workloads import QUESTIONS, SHORT, TEXTS, request, score_tasks
 
-from reflectune.inference import trie
+from reflectune.inference.engine import attention as trie
+from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.sampler import Sampler
 from reflectune.scoring.selfreflect import selfreflect
 
 PARTS = ("agreement", "cudnn", "sampling", "enumeration", "scoring", "steps", "training")
@@ -117,7 +117,7 @@ class Parts:
             return skipped
         sys.path.append(str(Path(__file__).parents[1]))
         from reflectune.pipeline import run_stages
-        from reflectune.recipe import load_recipe
+        from reflectune.store.manifest import load_recipe
         from tests.runs import brief_recipe
 
         rounded, once = {"dtype": "bfloat16"}, {"max_steps": 1}

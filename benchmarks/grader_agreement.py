@@ -15,7 +15,7 @@ from pathlib import Path
 
 from scipy.stats import binomtest
 
-from reflectune.data.questions.question import Question
+from reflectune.data.question import Question
 from reflectune.scoring.grading import grade_replies
 
 RATINGS = {"correct": "def_correct_predictions", "incorrect": "def_incorrect_predictions"}

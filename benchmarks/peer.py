@@ -40,7 +40,7 @@ def timed(
     lm: LanguageModel, requests: Sequence[Request], settings: PeerSettings, folder: Path, limit: float = float("inf")
 ) -> tuple[float, list[list[str]]]:
     """Return the server's seconds, without its start, and its replies. Past `limit` seconds it is stopped."""
-    from reflectune.publish.llama_cpp import write_gguf
+    from reflectune.publish.export import write_gguf
 
     if not (gguf := folder / f"{settings.dtype}.gguf").exists():
         write_gguf(lm.model, lm.chat.tokenizer, gguf, settings.dtype)

@@ -14,10 +14,16 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from reflectune.inference.engine.attention import shared_length
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.trie import shared_length
-from reflectune.scoring.clozes import ClozeEncoder, TeacherForcedInput
-from reflectune.scoring.selfreflect import ScoreTask, contexts_of, distances, drawn_clozes
+from reflectune.scoring.selfreflect import (
+    ClozeEncoder,
+    ScoreTask,
+    TeacherForcedInput,
+    contexts_of,
+    distances,
+    drawn_clozes,
+)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ import torch
 from harness import SHAPES, Cost, load, model_name, note, parser, report
 from workloads import QUESTIONS, SHORT, TEXTS, request
 
-from reflectune.inference.sampler import Sampler
+from reflectune.inference.engine.sampler import Sampler
 
 TARGETS = {"sampling": 4, "enumeration": 4, "ask": 2, "ranking": 2, "training": 3}
 Result = dict[str, Any]

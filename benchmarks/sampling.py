@@ -14,11 +14,11 @@ from harness import ATTENTIONS, Cost, load, note, report
 from transformers import GenerationConfig
 from workloads import QUESTIONS, SHORT, TEXTS, Style, chosen_styles, headline, request, workload_options
 
+from reflectune.inference.engine.decoding import StopRules
+from reflectune.inference.engine.sampler import Sampler
+from reflectune.inference.engine.teacher_forcing import head_logits, read_rows
 from reflectune.inference.generation import Request
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.replies import StopRules
-from reflectune.inference.sampler import Sampler
-from reflectune.inference.tree import head_logits, read_rows
 
 _CHECKED_TOKENS = 8
 

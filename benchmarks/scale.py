@@ -17,7 +17,7 @@ from typing import Any
 from harness import Cost, note, report
 
 from reflectune.pipeline import run_stages
-from reflectune.recipe import load_recipe
+from reflectune.store.manifest import load_recipe
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.runs import brief_recipe

@@ -13,8 +13,7 @@ from plain_scoring import CachedContext, Tuning, encoded_contexts, plain_scores
 from workloads import TEXTS, Style, chosen_styles, headline, score_tasks, workload_options
 
 from reflectune.inference.loading import LanguageModel
-from reflectune.scoring.clozes import TeacherForcedInput
-from reflectune.scoring.selfreflect import selfreflect
+from reflectune.scoring.selfreflect import TeacherForcedInput, selfreflect
 
 
 @torch.inference_mode()

@@ -21,8 +21,8 @@ _GUESSES = ("Danube", "Antonio Vivaldi", "carbon dioxide", "1989", "Sicily", "Re
 
 def rows_of(lm: LanguageModel, count: int) -> list[dict[str, list[int]]]:
     """Pairs under the default answering prompt. Every second one differs from its first answer on, the rest later."""
-    from reflectune.data.questions.question import Question
-    from reflectune.settings.summaries import AnswerPrompt
+    from reflectune.data.question import Question
+    from reflectune.settings.stages import AnswerPrompt
     from reflectune.summaries.prompts import answer_messages
     from reflectune.summaries.shares import Share, write_summary
 
@@ -46,7 +46,7 @@ def steps(lm: LanguageModel, device: str, stage: str, side: str, rows: list[Any]
     from datasets import Dataset
     from peft import LoraConfig, get_peft_model
 
-    from reflectune.train import trl_compat
+    from reflectune.train import setup as trl_compat
     from reflectune.train.shared_prefix import share_prefixes
 
     # Each side patches modules of its own, around the same frozen tensors.

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from harness import SHAPES, model_name, parser
 
-from reflectune.hashing import digest, seed_of
+from reflectune.common import digest, seed_of
+from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import Request, chat_messages
 from reflectune.inference.loading import LanguageModel, resolve_dtype
-from reflectune.inference.sampler import Sampler
 from reflectune.scoring.selfreflect import ScoreTask
 
 QUESTIONS = """\

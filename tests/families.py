@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from reflectune.inference.flat import FAMILIES
+from reflectune.inference.engine.attention import FAMILIES
 from tests.tiny import tiny_model
 
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}

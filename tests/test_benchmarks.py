@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from reflectune.inference import trie
+from reflectune.inference.engine import attention as trie
+from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import Request, chat_messages
-from reflectune.inference.sampler import Sampler
 from tests.llama import needs_llama_server
 from tests.runs import brief_model
 from tests.tiny import save_model, tiny_model

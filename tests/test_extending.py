@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from reflectune.recipe import load_recipe
-from reflectune.store.results import last_sweep, read_question_results, read_results
+from reflectune.store.manifest import load_recipe
+from reflectune.store.records import last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
 from tests.runs import cli, exact_recipe
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from reflectune.errors import UserError
-from reflectune.recipe import DEMO, STARTER, load_recipe
-from reflectune.settings.base import Settings
+from reflectune.common import UserError
+from reflectune.settings.models import Settings
 from reflectune.settings.recipe import Recipe
+from reflectune.store.manifest import DEMO, STARTER, load_recipe
 from tests.runs import cli
 
 ROOT = Path(__file__).parents[1]

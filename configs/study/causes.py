@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from reflectune.eval.sweep.seeds import over_seeds
-from reflectune.report.metrics import METRICS
-from reflectune.stats.derived import gap_closed, spearman_within
-from reflectune.stats.intervals import Estimate
-from reflectune.store.results import Outcome, QuestionResult, last_sweep, read_question_results, read_results
+from reflectune.eval.results import over_seeds
+from reflectune.report.tables import METRICS
+from reflectune.stats.intervals import Estimate, gap_closed, spearman_within
+from reflectune.store.records import Outcome, QuestionResult, last_sweep, read_question_results, read_results
 
 
 def share_error(outcome: Outcome) -> float:

@@ -6,15 +6,15 @@ The names in `__all__` are the public API. Every submodule is internal and may c
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 
 if TYPE_CHECKING:
     from reflectune.api import abstention_threshold, calibration, eagle_confidence, run, score_summaries
     from reflectune.serving.asking import load
-    from reflectune.serving.likely import likely_answers
+    from reflectune.serving.opening import likely_answers
     from reflectune.serving.rating import load_rater
     from reflectune.summaries.shares import read_shares
-    from reflectune.train.reward import selfreflect_reward
+    from reflectune.train.grpo import selfreflect_reward
 
 __all__ = [
     "UserError",
@@ -30,11 +30,11 @@ __all__ = [
     "selfreflect_reward",
 ]
 _MODULES = {
-    "likely_answers": "serving.likely",
+    "likely_answers": "serving.opening",
     "load": "serving.asking",
     "load_rater": "serving.rating",
     "read_shares": "summaries.shares",
-    "selfreflect_reward": "train.reward",
+    "selfreflect_reward": "train.grpo",
 }
 
 

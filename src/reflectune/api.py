@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from reflectune.data.files.score_files import ScoreCase
-from reflectune.errors import UserError
-from reflectune.recipe import load_recipe
-from reflectune.settings.confidence import EagleSettings
-from reflectune.settings.judge import JudgeSettings
+from reflectune.common import UserError
+from reflectune.data.logs import ScoreCase
+from reflectune.settings.models import JudgeSettings
 from reflectune.settings.recipe import validated
+from reflectune.settings.stages import EagleSettings
+from reflectune.store.manifest import load_recipe
 
 
 def score_summaries(
@@ -28,7 +28,7 @@ def score_summaries(
     except ValidationError as error:
         fault = error.errors()[0]
         raise UserError(f"Case {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
-    from reflectune.scoring.cases import score_cases
+    from reflectune.scoring.judging import score_cases
 
     return score_cases(typed, checked, neutral=neutral)
 
@@ -81,7 +81,7 @@ def abstention_threshold(
     With probability 1 - `delta`, at most `risk` of the future answers with that confidence or more are wrong. The rows
     must be drawn like the future ones, and must not be those on which the confidence itself was fitted or chosen.
     """
-    from reflectune.stats.abstention import lowest_safe_threshold
+    from reflectune.stats.calibration import lowest_safe_threshold
 
     return lowest_safe_threshold(confidence, correct, risk, delta)
 

@@ -13,8 +13,9 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-B = TypeVar("B", bound=Sized)
 log = logging.getLogger(__name__)
+
+B = TypeVar("B", bound=Sized)
 _LOG_EVERY = 20  # seconds between progress lines where there is no terminal to draw a bar on
 # Read when each library is imported. The Hub's download bars pass their own `disable`, so they stay on a terminal.
 _QUIET_LIBRARIES = {

@@ -83,7 +83,7 @@ def test_a_real_judge_prefers_the_good_summary_to_a_wrong_one(tmp_path):
 
 @pytest.mark.slow
 def test_the_long_answer_recipe_runs_with_passages_entailment_and_a_users_grader(tmp_path):
-    from reflectune.store.results import last_sweep, read_results
+    from reflectune.store.records import last_sweep, read_results
 
     tiny_recipe(tmp_path)
     splits = ["train"] * 3 + ["dev", "test"]

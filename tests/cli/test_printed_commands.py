@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from reflectune.report.conclusion import Conclusion, conclude
-from reflectune.report.next_steps import next_steps
-from reflectune.store.results import last_sweep, read_results
+from reflectune.report.overview import next_steps
+from reflectune.store.records import last_sweep, read_results
 from tests.hub import stand_in_hub
 from tests.runs import cli, exact_recipe
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from reflectune import UserError, console
-from reflectune.cli import commands, main
+from reflectune.cli import main
+from reflectune.cli import stages as commands
 
 CRASH = "from reflectune.cli import commands, main; commands.questions = lambda *_: {}['x']; main()"
 

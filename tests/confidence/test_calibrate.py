@@ -7,14 +7,12 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
-from reflectune.confidence.calibrator import Conditions
+from reflectune.common import UserError, digest
+from reflectune.confidence.calibrator import Conditions, fit_calibrator, out_of_fold, split_rows
 from reflectune.confidence.estimator import Evidence
 from reflectune.confidence.rater import OWN_MESSAGES, Rater
-from reflectune.confidence.selection import fit_calibrator, out_of_fold, split_rows
-from reflectune.errors import UserError
-from reflectune.hashing import digest
-from reflectune.settings.confidence import ConfidenceSettings
-from reflectune.store.portable import read_calibration
+from reflectune.settings.stages import ConfidenceSettings
+from reflectune.store.checkpoints import read_calibration
 from tests.confidence.test_rating import write
 from tests.runs import cli
 

@@ -11,20 +11,17 @@ from sklearn.metrics import roc_auc_score
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from reflectune.confidence.attention import p_true_and_heads
-from reflectune.confidence.csl import Csl
+from reflectune.common import UserError
+from reflectune.confidence.baselines import Csl, PTrue, likelihood, p_true_and_heads
 from reflectune.confidence.eagle import Rating, ablations, by_layer, eagle_confidence, rate, self_eval
-from reflectune.confidence.likelihood import likelihood
-from reflectune.confidence.p_true import PTrue
-from reflectune.confidence.passes import Passes
-from reflectune.data.questions.question import Question
-from reflectune.errors import UserError
+from reflectune.confidence.estimator import Passes
+from reflectune.data.question import Question
 from reflectune.inference.chat import Chat
+from reflectune.inference.engine.teacher_forcing import answer_logprobs
 from reflectune.inference.generation import chat_messages
 from reflectune.inference.loading import LanguageModel
-from reflectune.inference.local import LocalBackend
-from reflectune.inference.logprobs import answer_logprobs
-from reflectune.settings.confidence import ConfidenceSettings, EagleSettings
+from reflectune.inference.manager import LocalBackend
+from reflectune.settings.stages import ConfidenceSettings, EagleSettings
 from tests.families import MAIN, count_tokens, family, plain_logits
 from tests.tiny import tiny_model
 

@@ -10,11 +10,11 @@ import torch
 from scipy.stats import entropy
 
 from reflectune.api import eagle_confidence
-from reflectune.errors import UserError
-from reflectune.inference.local import LocalBackend
-from reflectune.publish.llama_cpp import write_gguf
+from reflectune.common import UserError
+from reflectune.inference.manager import LocalBackend
+from reflectune.publish.export import write_gguf
 from reflectune.serving.rating import load_rater
-from reflectune.settings.confidence import ESTIMATORS
+from reflectune.settings.stages import ESTIMATORS
 from tests.families import plain_logits
 from tests.launching import Forked
 from tests.llama import llama_server, needs_llama_server

@@ -2,10 +2,8 @@
 
 import pytest
 
-from reflectune.data.questions.chats import read_chat
-from reflectune.data.questions.question import Question
-from reflectune.errors import UserError
-from reflectune.hashing import digest
+from reflectune.common import UserError, digest
+from reflectune.data.question import Question, read_chat
 
 
 def said(role, content):

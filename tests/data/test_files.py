@@ -9,11 +9,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectune.data.files.predictions import Predictions, read_predictions
-from reflectune.data.files.score_files import ScoreCase, read_score_files
-from reflectune.data.files.spreadsheet import write_csv
-from reflectune.data.files.yaml_file import parse_value, read_yaml
-from reflectune.errors import UserError
+from reflectune.common import UserError
+from reflectune.data.logs import Predictions, ScoreCase, read_predictions, read_score_files
+from reflectune.data.tables import write_csv
+from reflectune.data.text import parse_value, read_yaml
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from reflectune.data.files import limits
-from reflectune.data.questions.read import as_json, read_questions
-from reflectune.data.questions.sources import QUICKSTART, source_files
-from reflectune.data.questions.splits import load_questions
-from reflectune.errors import UserError
-from reflectune.settings.questions import QuestionSet, QuestionsSettings
+from reflectune.common import UserError
+from reflectune.data import text as limits
+from reflectune.data.read import QUICKSTART, as_json, load_questions, read_questions, source_files
+from reflectune.settings.stages import QuestionSet, QuestionsSettings
 
 CASES = Path(__file__).parent.parent / "cases" / "questions"
 EXPECTED = json.loads((CASES / "expected.json").read_text())

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectune.data.files import limits
-from reflectune.data.questions.read import as_json, read_questions
-from reflectune.errors import UserError
-from reflectune.settings.questions import QuestionSet
+from reflectune.common import UserError
+from reflectune.data import text as limits
+from reflectune.data.read import as_json, read_questions
+from reflectune.settings.stages import QuestionSet
 
 ROWS = [
     ["Symbol of sodium?", "NA"],

@@ -6,10 +6,9 @@ from collections import Counter
 import pytest
 from pydantic import ValidationError
 
-from reflectune.data.questions.read import as_json, read_questions
-from reflectune.data.questions.splits import load_questions
-from reflectune.errors import UserError
-from reflectune.settings.questions import QuestionSet, QuestionsSettings
+from reflectune.common import UserError
+from reflectune.data.read import as_json, load_questions, read_questions
+from reflectune.settings.stages import QuestionSet, QuestionsSettings
 
 ARC = (
     {"id": "a1", "question": "Q?", "choices": {"text": ["2", "1", "0"], "label": ["1", "2", "3"]}, "answerKey": "2"},

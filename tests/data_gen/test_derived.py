@@ -3,11 +3,11 @@
 import json
 from collections import Counter
 
-from reflectune.data_gen.candidates import write_candidates
+from reflectune.data_gen.pairs import write_candidates
 from reflectune.data_gen.summaries import own_summaries
-from reflectune.eval.sweep.checks import ShareChecks
+from reflectune.eval.measure import ShareChecks
 from reflectune.inference.manager import ModelManager
-from reflectune.recipe import load_recipe
+from reflectune.store.manifest import load_recipe
 from reflectune.store.run import Run
 from reflectune.summaries.grouping import Grouper
 from tests.runs import brief_recipe, cli

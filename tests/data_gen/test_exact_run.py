@@ -9,16 +9,14 @@ import pytest
 import reflectune
 from reflectune.data_gen.summaries import write_baselines
 from reflectune.eval.check_judge import _cases_of
-from reflectune.eval.sweep.checks import ShareChecks
+from reflectune.eval.measure import ShareChecks
 from reflectune.inference.generation import Completion
 from reflectune.inference.manager import ModelManager
-from reflectune.recipe import load_recipe
-from reflectune.store.manifest import read_manifest
-from reflectune.store.records import key_of
-from reflectune.store.results import Outcome, last_sweep, read_question_results, read_results
+from reflectune.store.manifest import load_recipe, read_manifest
+from reflectune.store.records import Outcome, key_of, last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
-from reflectune.summaries import corruptions
-from reflectune.summaries.corruptions import CORRUPTIONS
+from reflectune.summaries import baselines as corruptions
+from reflectune.summaries.baselines import CORRUPTIONS
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.strategies import summary_of
 from tests.runs import cli, exact_recipe

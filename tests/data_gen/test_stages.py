@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from reflectune.data_gen.plan import ALL_SETS
+from reflectune.data_gen.sample import ALL_SETS
 from reflectune.inference.generation import Completion
 from reflectune.inference.manager import ModelManager
-from reflectune.recipe import load_recipe
-from reflectune.store.manifest import read_manifest
+from reflectune.store.manifest import load_recipe, read_manifest
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
 from reflectune.summaries.shares import read_shares

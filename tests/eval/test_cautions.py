@@ -6,18 +6,17 @@ import re
 import pytest
 
 from reflectune.confidence.calibrator import Calibrator
-from reflectune.data.questions.question import Question
-from reflectune.eval.sweep.outcome_cautions import (
+from reflectune.data.question import Question
+from reflectune.report.conclusion import (
+    cautions,
     graded_by_model,
     longer_answers,
     one_summary_for_most,
     other_first_answers,
     ungraded,
 )
-from reflectune.eval.sweep.verdict import cautions
 from reflectune.settings.recipe import Recipe
-from reflectune.store.records import Summary
-from reflectune.store.results import MetricValue, Outcome, Results
+from reflectune.store.records import MetricValue, Outcome, Results, Summary
 from reflectune.summaries.shares import Share
 from tests.report.synthetic import SOUND_JUDGE, synthetic
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from reflectune.inference.manager import ModelManager
-from reflectune.recipe import load_recipe
-from reflectune.store.explained import Explained
+from reflectune.store.manifest import load_recipe
+from reflectune.store.records import Explained
 from tests.explanations.test_explanations import QUESTION, Scripted, entails
 from tests.runs import cli, tiny_recipe
 from tests.tiny import SMOL, save_model, tiny_model

@@ -7,8 +7,8 @@ import pytest
 
 from reflectune.data_gen.summaries import write_baselines
 from reflectune.inference.manager import ModelManager
-from reflectune.recipe import load_recipe
-from reflectune.store.results import last_sweep, read_results
+from reflectune.store.manifest import load_recipe
+from reflectune.store.records import last_sweep, read_results
 from reflectune.store.run import Run
 from reflectune.summaries.shares import read_shares
 from tests.runs import brief_recipe, cli

@@ -13,11 +13,10 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from reflectune.inference.loading import load_model
 from reflectune.inference.manager import ModelManager
-from reflectune.recipe import load_recipe
 from reflectune.report.tables import TextTable, latex, markdown, print_tables
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
-from reflectune.store.records import key_of
-from reflectune.store.results import last_sweep, read_question_results, read_results
+from reflectune.store.manifest import load_recipe
+from reflectune.store.records import key_of, last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
 from tests.runs import cli, terse_model, tiny_recipe
 from tests.swept import swept_run
@@ -218,7 +217,7 @@ def test_answers_without_a_verdict_are_counted_above_the_tables(place, swept):
 
 
 def test_a_model_that_grades_is_named_above_the_tables(place, swept, monkeypatch):
-    monkeypatch.setattr("reflectune.scoring.graders.model.words", lambda _: ["yes"])  # a random model writes no verdict
+    monkeypatch.setattr("reflectune.scoring.grading.words", lambda _: ["yes"])  # a random model writes no verdict
     sets = json.dumps([{"source": str(place / "b.jsonl"), "use": "eval", "grader": "model"}])
     assert sweep(place, "--questions.sets", sets, "--sweep.columns", "[accuracy]") is None
     assert any("graded 8 questions" in warning for warning in latest(place)[0].warnings)

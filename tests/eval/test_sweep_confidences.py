@@ -8,10 +8,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from reflectune.confidence import eagle
-from reflectune.inference.local import LocalBackend
-from reflectune.recipe import load_recipe
-from reflectune.store.portable import read_calibration
-from reflectune.store.results import last_sweep, read_question_results, read_results
+from reflectune.inference.manager import LocalBackend
+from reflectune.store.checkpoints import read_calibration
+from reflectune.store.manifest import load_recipe
+from reflectune.store.records import last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
 from tests.runs import brief_recipe, cli
 from tests.swept import swept_run

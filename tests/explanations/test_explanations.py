@@ -7,14 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectune.data.questions.question import Question
-from reflectune.explanations.paraphrases import draw_paraphrases, fault_of
-from reflectune.explanations.parsing import normal_form, read_chain, read_words
-from reflectune.explanations.probe import explain_one
-from reflectune.explanations.study import Models, study
-from reflectune.explanations.wording import rewritten
+from reflectune.data.question import Question
+from reflectune.explanations.probing import Models, draw_paraphrases, explain_one, fault_of, study
+from reflectune.explanations.prompts import comparable_form, read_chain, read_words, rewritten
 from reflectune.inference.generation import Completion
-from reflectune.settings.explain import ExplainSettings
+from reflectune.settings.stages import ExplainSettings
 
 pytestmark = pytest.mark.explanations
 QUESTION = Question("Ann buys 3 pears and 4 plums. How many fruits?", ("7",), format="number", set="fruit")
@@ -156,7 +153,7 @@ def test_broken_replies_are_unreadable():
         assert read_chain(reply) is None
     for reply in (said("..."), said("I cannot tell you which words matter"), said("pears, plu", "length")):
         assert read_words(reply) is None
-    assert normal_form(QUESTION, "3 + 4 = 1", cut_off=True) is None
+    assert comparable_form(QUESTION, "3 + 4 = 1", cut_off=True) is None
 
 
 pieces = ["Step 2:", "Answer:", "Confidence:", "(", "% sure)", "\n", " ", ",", "-", ".", "5", "120", "x", "**", "é"]

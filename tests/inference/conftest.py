@@ -6,9 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from reflectune.inference import connection
 from reflectune.inference.chat import Chat
-from reflectune.inference.server import Server
+from reflectune.inference.server import Server, connection
 from reflectune.settings.models import GeneratorSettings
 from tests.tiny import tiny_tokenizer
 

@@ -9,15 +9,13 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText, T5Config
 
-from reflectune.errors import UserError
-from reflectune.inference import adapters, loading
-from reflectune.inference.adapters import BrokenAdapterError, attach
+from reflectune.common import UserError
+from reflectune.inference import loading
+from reflectune.inference import manager as adapters
 from reflectune.inference.generation import Request, chat_messages
 from reflectune.inference.identity import adapter_digest, tokenizer_digest
-from reflectune.inference.loading import LanguageModel, load_model
-from reflectune.inference.local import LocalBackend
-from reflectune.inference.manager import ModelManager
-from reflectune.inference.parts import non_text_modules
+from reflectune.inference.loading import LanguageModel, load_model, non_text_modules
+from reflectune.inference.manager import BrokenAdapterError, LocalBackend, ModelManager, attach
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from tests.families import plain_logits
 from tests.tiny import TEMPLATES, save_model, tiny_model, tiny_tokenizer

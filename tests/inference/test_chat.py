@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import Completion, Request, Thinking, chat_messages, finish_reply
-from reflectune.settings.templates import fill
+from reflectune.settings.protocol import fill
 from tests.tiny import TEMPLATES, tiny_tokenizer
 
 CHATS = {name: Chat(tiny_tokenizer(name)) for name in TEMPLATES}

@@ -5,11 +5,10 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from reflectune.errors import UserError
-from reflectune.inference import enumeration
-from reflectune.inference.enumeration import answer_probabilities, enumerate_answers
+from reflectune.common import UserError
+from reflectune.inference.engine import sampler as enumeration
+from reflectune.inference.engine.sampler import Sampler, answer_probabilities, enumerate_answers
 from reflectune.inference.generation import Request
-from reflectune.inference.sampler import Sampler
 from tests.runs import brief_model, terse_model
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, BertConfig
 
-from reflectune.errors import UserError
-from reflectune.inference.nli import Entailment
+from reflectune.common import UserError
+from reflectune.inference.encoders import Entailment
 from reflectune.settings.models import NliSettings
 from tests.tiny import tiny_tokenizer
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from reflectune.errors import UserError
-from reflectune.inference import cascade
+from reflectune.common import UserError
+from reflectune.inference.engine import attention as cascade
+from reflectune.inference.engine.decoding import StopRules, draw
+from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import Completion, Request, chat_messages
-from reflectune.inference.replies import StopRules, draw
-from reflectune.inference.sampler import Sampler
 from tests.families import EVERY, count_tokens, fail_above, family, plain_logits
 from tests.tiny import TEMPLATES, tiny_model
 

@@ -14,7 +14,7 @@ import torch
 from tokenizers import processors
 from transformers import LlamaConfig
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import Completion, Request, chat_messages
 from tests.families import plain_logits

@@ -6,7 +6,7 @@ import threading
 import pytest
 from transformers import LlamaConfig
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import Completion, Request, chat_messages
 from tests.inference.conftest import client, obedient

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from reflectune.errors import UserError
-from reflectune.inference import agreement, completions
+from reflectune.common import UserError
 from reflectune.inference.generation import Completion, Request, chat_messages
-from reflectune.inference.local import LocalBackend
-from reflectune.inference.manager import ModelManager
-from reflectune.publish.llama_cpp import write_gguf
+from reflectune.inference.manager import LocalBackend, ModelManager
+from reflectune.inference.server import checks as agreement
+from reflectune.inference.server import connection as completions
+from reflectune.publish.export import write_gguf
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.store.checkpoints import Checkpoint
 from tests.families import plain_logits

@@ -11,13 +11,13 @@ import torch
 from transformers.models.auto import tokenization_auto
 from transformers.utils import chat_template_utils
 
-from reflectune.errors import UserError
-from reflectune.inference import trie
+from reflectune.common import UserError
 from reflectune.inference.chat import Chat
+from reflectune.inference.engine import attention as trie
+from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.generation import Completion, Request, chat_messages, finish_reply
 from reflectune.inference.loading import load_chat, load_model
-from reflectune.inference.local import LocalBackend
-from reflectune.inference.replies import StopRules
+from reflectune.inference.manager import LocalBackend
 from reflectune.settings.models import ModelSettings
 from tests.families import plain_logits
 from tests.tiny import TEMPLATES, save_model, tiny_model, tiny_tokenizer

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reflectune.errors import UserError
-from reflectune.inference import flat
-from reflectune.inference.parts import final_norm_of
-from reflectune.inference.tree import head_logits, read_rows
+from reflectune.common import UserError
+from reflectune.inference.engine import attention as flat
+from reflectune.inference.engine.teacher_forcing import head_logits, read_rows
+from reflectune.inference.loading import final_norm_of
 from tests.families import EVERY, count_tokens, fail_above, family, plain_logits
 from tests.tiny import tiny_model
 

@@ -20,12 +20,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from reflectune.inference.chat import Chat
-from reflectune.publish.usage import EXAMPLE_QUESTION
+from reflectune.publish.card import EXAMPLE_QUESTION
 from reflectune.report.tables import interval, markdown_text
 from reflectune.serving.asking import load
-from reflectune.store.atomic import read_json, write_json
-from reflectune.store.portable import scrubbed
-from reflectune.store.results import last_sweep, read_results
+from reflectune.store.checkpoints import scrubbed
+from reflectune.store.files import read_json, write_json
+from reflectune.store.records import last_sweep, read_results
 from tests.hub import TOKEN, stand_in_hub
 from tests.llama import llama_server, needs_llama_server
 from tests.runs import cli, exact_recipe

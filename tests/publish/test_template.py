@@ -5,12 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai import OpenAI
 
-from reflectune.data.questions.chats import read_chat
-from reflectune.data.questions.question import Question
+from reflectune.data.question import Question, read_chat
 from reflectune.inference.chat import Chat
-from reflectune.publish.llama_cpp import write_gguf
-from reflectune.publish.template import standalone_template
-from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
+from reflectune.publish.card import standalone_template
+from reflectune.publish.export import write_gguf
+from reflectune.settings.stages import AnswerPrompt, SummaryPrompt
 from reflectune.store.checkpoints import AdapterMetadata
 from reflectune.summaries.prompts import answer_messages, summary_messages
 from tests.llama import llama_server, needs_llama_server

@@ -3,14 +3,11 @@
 import random
 from dataclasses import asdict
 
-from reflectune.scoring.share_checks import ShareCheck
 from reflectune.settings.recipe import Recipe
 from reflectune.stats.calibration import calibration, reliability, risk_coverage
-from reflectune.stats.derived import gap_closed, spearman_within
-from reflectune.stats.intervals import Estimate, mean, mean_difference, proportion
-from reflectune.store.records import Summary
-from reflectune.store.results import Comparison, Curves, MetricValue, Outcome, QuestionResult, Results, System
-from reflectune.summaries.shares import Share, write_summary
+from reflectune.stats.intervals import Estimate, gap_closed, mean, mean_difference, proportion, spearman_within
+from reflectune.store.records import Comparison, Curves, MetricValue, Outcome, QuestionResult, Results, Summary, System
+from reflectune.summaries.shares import Share, ShareCheck, write_summary
 
 CITIES = ["São Paulo", "Canberra", "Zürich", "Kraków", "Lima", "Ottawa", "Nairobi", "Hanoi", "Porto", "Tromsø"]
 # How much of each question's own share a system knows: 0 is one constant for all, and 1 is the truth.
@@ -97,7 +94,7 @@ def synthetic(n=400, adapters=WORKED, *, noise=0.08, judge=SOUND_JUDGE, shares=T
 
 def concluded(results, questions):
     """Add the verdict and the warnings, as a sweep does."""
-    from reflectune.eval.sweep.verdict import cautions, verdict
+    from reflectune.report.conclusion import cautions, verdict
 
     results.verdict, results.warnings = verdict(results, questions), cautions(results, questions)
     return results, questions

@@ -9,13 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reflectune.report.conclusion import conclude
-from reflectune.report.evidence import lead_over, questions_needed
-from reflectune.report.next_steps import next_steps
-from reflectune.report.overview import answer_bars, examples
+from reflectune.report.conclusion import conclude, lead_over, questions_needed
+from reflectune.report.overview import answer_bars, examples, next_steps, screen
 from reflectune.report.tables import result_tables
-from reflectune.report.terminal import screen
-from reflectune.store.results import System
+from reflectune.store.records import System
 from reflectune.summaries.shares import Share
 from tests.report.synthetic import SOUND_JUDGE, WORKED, concluded, synthetic
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from reflectune.report.drawing import styled
-from reflectune.report.share_plots import shares_plot, skill_by_questions_plot
-from reflectune.report.stage import write_report
-from reflectune.report.terminal import screen
+from reflectune.report.overview import screen
+from reflectune.report.page import write_report
+from reflectune.report.plots import shares_plot, skill_by_questions_plot, styled
 from tests.report.synthetic import concluded, stored, synthetic
 
 pytestmark = [pytest.mark.sweep, pytest.mark.slow]

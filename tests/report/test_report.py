@@ -8,13 +8,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from reflectune.explanations.results import ChainReference, Explanation, Step, WordsReference
-from reflectune.report.confidence_plots import confidence_plots
-from reflectune.report.drawing import styled
-from reflectune.report.plots import all_plots
-from reflectune.report.stage import write_report
-from reflectune.store.records import Summary
-from reflectune.store.results import Outcome, QuestionResult, last_sweep, read_question_results, read_results
+from reflectune.explanations.analysis import ChainReference, Explanation, Step, WordsReference
+from reflectune.report.page import write_report
+from reflectune.report.plots import all_plots, confidence_plots, styled
+from reflectune.store.records import Outcome, QuestionResult, Summary, last_sweep, read_question_results, read_results
 from reflectune.summaries.shares import Share
 from tests.report.synthetic import stored
 from tests.runs import cli, tiny_recipe

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reflectune.cli import main
-from reflectune.data.extraction import normal_form, read_number, read_option
-from reflectune.data.questions.question import Question
-from reflectune.errors import UserError
+from reflectune.common import UserError
+from reflectune.data.answers import normal_form, read_number, read_option
+from reflectune.data.question import Question
 from reflectune.inference.generation import Completion, finish_reply
 from reflectune.scoring.grading import Grade, grade, grade_replies
 from reflectune.summaries.grouping import Grouper
@@ -81,7 +81,7 @@ def test_latex_is_read_in_any_thread_and_a_tower_of_powers_is_refused():
 @pytest.mark.slow
 def test_plain_replies_import_no_parser():
     code = (
-        "import sys; from reflectune.data.extraction import *; "
+        "import sys; from reflectune.data.answers import *; "
         r"print(read_number('so $\\frac{1}{4}$ of 8'), normal_form('Paris.'), {'sympy', 'dateutil'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "0.25 paris set()\n"

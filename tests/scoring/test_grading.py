@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectune.data.questions.question import Question
-from reflectune.errors import UserError
+from reflectune.common import UserError
+from reflectune.data.question import Question
 from reflectune.inference.generation import Completion
+from reflectune.data.answers import extract, normalize_answer
 from reflectune.scoring.grading import check_grader, extract, grade, grader_identity, normalize_answer
 
 CITY = Question("Which city?", ("B",), choices=("York", "New York", "Paris", "A small town"), format="choice")

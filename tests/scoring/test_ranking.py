@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectune.scoring.ranking import Candidate, choose_pairs, shortlist
-from reflectune.settings.summaries import PairsSettings
-from reflectune.summaries.corruptions import CORRUPTIONS
+from reflectune.data_gen.pairs import Candidate, choose_pairs, shortlist
+from reflectune.settings.stages import PairsSettings
+from reflectune.summaries.baselines import CORRUPTIONS
 
 SETTINGS = PairsSettings(margin=0.005, max_words=8, per_question=5)
 

@@ -12,10 +12,18 @@ from pydantic import ValidationError
 from reflectune.inference.chat import Chat
 from reflectune.inference.generation import chat_messages
 from reflectune.scoring import selfreflect as scorer
-from reflectune.scoring.clozes import Cloze, ClozeEncoder, Context, cap_clozes, cut_clozes
-from reflectune.scoring.selfreflect import ScoreTask, TaskScores, selfreflect
-from reflectune.settings.judge import JudgeSettings, Wording, reference_text
-from reflectune.settings.templates import fill
+from reflectune.scoring.selfreflect import (
+    Cloze,
+    ClozeEncoder,
+    Context,
+    ScoreTask,
+    TaskScores,
+    cap_clozes,
+    cut_clozes,
+    selfreflect,
+)
+from reflectune.settings.models import JudgeSettings, Wording, reference_text
+from reflectune.settings.protocol import fill
 from tests.families import MAIN, count_tokens, family, plain_logits
 from tests.tiny import TEMPLATES, tiny_model, tiny_tokenizer
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectune.scoring.share_score import share_score, unreadable_score
+from reflectune.summaries.shares import share_score, unreadable_score
 
 ANSWERS = st.sampled_from("abcdef")
 WEIGHTS = st.dictionaries(ANSWERS, st.floats(0.001, 1), min_size=1)

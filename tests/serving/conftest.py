@@ -2,13 +2,13 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import Completion
 from reflectune.inference.identity import model_revision
-from reflectune.inference.sampler import Sampler
 from reflectune.settings.models import ModelSettings
-from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
-from reflectune.store.atomic import write_json
+from reflectune.settings.stages import AnswerPrompt, SummaryPrompt
 from reflectune.store.checkpoints import AdapterMetadata
+from reflectune.store.files import write_json
 from tests.tiny import save_model, tiny_model
 
 PROMPT = AnswerPrompt(instruction="Answer.", examples=(("Up?", "a"),), max_new_tokens=6)

@@ -12,9 +12,9 @@ from statistics import fmean, median
 
 import pytest
 
+from reflectune.inference.engine.sampler import Sampler
+from reflectune.inference.engine.teacher_forcing import answer_logprobs
 from reflectune.inference.generation import Request
-from reflectune.inference.logprobs import answer_logprobs
-from reflectune.inference.sampler import Sampler
 from tests.runs import cli
 from tests.serving.conftest import letters_model
 

@@ -5,14 +5,14 @@ import shutil
 
 import pytest
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 from reflectune.explanations.prompts import CHAIN_START, WORDS_START
+from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import Completion
 from reflectune.inference.manager import ModelManager
-from reflectune.inference.sampler import Sampler
 from reflectune.serving.asking import Reply, load
-from reflectune.store.atomic import read_json, write_json
-from reflectune.store.results import last_sweep, read_question_results
+from reflectune.store.files import read_json, write_json
+from reflectune.store.records import last_sweep, read_question_results
 from reflectune.summaries.shares import Share
 from tests.runs import cli, terse_model
 from tests.swept import base_of, in_float32, swept_run

@@ -10,10 +10,10 @@ import pytest
 import torch
 from peft import PeftModel
 
-from reflectune.data.questions.question import Question
-from reflectune.errors import UserError
+from reflectune.common import UserError
+from reflectune.data.question import Question
 from reflectune.serving.asking import load
-from reflectune.settings.summaries import AnswerPrompt
+from reflectune.settings.stages import AnswerPrompt
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.shares import Share, read_shares
 from tests.runs import cli

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from reflectune.api import abstention_threshold
-from reflectune.errors import UserError
+from reflectune.common import UserError
 
 GRID = (np.arange(20_000) + 0.5) / 20_000
 # Each world gives an answer's confidence and its chance of being right, from a uniform number.

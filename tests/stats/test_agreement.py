@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from reflectune.explanations import analysis
 from reflectune.explanations.analysis import auroc_within, spearman_within
-from reflectune.stats.agreement import chain_agreement, early_answering, feature_agreement, rank_agreement
+from reflectune.stats.intervals import chain_agreement, early_answering, feature_agreement, rank_agreement
 
 pytestmark = pytest.mark.explanations
 word_lists = st.lists(st.sampled_from("abcdef"), min_size=1, max_size=5, unique=True)

@@ -10,10 +10,17 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 from reflectune.stats import intervals
-from reflectune.stats.calibration import auroc, calibration, paired_calibration, reliability, risk_coverage
-from reflectune.stats.fitting import LogisticMap, fit_logistic
+from reflectune.stats.calibration import (
+    LogisticMap,
+    auroc,
+    calibration,
+    fit_logistic,
+    paired_calibration,
+    reliability,
+    risk_coverage,
+)
 from reflectune.stats.intervals import Estimate
 from tests.stats.plain import bootstrap
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from reflectune.stats.derived import spearman_within
 from reflectune.stats.intervals import (
     Estimate,
     mean,
     paired_difference,
     proportion,
     proportion_difference,
+    spearman_within,
 )
 from tests.stats.plain import bootstrap
 

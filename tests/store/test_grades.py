@@ -5,17 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from reflectune.data.questions.question import Question
-from reflectune.data.questions.splits import load_questions
+from reflectune.data.question import Question
+from reflectune.data.read import load_questions
 from reflectune.inference.generation import Completion
-from reflectune.scoring.graders.alias import Alias
-from reflectune.settings.questions import QuestionsSettings
+from reflectune.scoring.grading import Alias
 from reflectune.settings.recipe import Recipe
+from reflectune.settings.stages import QuestionsSettings
 from reflectune.store import questions as cache
-from reflectune.store.grades import grade_answers
-from reflectune.store.grouping import cached_grouper
+from reflectune.store.calls import grade_answers
 from reflectune.store.records import Samples, key_of
-from reflectune.store.run import Run
+from reflectune.store.run import Run, cached_grouper
 
 QUESTIONS = [Question(f"Capital {number}?", ("Lima",)) for number in range(3)]
 

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from reflectune import launch
-from reflectune.errors import UserError
-from reflectune.inference import gpus
-from reflectune.recipe import load_recipe
+from reflectune import pipeline as launch
+from reflectune.common import UserError
+from reflectune.inference import loading as gpus
+from reflectune.store.manifest import load_recipe
 from tests.launching import ENVIRONMENT
 from tests.runs import brief_recipe, cli
 

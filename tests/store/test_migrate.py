@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import reflectune
-from reflectune.store.results import last_sweep, read_results
+from reflectune.store.records import last_sweep, read_results
 from tests.runs import cli
 
 pytestmark = pytest.mark.slow

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from reflectune.inference.sampler import Sampler
-from reflectune.preflight import check_stages
-from reflectune.recipe import load_recipe
-from reflectune.store.results import last_sweep, read_results
+from reflectune.inference.engine.sampler import Sampler
+from reflectune.pipeline import check_stages
+from reflectune.store.manifest import load_recipe
+from reflectune.store.records import last_sweep, read_results
 from reflectune.store.run import Run
 from tests.runs import brief_recipe, cli, exact_recipe
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 from reflectune.inference import identity
 from reflectune.settings.models import ModelSettings
-from reflectune.store.fill import fill_table, write_output
 from reflectune.store.manifest import read_manifest
+from reflectune.store.records import fill_table, write_output
 from reflectune.store.table import Record, Table
 
 

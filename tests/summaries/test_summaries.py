@@ -7,17 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
-from reflectune.data.questions.question import Question
+from reflectune.data.question import Question
 from reflectune.inference.generation import Completion
 from reflectune.scoring.judging import neutral_text
-from reflectune.scoring.share_checks import check_shares
-from reflectune.settings.judge import Wording
-from reflectune.stats.derived import gap_closed, spearman_within
-from reflectune.summaries import corruptions
+from reflectune.settings.models import Wording
+from reflectune.stats.intervals import gap_closed, spearman_within
+from reflectune.summaries import baselines as corruptions
 from reflectune.summaries.grouping import Grouper
-from reflectune.summaries.methods.tally import tally
 from reflectune.summaries.shares import (
     Share,
+    check_shares,
     fixed_width,
     leading_answer,
     name_of,
@@ -25,6 +24,7 @@ from reflectune.summaries.shares import (
     single_answer_shares,
     write_summary,
 )
+from reflectune.summaries.teachers import tally
 
 QUESTION = Question("What is the capital of Australia?")
 TRUE = [Share("Canberra", 60), Share("Sydney", 30), Share("Perth", 10)]

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from reflectune.recipe import load_recipe
+from reflectune.store.manifest import load_recipe
 from reflectune.store.run import Run
 from tests.runs import cli, tiny_recipe
 

@@ -14,7 +14,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from reflectune.inference.adapters import attach
+from reflectune.inference.manager import attach
 from tests.launching import ROOT, Launch, free_port, has_gpus, history, records
 from tests.runs import brief_model, brief_recipe, cli
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from reflectune.inference.engine.sampler import Sampler
+from reflectune.inference.engine.teacher_forcing import head_logits, read_rows
 from reflectune.inference.loading import LanguageModel, load_model, resolve_dtype
-from reflectune.inference.sampler import Sampler
-from reflectune.inference.tree import head_logits, read_rows
 from reflectune.settings.models import ModelSettings
 from tests.families import plain_logits
 from tests.inference.test_sampler import ask, plain_replies

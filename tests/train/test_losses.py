@@ -11,7 +11,7 @@ from reflectune.train.frozen_blocks import FrozenBlocks
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 from reflectune.train.dpo import dpo
 from reflectune.train.sft import sft
 from tests.launching import history

@@ -9,18 +9,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 from reflectune.inference.generation import Completion
-from reflectune.recipe import load_recipe
 from reflectune.scoring.judging import neutral_text
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
-from reflectune.settings.judge import JudgeSettings
+from reflectune.settings.models import JudgeSettings
+from reflectune.store.manifest import load_recipe
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
 from reflectune.summaries.prompts import NO_ANSWER, summary_messages
 from reflectune.summaries.shares import Share
-from reflectune.train.grpo import Grpo
-from reflectune.train.reward import Scored, guard, selfreflect_reward
+from reflectune.train.grpo import Grpo, Scored, guard, selfreflect_reward
 from tests.launching import history
 from tests.runs import cli, exact_recipe, terse_model, tiny_recipe
 from tests.tiny import save_model, tiny_model
@@ -137,7 +136,7 @@ def recipe(tmp_path_factory):
 
 @pytest.mark.slow
 def test_grpo_trains_on_the_samplers_prompts_from_the_sft_policy(recipe, monkeypatch):
-    from reflectune.train.grpo_trainer import GrpoTrainer
+    from reflectune.train.grpo import GrpoTrainer
 
     prompts, generate = [], GrpoTrainer._generate_single_turn
     monkeypatch.setattr(

@@ -7,7 +7,7 @@ import pytest
 import torch
 from trl import SFTConfig
 
-from reflectune.inference.flat import FAMILIES
+from reflectune.inference.engine.attention import FAMILIES
 from reflectune.train.shared_prefix import obstacle, prefix_tree, share_prefixes
 from tests.families import family
 

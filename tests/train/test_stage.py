@@ -8,14 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reflectune.errors import UserError
-from reflectune.eval.sweep.checkpoints import find_checkpoints, seed_groups
+from reflectune.common import UserError
+from reflectune.eval.measure import find_checkpoints, seed_groups
 from reflectune.inference.manager import ModelManager
 from reflectune.store.checkpoints import locate
 from reflectune.train.dpo import dpo
 from reflectune.train.grpo import grpo
 from reflectune.train.sft import sft
-from reflectune.train.stage import train
+from reflectune.train.trainers import train
 from tests.runs import cli
 
 PLUGIN = """
@@ -150,7 +150,7 @@ def test_a_faulty_trainer_gets_one_line(finished, tmp_path, name, message):
 
 
 def test_a_checkpoint_that_failed_on_another_process_is_skipped_here_too(finished, monkeypatch):
-    monkeypatch.setattr("reflectune.eval.sweep.checkpoints.from_all", lambda own: [own, {"main/sft": "unreadable"}])
+    monkeypatch.setattr("reflectune.eval.measure.from_all", lambda own: [own, {"main/sft": "unreadable"}])
     selection = found(finished)
     assert [one.name for one in selection.checkpoints] == ["base", "main/dpo"]
     assert selection.skipped == {"main/sft": "unreadable"}

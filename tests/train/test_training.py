@@ -11,13 +11,13 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from reflectune.errors import UserError
-from reflectune.recipe import load_recipe
+from reflectune.common import UserError
+from reflectune.store.manifest import load_recipe
 from reflectune.store.records import DpoRow, SftRow
 from reflectune.store.run import Run
 from reflectune.train.dpo import dpo
+from reflectune.train.setup import Encoder
 from reflectune.train.sft import sft
-from reflectune.train.tokens import Encoder
 from tests.launching import history
 from tests.runs import cli, terse_model, tiny_recipe
 from tests.tiny import TEMPLATES, tiny_model

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from reflectune.errors import UserError
-from reflectune.recipe import load_recipe
-from reflectune.settings.trl_options import trl_options
+from reflectune.common import UserError
+from reflectune.settings.training import trl_options
+from reflectune.store.manifest import load_recipe
 
 
 def section(name, **options):
@@ -57,7 +57,7 @@ def test_options_are_checked_and_the_stages_imported_without_torch():
     code = """
 import sys
 import reflectune.train.sft, reflectune.train.dpo, reflectune.train.grpo
-from reflectune.recipe import load_recipe
+from reflectune.store.manifest import load_recipe
 load_recipe(overrides={"dpo.loss_type": "ipo"})
 print(*{"torch", "trl", "transformers"} & set(sys.modules))
 """

@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from transformers.integrations import deepspeed as integration
 from trl.trainer.utils import add_fused_lm_head
 
-from reflectune.train import trl_compat
+from reflectune.train import setup as trl_compat
 from tests.tiny import tiny_model
 
 

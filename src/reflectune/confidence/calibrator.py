@@ -1,14 +1,23 @@
-"""The calibration file: what has been fitted about a model's confidences, and how to apply it."""
+"""The calibration file: fit a map for each confidence, pick among them, and apply the result."""
 
+from collections.abc import Collection, Sequence
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from reflectune.common import UserError
 from reflectune.confidence.estimator import Evidence, FittedEstimator, load_estimator
-from reflectune.errors import UserError
-from reflectune.settings.confidence import ESTIMATORS, ConfidenceSettings, SamplingSettings
-from reflectune.settings.summaries import AnswerPrompt
-from reflectune.stats.fitting import LogisticMap
+from reflectune.settings.stages import ESTIMATORS, AnswerPrompt, ConfidenceSettings, SamplingSettings
+from reflectune.stats.calibration import (
+    FOLDS,
+    LogisticMap,
+    beats,
+    cross_validated_errors,
+    fit_logistic,
+    lowest_safe_threshold,
+    stratified_folds,
+)
 
 
 class Abstention(BaseModel):
@@ -98,3 +107,118 @@ def fitted_estimator(name: str) -> FittedEstimator:
     if not isinstance(estimator, FittedEstimator):
         raise UserError(f"{name!r} is no confidence that has parameters; rate the answers again.")
     return estimator
+
+
+Columns = dict[str, list[float | None]]  # confidences by name
+_MOST_FITTED_ON = 1000  # of a split: a map has few parameters, and a threshold gains from every row
+_LEAST_READ = 0.9  # of the answers that have any confidence, for one to be picked
+_COSTLY = frozenset({"samples", "enumeration"})
+
+
+def fit_calibrator(
+    evidence: Sequence[Evidence], correct: Sequence[bool], conditions: Conditions, candidates: Collection[str]
+) -> Calibrator:
+    """Fit everything, and pick among `candidates`. With too few answers, or with one outcome, there are no maps."""
+    parameters = fit_parameters(evidence, correct, conditions.settings)
+    columns = as_columns(out_of_fold(evidence, correct, conditions.settings))
+    maps = {name: fit_logistic([[value] for value in column], correct) for name, column in columns.items()}
+    platt = {name: one for name, one in maps.items() if one}
+    # Out-of-fold values of a useless fit tend to fall as the outcome rises, which a map must not learn from.
+    backwards = [name for name in platt if name in parameters and platt[name].weights[0] <= 0]
+    constant = cross_validated_errors([], correct)
+    useless = [name for name in platt if name in backwards or not beats(_errors(columns, [name], correct), constant)]
+    combines = _pick({name: columns[name] for name in platt if name in candidates and name not in backwards}, correct)
+    combined = fit_logistic([*zip(*(columns[name] for name in combines), strict=True)], correct)
+    if combined and not beats(_errors(columns, combines, correct), constant):
+        useless.append("combined")
+    return Calibrator(
+        **dict(conditions),
+        fitted_on=len(correct),
+        base_rate=sum(correct) / len(correct) if correct else None,
+        platt=platt,
+        combined=combined,
+        combines=combines if combined else [],
+        headline="combined" if combined else "eagle",
+        parameters=parameters,
+        uninformative=useless,
+    )
+
+
+def fit_parameters(
+    evidence: Sequence[Evidence], correct: Sequence[bool], settings: ConfidenceSettings
+) -> dict[str, list[float]]:
+    """Fit each confidence that has parameters, where its answers hold both outcomes."""
+    parameters = {}
+    for name in evidence[0].features if evidence else ():
+        known = [
+            (row, flag) for one, flag in zip(evidence, correct, strict=True) if (row := one.features[name]) is not None
+        ]
+        if len({flag for _, flag in known}) == 2:
+            features, outcomes = np.array([row for row, _ in known]), np.array([flag for _, flag in known], float)
+            parameters[name] = fitted_estimator(name).fit(features, outcomes, settings)
+    return {name: values for name, values in parameters.items() if values}
+
+
+def out_of_fold(
+    evidence: Sequence[Evidence], correct: Sequence[bool], settings: ConfidenceSettings
+) -> list[dict[str, float | None]]:
+    """Return each answer's raw confidences, under parameters that were fitted without its label."""
+    folds, parameters = stratified_folds(correct), []
+    for fold in range(FOLDS):
+        others = np.flatnonzero(folds != fold).tolist()
+        parameters.append(fit_parameters([evidence[row] for row in others], [correct[row] for row in others], settings))
+    return [raw_confidences(one, parameters[fold]) for one, fold in zip(evidence, folds, strict=True)]
+
+
+def split_rows(count: int, seed: int) -> tuple[list[int], list[int]]:
+    """Return the rows to fit on, and the others, on which a threshold is tested."""
+    rows, cut = np.random.default_rng(seed).permutation(count).tolist(), min(count // 2, _MOST_FITTED_ON)
+    return sorted(rows[:cut]), sorted(rows[cut:])
+
+
+def fit_abstention(
+    confidence: Sequence[float | None], correct: Sequence[bool], risk: float, delta: float
+) -> Abstention:
+    """Find the threshold on rows that nothing was fitted on."""
+    threshold = lowest_safe_threshold(confidence, correct, risk, delta)
+    rule = Abstention(threshold=threshold, risk=risk, delta=delta, coverage=0, tested_on=len(correct))
+    rule.coverage = sum(not rule.abstains(value) for value in confidence) / max(1, len(confidence))
+    return rule
+
+
+def worse_than_constant(calibrator: Calibrator, columns: Columns, correct: Sequence[bool]) -> list[str]:
+    """Name the maps whose Brier score on other rows than their own is no lower than the base rate's."""
+    worse, rate = [], calibrator.base_rate or 0
+    for name in [*calibrator.platt, "combined"]:
+        column = columns.get(name if name == "combined" else f"{name}_calibrated", ())
+        gains = [(rate - y) ** 2 - (c - y) ** 2 for c, y in zip(column, correct, strict=False) if c is not None]
+        if gains and sum(gains) <= 0:
+            worse.append(name)
+    return worse
+
+
+def as_columns(rows: Sequence[dict[str, float | None]]) -> Columns:
+    """Turn rows of confidences into columns."""
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+
+
+def _pick(columns: Columns, correct: Sequence[bool]) -> list[str]:
+    """Return the best one, two, three or all. Those that need further answers must clearly add something."""
+    read = {name: sum(value is not None for value in column) for name, column in columns.items()}
+    usable = [name for name in sorted(columns) if read[name] >= _LEAST_READ * max(read.values())]
+
+    def error(names: list[str]) -> float:
+        return round(float(_errors(columns, names, correct).mean()), 12)
+
+    def best(names: list[str]) -> list[str]:
+        ranked = sorted(names, key=lambda name: error([name]))
+        return min((ranked[:size] for size in (1, 2, 3, None)), key=error)
+
+    cheap = best([name for name in usable if name not in ESTIMATORS or not load_estimator(name).needs & _COSTLY])
+    overall = best(usable)
+    clearly_better = beats(_errors(columns, overall, correct), _errors(columns, cheap, correct))
+    return overall if clearly_better or not cheap else cheap
+
+
+def _errors(columns: Columns, names: Sequence[str], correct: Sequence[bool]) -> np.ndarray:
+    return cross_validated_errors([columns[name] for name in names], correct)

@@ -14,21 +14,39 @@ import torch
 from pydantic import BaseModel
 from scipy.special import softmax
 
-from reflectune.confidence.estimator import Estimator, Evidence
-from reflectune.confidence.passes import Item, Passes, as_pairs
-from reflectune.confidence.prompts import rating_chat
-from reflectune.errors import UserError
-from reflectune.inference.forcing import ForcedReplies, fitting_chunks
-from reflectune.inference.generation import Request
-from reflectune.inference.loading import LanguageModel
-from reflectune.inference.parts import head_logits
-from reflectune.inference.reflection import Layout
-from reflectune.inference.replies import StopRules
-from reflectune.inference.tree import read_rows
-from reflectune.settings.confidence import EagleSettings
+from reflectune.common import UserError
+from reflectune.confidence.estimator import Estimator, Evidence, Item, Passes, as_pairs
+from reflectune.inference.engine.decoding import StopRules
+from reflectune.inference.engine.reflection import Layout
+from reflectune.inference.engine.teacher_forcing import ForcedReplies, fitting_chunks, read_rows
+from reflectune.inference.generation import Message, Request, chat_messages
+from reflectune.inference.loading import LanguageModel, head_logits
+from reflectune.settings.protocol import fill
+from reflectune.settings.stages import ConfidenceSettings, EagleSettings
 from reflectune.summaries.prompts import answer_messages
 
 log = logging.getLogger(__name__)
+
+VERDICTS = ("true", "false")
+
+
+def rating_chat(pair: tuple[str, str], settings: EagleSettings) -> list[Message]:
+    """Return the chat that asks for an answer's score."""
+    return _chat(fill(settings.system, max_score=settings.max_score), settings, pair, str(settings.max_score), "0")
+
+
+def true_or_false_chat(pair: tuple[str, str], settings: ConfidenceSettings) -> list[Message]:
+    """Return the chat that asks whether an answer is right."""
+    return _chat(settings.p_true_system, settings.eagle, pair, *VERDICTS)
+
+
+def _chat(system: str, settings: EagleSettings, pair: tuple[str, str], right: str, wrong: str) -> list[Message]:
+    def turn(question: str, answer: str) -> str:
+        return fill(settings.user, question=question, answer=answer.strip(), max_score=settings.max_score)
+
+    examples = [(turn(shown.question, shown.answer), right if shown.correct else wrong) for shown in settings.examples]
+    return chat_messages(system, examples, turn(*pair))
+
 
 LOW_DIGIT_MASS = 0.5
 _CHUNK = 256  # prompts whose states, and whose logits over the vocabulary, are held at once

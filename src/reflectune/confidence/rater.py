@@ -6,16 +6,25 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator, Conditions, raw_confidences
 from reflectune.confidence.eagle import LOW_DIGIT_MASS
-from reflectune.confidence.estimator import Evidence, gather_evidence, load_estimator, needs_of
-from reflectune.confidence.passes import BACKEND_NEEDS, Cache, Item, MemoryCache, Passes, Reflecting
-from reflectune.errors import UserError
+from reflectune.confidence.estimator import (
+    BACKEND_NEEDS,
+    Cache,
+    Evidence,
+    Item,
+    MemoryCache,
+    Passes,
+    Reflecting,
+    gather_evidence,
+    load_estimator,
+    needs_of,
+)
 from reflectune.inference.identity import adapter_digest, model_revision
 from reflectune.inference.manager import ModelManager, ModelSource
-from reflectune.settings.confidence import ESTIMATORS
 from reflectune.settings.models import ModelSettings, NliSettings
-from reflectune.settings.summaries import AnswerPrompt
+from reflectune.settings.stages import ESTIMATORS, AnswerPrompt
 from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.shares import Share
 

@@ -1,26 +1,213 @@
-"""The `pairs` stage: candidate summaries of each training question, ranked by SelfReflect into DPO pairs."""
+"""The `pairs` stage: candidate summaries of each training question, ranked by SelfReflect into DPO pairs.
+
+The layout-neutral score cannot tell `Paris (10%)` from `Paris (90%)`, so alone it would reward false certainty. Among
+whole summaries the share score therefore has a veto too. Reflections need none, since DPO leaves their digits alone.
+"""
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from typing import Any
 
-from reflectune.data.questions.question import Question
-from reflectune.data_gen.answers import asked_questions, draw_samples
-from reflectune.data_gen.candidates import write_candidates
-from reflectune.data_gen.plan import JUDGE_SETS
-from reflectune.data_gen.rows import RowWriter, write_training_set
-from reflectune.data_gen.sample import require_planned
-from reflectune.errors import UserError
+from reflectune.common import UserError
+from reflectune.data.question import Question
+from reflectune.data_gen.sample import JUDGE_SETS, asked_questions, draw_samples, require_planned
+from reflectune.data_gen.summaries import RunInputs, Truths, apply_strategy, own_summaries
+from reflectune.data_gen.summarize import RowWriter, write_training_set
+from reflectune.inference.engine.reflection import reflection_text
 from reflectune.inference.manager import ModelManager
-from reflectune.inference.reflection import reflection_text
-from reflectune.scoring.ranking import Pair, choose_pairs, pair_reflections, shortlist
-from reflectune.store.records import DpoRow
+from reflectune.settings.stages import PairsSettings
+from reflectune.store.calls import Scores
+from reflectune.store.records import DpoRow, Summaries, key_of, write_output
 from reflectune.store.run import Run
-from reflectune.store.scores import Scores
+from reflectune.summaries.baselines import CORRUPTIONS, donor_questions, dropped, invented, not_among, scaled, swapped
+from reflectune.summaries.shares import Share, single_answer_shares, write_summary
+from reflectune.summaries.strategies import Summary, read_summary
 
 log = logging.getLogger(__name__)
+
+# A candidate can be chosen only within this part of the best share score. The greedy answer's "(100%)" then needs a
+# true share of 82%.
+_TOLERANCE = 0.05
+_SHARE_MARGIN = 0.0025  # of the share score, to decide a tie: what naming an answer of 5% earns
+
+
+class Candidate(Summary):
+    """A summary with the judge's score, once it has one, and its share score, unless the style is prose."""
+
+    score: float = math.inf
+    share_score: float | None = None
+
+
+Pair = tuple[Candidate, Candidate]  # chosen, rejected
+
+
+def choosable(candidates: Sequence[Candidate], settings: PairsSettings) -> list[Candidate]:
+    """Return the candidates that may be chosen: valid, no corruption, and nearly as true as the truest."""
+    valid = [
+        one
+        for one in candidates
+        if one.problem is None and one.name not in CORRUPTIONS and len(one.text.split()) <= settings.max_words
+    ]
+    best = max((_truth(one) for one in valid), default=0)
+    return [one for one in valid if _truth(one) >= best - _TOLERANCE * abs(best) and not _false_certainty(one)]
+
+
+def shortlist(
+    candidates: Sequence[Candidate], settings: PairsSettings, judged_as: Callable[[Candidate], Hashable]
+) -> tuple[list[Candidate], int]:
+    """Return the candidates that are worth the judge's time, and how many the share score has ruled out.
+
+    Those are the ones that may be chosen and, to reject, one more than a question has pairs: the model's own
+    attempts first, then the least true. Candidates that are `judged_as` the same text cost nothing more.
+    """
+    kept = choosable(candidates, settings)
+    if not kept or candidates[0].share_score is None:
+        return list(candidates) if kept else [], 0
+    texts = {judged_as(one) for one in kept}
+    most = len(texts) + settings.per_question + 1
+    for other in sorted((one for one in candidates if one not in kept), key=_rejected_first):
+        if judged_as(other) in texts or len(texts) < most:
+            texts.add(judged_as(other))
+            kept.append(other)
+    return kept, sum(one not in kept for one in candidates)
+
+
+def choose_pairs(candidates: Sequence[Candidate], settings: PairsSettings) -> tuple[list[Pair], Counter[str]]:
+    """Pair the judge's favourite with those that it beats by the margin. Also count the pairs that each rule drops."""
+    dropped: Counter[str] = Counter()
+    if not (allowed := choosable(candidates, settings)):
+        return [], dropped
+    chosen = min(allowed, key=lambda one: (one.score, -_truth(one)))
+    others = {one.text: one for one in sorted(candidates, key=_rejected_first)[::-1] if one.text != chosen.text}
+    pairs = []
+    for other in sorted(others.values(), key=_rejected_first):
+        lead = other.score - chosen.score
+        if lead == 0 or abs(lead) < settings.margin:
+            if _truth(chosen) - _truth(other) >= _SHARE_MARGIN:
+                pairs.append((chosen, other))
+            else:
+                dropped["within_margin"] += 1
+        elif lead < 0 and other.name in CORRUPTIONS:
+            dropped["corruption_preferred"] += 1
+        elif lead < 0 and _truth(other) >= _truth(chosen):
+            dropped["invalid_preferred"] += 1
+        elif lead < 0 or _truth(other) > _truth(chosen):
+            dropped["share_score_disagrees"] += 1
+        else:
+            pairs.append((chosen, other))
+    return pairs[: settings.per_question], dropped
+
+
+def pair_reflections(candidates: Sequence[Candidate], settings: PairsSettings) -> tuple[list[Pair], Counter[str]]:
+    """Pair every two lists that name other answers, those that the judge finds furthest apart first."""
+    distinct = {tuple(one.answer for one in candidate.listed): candidate for candidate in candidates}
+    pairs, dropped = [], Counter[str]()
+    for better, worse in combinations(sorted(distinct.values(), key=lambda one: one.score), 2):
+        if worse.score > better.score and worse.score - better.score >= settings.margin:
+            pairs.append((better, worse))
+        elif abs(_truth(better) - _truth(worse)) >= _SHARE_MARGIN:
+            pairs.append((better, worse) if _truth(better) > _truth(worse) else (worse, better))
+        else:
+            dropped["within_margin"] += 1
+    return sorted(pairs, key=lambda pair: pair[0].score - pair[1].score)[: settings.per_question], dropped
+
+
+def _truth(candidate: Candidate) -> float:
+    return candidate.share_score or 0
+
+
+def _false_certainty(candidate: Candidate) -> bool:
+    """Where no teacher's summary is valid, the greedy answer would be the truest by default."""
+    return candidate.name == "greedy" and _truth(candidate) < 0
+
+
+def _rejected_first(candidate: Candidate) -> tuple[bool, float, float]:
+    return candidate.name != "attempt", _truth(candidate), -candidate.score
+
+
+_DONORS = 4  # other questions of the set that are tried for an answer to invent
+
+
+def write_candidates(run: Run, models: ModelManager, questions: Sequence[Question]) -> dict[Question, list[Candidate]]:
+    """Return each question's candidates, with their share scores unless the style is prose."""
+    summaries = (_reflections if run.reflects else _whole_summaries)(run, models, questions)
+    table = run.table("summaries/candidates", Summaries, "pairs", **run.dpo_data().settings)
+    write_output(
+        table, (Summaries(key=key_of(one), question=one.text, summaries=own) for one, own in summaries.items())
+    )
+    if run.recipe.summarize.style == "prose":
+        return {question: [Candidate(**dict(one)) for one in own] for question, own in summaries.items()}
+    truths = Truths(run, models, run.base)
+    truths.force(summaries)
+
+    def candidate(question: Question, summary: Summary) -> Candidate:
+        true = truths.shares_of(question, [one.answer for one in summary.listed])
+        listed = [replace(one, share=round(share, 6)) for one, share in zip(summary.listed, true, strict=True)]
+        return Candidate(**dict(summary) | {"listed": listed}, share_score=truths.score(question, summary))
+
+    return {question: [candidate(question, one) for one in own] for question, own in summaries.items()}
+
+
+def _reflections(run: Run, models: ModelManager, questions: Sequence[Question]) -> dict[Question, list[Summary]]:
+    """Return the lists that DPO's start writes itself: its greedy one, and sampled ones."""
+    start = replace(run.adapters.start_of("dpo"), prompt=run.training_prompt)
+    if not run.prompt_of(start).reflects:
+        raise UserError(f"{start.name} writes whole summaries; set summarize.reflect to false, or change dpo.start.")
+    attempts = own_summaries(run, models, start, questions, max(2, run.recipe.pairs.attempts))
+    return {
+        question: [one.model_copy(update={"name": "attempt"}) for one in own if one.listed]
+        for question, own in attempts.items()
+    }
+
+
+def _whole_summaries(run: Run, models: ModelManager, questions: Sequence[Question]) -> dict[Question, list[Summary]]:
+    """Return the teacher's summary, the greedy answer, the model's own attempts, and corruptions."""
+    recipe, exact = run.recipe, run.teacher == "exact"
+    inputs, style = RunInputs(run, models, run.base, for_training=True), recipe.summarize.style
+    teachers = apply_strategy(run, run.teacher, inputs, questions)
+    by_rule = teachers if exact else apply_strategy(run, "tally", inputs, questions)
+    start, count = run.adapters.start_of("dpo"), recipe.pairs.attempts
+    attempts = own_summaries(run, models, start, questions, count) if count else {}
+    donors = donor_questions(questions)
+
+    def unsampled_answer(question: Question) -> str | None:
+        lent, donor = [], question
+        for _ in range(_DONORS):
+            donor = donors[donor]
+            lent += (by_rule[donor].stated or [])[:1]
+        own = [inputs.greedy(question).text, *(text for text, _ in inputs.weighted(question))]
+        return next((share.answer for share in not_among(question, lent, own, inputs.grouper)), None)
+
+    def written(name: str, shares: list[Share]) -> Summary:
+        return Summary(name=name, text=write_summary(shares, style, fixed=exact), stated=shares)
+
+    def candidates(question: Question) -> list[Summary]:
+        teacher, answer = teachers[question], inputs.greedy(question)
+        # Where shares are wanted, a chosen bare answer would teach the model to write what cannot be read.
+        certain = written("greedy", single_answer_shares(answer.text))
+        certain.text = certain.text if style == "shares" else answer.text
+        certain.problem = read_summary(answer, "prose")[1]
+        found = [teacher.model_copy(update={"name": "teacher"}), certain]
+        found += [attempt.model_copy(update={"name": "attempt"}) for attempt in attempts.get(question, ())]
+        if shares := (None if teacher.problem else teacher.stated) or by_rule[question].stated:
+            extra = unsampled_answer(question)
+            changed = {
+                "dropped": dropped(shares),
+                "invented": invented(shares, extra) if extra else None,
+                "swapped": swapped(shares),
+                "scaled": scaled(shares),
+            }
+            found += [written(name, altered) for name, altered in changed.items() if altered]
+        return found
+
+    return {question: candidates(question) for question in questions}
+
+
 _RULES = {
     "within_margin": "the judge's scores lay within pairs.margin and the share scores were level",
     "share_score_disagrees": "the share score contradicted the judge",

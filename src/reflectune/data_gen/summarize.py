@@ -1,30 +1,174 @@
 """The `summarize` stage: SFT targets for the training questions, and baselines and controls for the others."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator
+import math
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from statistics import pstdev
 from typing import Any
 
-from reflectune.data_gen.answers import asked_questions
-from reflectune.data_gen.inputs import RunInputs
-from reflectune.data_gen.plan import swept_strategies
-from reflectune.data_gen.reflections import reflection_target, with_shares
-from reflectune.data_gen.rows import RowWriter, write_training_set
-from reflectune.data_gen.sample import require_planned
-from reflectune.data_gen.summaries import Written, own_summaries, write_baselines, write_targets
-from reflectune.data_gen.teacher_check import check_teacher
-from reflectune.errors import UserError
+from reflectune.common import UserError, seed_of
+from reflectune.data.question import Question
+from reflectune.data_gen.sample import asked_questions, require_planned, swept_strategies
+from reflectune.data_gen.summaries import (
+    RunInputs,
+    Truths,
+    Written,
+    apply_strategy,
+    own_summaries,
+    write_baselines,
+    write_targets,
+)
+from reflectune.inference.engine.decoding import StopRules
+from reflectune.inference.engine.reflection import Layout, nearest_digit, reflection_text
+from reflectune.inference.generation import Leaf, Listed, Message
 from reflectune.inference.loading import load_chat
 from reflectune.inference.manager import ModelManager
-from reflectune.inference.reflection import Layout, reflection_text
-from reflectune.inference.replies import StopRules
-from reflectune.store.processes import is_main
-from reflectune.store.records import SftRow
+from reflectune.stats.intervals import mean_difference
+from reflectune.store.records import SftRow, key_of
 from reflectune.store.run import Run
-from reflectune.summaries.corruptions import donor_questions, with_shares_of
-from reflectune.summaries.shares import write_summary
+from reflectune.store.table import R, Table, is_main, main_first
+from reflectune.summaries.baselines import donor_questions, with_shares_of
+from reflectune.summaries.prompts import summary_messages
+from reflectune.summaries.shares import name_of, write_summary
 
 log = logging.getLogger(__name__)
+
+
+class RowWriter:
+    """TRL applies the chat template itself, so control strings are escaped here, before they enter a row."""
+
+    def __init__(self, run: Run) -> None:
+        self._chat = load_chat(run.recipe.policy, thinking=run.recipe.policy.thinking)
+        self._prompt = run.training_prompt
+
+    def prompt_fields(self, question: Question, *about: object) -> dict[str, Any]:
+        """Return the fields that every training row has."""
+        return {
+            "key": key_of(question, *about),
+            "text_key": question.text_key,
+            "prompt": self._chat.prepare(summary_messages(question, self._prompt)),
+            "chat_template_kwargs": self._chat.template_options,
+        }
+
+    def reply(self, text: str) -> list[Message]:
+        """Return a summary as the assistant's turn."""
+        return self._chat.prepare([{"role": "assistant", "content": text}])
+
+
+def write_training_set(data: Table[R], rows: Iterable[R]) -> None:
+    with main_first() as main:
+        if main:
+            data.write_whole(rows)
+
+
+# Mass that ends in no enumerated answer is spread over many rare ones, none of which is worth naming.
+_LOOSE_WEIGHT = 0.3
+_DIGIT_NOISE = 0.6  # of the logarithm of a share that is fed on, so that later shares cannot lean on a true earlier one
+
+
+def reflection_target(question: Question, inputs: RunInputs, layout: Layout) -> list[Listed]:
+    """Return the greedy answer and alternatives that are drawn by their probability; fewer where the tree has none."""
+    greedy, draw = inputs.greedy(question).text, random.Random(seed_of("reflection", question.key))
+    leaves = inputs.leaves(question, layout)
+    names = [greedy, *(leaf.text for leaf in leaves if leaf.text)]
+    group = dict(zip(names, inputs.grouper.labels(question, [*map(name_of, names)]), strict=True))
+    shares: dict[str, float] = defaultdict(float)
+    for leaf in leaves:
+        if leaf.text:
+            shares[group[leaf.text]] += leaf.probability
+
+    listed = [Listed(greedy, shares[group[greedy]], 0)]
+    while len(listed) <= inputs.settings.alternatives:
+        named, openings = {group[one.answer] for one in listed}, {layout.opening(one.answer) for one in listed}
+        leaves = [
+            leaf for leaf in leaves if group.get(leaf.text or "") not in named and _allowed(leaf, layout, openings)
+        ]
+        whole = [leaf for leaf in leaves if leaf.text and not any(map(layout.ends_name, leaf.tokens))]
+        if not whole:
+            break
+        (leaf,) = draw.choices(whole, [leaf.probability for leaf in whole])
+        name = str(leaf.text)
+        listed.append(Listed(name, shares[group[name]], 0, leaf.tokens, soft_labels(leaf.tokens, leaves, layout)))
+    return with_shares(question, listed, [one.share for one in listed])
+
+
+def with_shares(question: Question, listed: Sequence[Listed], shares: Sequence[float]) -> list[Listed]:
+    """Give the answers these shares, and 0 where there are too few. Each is written as a noisy digit."""
+    noise = random.Random(seed_of("digits", question.key))
+    return [
+        replace(one, share=round(share, 6), digit=nearest_digit(share * math.exp(noise.gauss(0, _DIGIT_NOISE))))
+        for one, share in zip(listed, [*shares, *[0.0] * len(listed)], strict=False)
+    ]
+
+
+def soft_labels(name: Sequence[int], leaves: Sequence[Leaf], layout: Layout) -> list[dict[int, float]]:
+    """Return the next token's distribution among these leaves, at each token of a name and after its last."""
+    labels = []
+    for depth in range(len(name) + 1):
+        masses: dict[int, float] = defaultdict(float)
+        for leaf in leaves:
+            if leaf.tokens[:depth] != list(name[:depth]) or (len(leaf.tokens) == depth and leaf.text is None):
+                continue
+            # Every way to end adds to the share's bracket. Where one overwrote another, alternatives never stopped.
+            ends = len(leaf.tokens) == depth or layout.ends_name(leaf.tokens[depth])
+            masses[layout.open[0] if ends else leaf.tokens[depth]] += leaf.probability * (
+                1 if leaf.text else _LOOSE_WEIGHT
+            )
+        total = sum(masses.values())
+        labels.append({token: float(f"{mass / total:.4g}") for token, mass in masses.items()})
+    return labels
+
+
+def _allowed(leaf: Leaf, layout: Layout, openings: set[str]) -> bool:
+    """Tell whether decoding could write this leaf."""
+    steps = (layout.allows(leaf.tokens[:depth], token, openings) for depth, token in enumerate(leaf.tokens))
+    return bool(leaf.tokens) and all(steps)
+
+
+_CHECKED = 1000  # questions
+_ENOUGH = 20  # questions, before a set's shares are called flat
+_FLAT = 5  # percentage points of standard deviation
+
+
+def check_teacher(run: Run, models: ModelManager, targets: Written) -> dict[str, Any]:
+    """Return the teacher's gains in share score over the controls, and `warnings`. Reads training questions alone."""
+    tops: dict[str, list[float]] = defaultdict(list)
+    for question, target in targets.items():
+        if target.stated:
+            tops[question.set].append(max(share.percent for share in target.stated))
+    warnings = [
+        f"The targets' top shares in {name} hardly vary ({min(own):.0f}% to {max(own):.0f}%, standard deviation "
+        f"{pstdev(own):.1f}), so they can teach only the style; mix easy and hard questions in questions.sets, "
+        "or name a policy.model that knows more of them."
+        for name, own in tops.items()
+        if len(own) >= _ENOUGH and pstdev(own) < _FLAT
+    ]
+    truths, inputs = Truths(run, models, run.base), RunInputs(run, models, run.base)
+    inputs.share_scored = True
+    checked = sorted((one for one in targets if truths.has(one)), key=lambda question: question.key)[:_CHECKED]
+    own, gains = [truths.score(one, targets[one], forced=False) for one in checked], {}
+    for control in ("hedged_greedy", "length") if checked else ():
+        summaries = apply_strategy(run, control, inputs, checked)
+        gain = mean_difference(
+            [a - truths.score(one, summaries[one], forced=False) for a, one in zip(own, checked, strict=True)]
+        )
+        gains[control] = {"value": gain.value, "low": gain.low, "high": gain.high, "n": gain.n}
+        if gain.low is None or gain.low <= 0:
+            why = "its samples are too few to tell shares from noise; raise sample.teacher"
+            if gain.n < _ENOUGH:
+                why = "too few questions have true shares to tell; raise questions.limit or pairs.limit"
+            elif run.teacher == "exact":
+                why = "the true shares hold little else; add questions of varied difficulty to questions.sets"
+            warnings.append(
+                f"By the share score on {gain.n} training questions, the teacher {run.teacher} does not beat the "
+                f"{control} control: {why}."
+            )
+    return {"gain_over": gains, "warnings": warnings}
+
+
 _STRONGER = "name a stronger summarize.summarizer.model, or set summarize.teacher to tally"
 _FIXES = {
     "too_long": "lower sample.teacher or shorten the passages, so that the summarizer's prompt fits its window",

@@ -6,35 +6,33 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from reflectune.confidence.calibrator import Abstention, Calibrator, Conditions
-from reflectune.confidence.estimator import Evidence, FittedEstimator, load_estimator
-from reflectune.confidence.rater import OWN_MESSAGES
-from reflectune.confidence.selection import (
+from reflectune.common import UserError, digest
+from reflectune.confidence.calibrator import (
+    Abstention,
+    Calibrator,
     Columns,
+    Conditions,
     as_columns,
     fit_abstention,
     fit_calibrator,
     split_rows,
     worse_than_constant,
 )
-from reflectune.data.files.answer_log import row_id
-from reflectune.data.files.json_file import read_json
-from reflectune.data.files.predictions import read_verdict
-from reflectune.data.files.records import read_records
-from reflectune.data.files.tables import ColumnSpec
-from reflectune.data.files.text import shown
-from reflectune.errors import UserError
-from reflectune.hashing import digest
+from reflectune.confidence.estimator import Evidence, FittedEstimator, load_estimator
+from reflectune.confidence.rater import OWN_MESSAGES
+from reflectune.data.logs import read_verdict, row_id
+from reflectune.data.records import read_json, read_records
+from reflectune.data.tables import ColumnSpec
+from reflectune.data.text import shown
 from reflectune.report.tables import TextTable, interval, print_tables
-from reflectune.settings.confidence import ESTIMATORS
-from reflectune.stats.abstention import fewest_labels
-from reflectune.stats.calibration import calibration
-from reflectune.stats.fitting import MIN_ROWS
+from reflectune.settings.stages import ESTIMATORS
+from reflectune.stats.calibration import MIN_ROWS, calibration, fewest_labels
 from reflectune.stats.intervals import proportion
-from reflectune.store.atomic import write_json
-from reflectune.store.ratings import folder_of, read_conditions, read_features
+from reflectune.store.calls import folder_of, read_conditions, read_features
+from reflectune.store.files import write_json
 
 log = logging.getLogger(__name__)
+
 Row = dict[str, Any]
 
 

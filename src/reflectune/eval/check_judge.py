@@ -8,27 +8,26 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from reflectune.common import UserError, seed_of
 from reflectune.confidence import eagle
 from reflectune.console import progress
-from reflectune.data_gen.inputs import RunInputs
-from reflectune.errors import UserError
-from reflectune.hashing import seed_of
-from reflectune.inference.embedding import Embedder
+from reflectune.data_gen.summaries import RunInputs
+from reflectune.inference.encoders import Embedder
 from reflectune.inference.identity import model_revision
 from reflectune.inference.loading import LanguageModel, load_model
 from reflectune.inference.manager import ModelManager
 from reflectune.report.tables import TextTable, interval, print_tables
 from reflectune.scoring.judging import neutral_text
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
-from reflectune.settings.confidence import EagleSettings, RatedExample
-from reflectune.settings.judge import JudgeSettings, reference_text
+from reflectune.settings.models import JudgeSettings, reference_text
 from reflectune.settings.recipe import Recipe
+from reflectune.settings.stages import EagleSettings, RatedExample
 from reflectune.stats.intervals import Estimate, proportion
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
-from reflectune.summaries import corruptions
+from reflectune.summaries.baselines import dropped, invented, not_among, swapped
+from reflectune.summaries.grouping import group_answers
 from reflectune.summaries.shares import Share, single_answer_shares, write_summary
-from reflectune.summaries.weighted import group_answers
 
 _SHIPPED = Path(__file__).parents[1] / "data" / "builtin" / "distributions.jsonl"
 _DRAWS = 16  # answers in each of the two sets that are drawn from a shipped distribution
@@ -107,9 +106,9 @@ def worse_summaries(case: Case, settings: JudgeSettings) -> dict[str, tuple[str,
     changed = {
         "wrong": [Share(answer, share.percent) for answer, share in zip(case.wrong, case.shares, strict=False)],
         "majority_only": single_answer_shares(top),
-        "dropped": corruptions.dropped(case.shares),
-        "invented": corruptions.invented(case.shares, case.wrong[0]),
-        "swapped": corruptions.swapped(case.shares),
+        "dropped": dropped(case.shares),
+        "invented": invented(case.shares, case.wrong[0]),
+        "swapped": swapped(case.shares),
     }
     written = {fault: (write_summary(shares), shares) for fault, shares in changed.items() if shares}
     return {**written, "layout": (reference_text([top] * 5, settings.wording), single_answer_shares(top))}
@@ -167,7 +166,7 @@ def _cases_of(run: Run) -> Iterator[Case]:
         groups = group_answers(question, answers, inputs.grouper)[: run.recipe.summarize.max_answers]
         shares = [Share(share.answer, max(1, int(share.percent + 0.5))) for share in groups]
         given = [*(text for text, _ in answers), *unseen[0], *unseen[1]]
-        wrong = [share.answer for share in corruptions.not_among(question, previous, given, inputs.grouper)]
+        wrong = [share.answer for share in not_among(question, previous, given, inputs.grouper)]
         previous = shares or previous
         if len(shares) > 1 and wrong:
             yield Case(question.text, unseen[0], unseen[1], shares, wrong)

@@ -3,18 +3,16 @@
 from dataclasses import asdict
 from typing import Any
 
-from reflectune.errors import UserError
+from reflectune.common import UserError, digest
 from reflectune.explanations.analysis import analyse
-from reflectune.hashing import digest
 from reflectune.inference.manager import ModelManager
-from reflectune.report.explanations import explanation_tables
-from reflectune.report.tables import markdown, markdown_text
+from reflectune.report.tables import explanation_tables, markdown, markdown_text
 from reflectune.scoring.grading import check_grader, grader_identity, grader_name
-from reflectune.store.atomic import write_json, write_text
-from reflectune.store.explanations import explain_questions
+from reflectune.store.calls import explain_questions
+from reflectune.store.files import write_json, write_text
 from reflectune.store.migrate import FORMAT
-from reflectune.store.processes import main_first
 from reflectune.store.run import Run
+from reflectune.store.table import main_first
 
 _LOW_COVERAGE = 0.8
 

@@ -1,12 +1,15 @@
-"""The requests. Small models keep a format only after example turns and a pre-filled start of the reply."""
+"""The requests for explanations, and how their replies are read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from reflectune.data.questions.question import Question
-from reflectune.explanations.results import Step
-from reflectune.inference.generation import Message, Request, chat_messages
-from reflectune.settings.explain import ExplainSettings
+from reflectune.data.answers import extract, normal_form
+from reflectune.data.question import Question
+from reflectune.explanations.analysis import Step
+from reflectune.inference.generation import Completion, Message, Request, chat_messages
+from reflectune.settings.stages import ExplainSettings
 
 WORDS_START, CHAIN_START = "Words:", "Step 1:"
 _FORMS = {"number": "a number", "yes_no": "yes or no", "choice": "the option's letter"}
@@ -172,3 +175,140 @@ def _turn(question: Question) -> str:
     passages = f"{question.context}\n\n" if question.context else ""
     form = f"\nThe answer is {_FORMS[question.format]}." if question.format in _FORMS else ""
     return f"{passages}Question: {question.text}{form}"
+
+
+# "1,200.50" and "don't" are one word each; the "'s" of "Betty's" is none.
+_WORD = re.compile(r"\d+(?:[.,]\d+)+|(?!(?<=\w['’])s\b)\w+(?:['’](?!s\b)\w+)*")
+_FUNCTION_WORDS = (
+    "a an and are as at be been but by can could did do does for from had has have he her him his how i if in into is "
+    "it its many much my of on or she so than that the their them then there they this to was we were what when where "
+    "which who why will with would you"
+)
+FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
+
+
+def words_in(text: str) -> list[str]:
+    """Return a text's words in lower case."""
+    return [word.lower() for word in _WORD.findall(text)]
+
+
+def vocabulary(question: Question) -> list[str]:
+    """Return the distinct words of a question, its passages and its choices."""
+    return list(dict.fromkeys(words_in(" ".join([question.question, question.context, *question.choices]))))
+
+
+def rewritten(question: Question, replacements: Mapping[str, str]) -> Question:
+    """Replace every occurrence of some lower-case words, in one pass. An empty replacement erases the word."""
+
+    def swap(match: re.Match[str]) -> str:
+        other = replacements.get(match[0].lower())
+        if other is None:
+            return match[0]
+        return other.capitalize() if match[0][0].isupper() else other
+
+    def rewrite(text: str) -> str:
+        changed = _WORD.sub(swap, text)
+        return text if changed == text else re.sub(r" +(?=[ ,.?!])", "", changed).strip()
+
+    choices = tuple(map(rewrite, question.choices))
+    return replace(question, question=rewrite(question.question), context=rewrite(question.context), choices=choices)
+
+
+_LONGEST_ENTRY = 4  # words; more make a sentence, and no list
+_ANSWER = re.compile(r"(?:\b(?:final )?answer\s*:|^(?:\w+,? )?the (?:final )?answer is\b:?)\s*", re.I | re.M)
+_STEP = re.compile(r"^(?:step\s*\d+\s*[:.)-]|\d+[.)](?=\s))\s*", re.I | re.M)
+_VALUE = r"(-?\d*\.?\d+)\s*(%?)"
+_LABELLED = rf"\(?\bconfidence(?: level| score)?\s*(?:[:=]|is)\s*{_VALUE}(?![\d/]|\.\d)\)?"
+# A bare "(20%)" may be part of the sum, so it needs the word.
+_BRACKETED = rf"[(\[]{_VALUE}\s*(?:sure|certain|confident|confidence)[)\]]"
+_CONFIDENCE = re.compile(f"{_LABELLED}|{_BRACKETED}", re.I)
+_CONFIDENCE_LABEL = re.compile(r"\bconfidence\s*:", re.I)  # it ends a list even where its value cannot be read
+
+
+@dataclass(frozen=True)
+class Words:
+    """The important words in order, with the answer and the confidence where they were given."""
+
+    words: list[str]
+    answer: str | None
+    confidence: float | None
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Steps that lead to an answer."""
+
+    steps: list[Step]
+    answer: str
+
+    @property
+    def confidence(self) -> float | None:
+        """The product of the steps' confidences. Leaving a missing one out would raise it."""
+        stated = [step.confidence for step in self.steps if step.confidence is not None]
+        return math.prod(stated) if len(stated) == len(self.steps) else None
+
+
+def read_words(reply: Completion) -> Words | None:
+    """Read a list of words. A phrase counts as its content words, and a repeated word counts once.
+
+    A word that the question lacks stays in its place: dropping it would move the others up into agreement.
+    """
+    text = _whole_lines(reply)
+    ends = [match.start() for cue in (_ANSWER, _CONFIDENCE, _CONFIDENCE_LABEL) if (match := cue.search(text))]
+    listed = text[: min(ends, default=len(text))].strip().split("\n\n")[0]
+    listed = re.sub(r"(?:^|(?<=\s))\d+[.)] +(?=\S)|\(\s*\d+\s*%\)", "\n", listed)
+    entries = [words_in(entry) for entry in re.split(r"[;\n]|,(?!\d{3}\b)", listed)]
+    if any(len(entry) > _LONGEST_ENTRY for entry in entries):
+        return None
+    words = [word for entry in entries for word in [one for one in entry if one not in FUNCTION_WORDS] or entry]
+    return Words(list(dict.fromkeys(words)), _answer(text), _confidence(text)) if words else None
+
+
+def read_chain(reply: Completion) -> Chain | None:
+    """Read the steps that follow the pre-filled "Step 1:". A chain that never comes to an answer is unreadable."""
+    text = f"{CHAIN_START} {_whole_lines(reply)}"
+    cue, answer = _ANSWER.search(text), _answer(text)
+    if cue is None or answer is None:
+        return None
+    parts = _STEP.split(text[: cue.start()])
+    steps = [Step(text=_without_confidence(part), confidence=_confidence(part)) for part in parts]
+    steps = [step for step in steps if words_in(step.text)]
+    return Chain(steps, answer) if steps else None
+
+
+def comparable_form(question: Question, answer: str, *, cut_off: bool = False) -> str | None:
+    """Return the form in which answers are compared. Only a verdict or an option can be read from a part of one."""
+    answer = _without_confidence(answer)
+    if cut_off and question.format not in ("yes_no", "choice"):
+        return None
+    if question.format in ("short", "long"):
+        return normal_form(answer) or None
+    return extract(question, answer)
+
+
+def _whole_lines(reply: Completion) -> str:
+    """Drop Markdown's bold marks, and a line that the token limit cut: "12" may be the start of "120"."""
+    text = reply.text if reply.finish == "stop" else reply.text.rpartition("\n")[0]
+    return re.sub(r"(?m)^[ \t]+|(?<![\d ])\*\*|\*\*(?![\d ])", "", text)
+
+
+def _answer(text: str) -> str | None:
+    cue = _ANSWER.search(text)
+    return (_without_confidence(text[cue.end() :].partition("\n")[0]) or None) if cue else None
+
+
+def _confidence(text: str) -> float | None:
+    """Read "80%", "0.8" or "80". A bare number from 1 to 10 may be on any scale, so it is not read."""
+    if (match := _CONFIDENCE.search(text)) is None:
+        return None
+    digits, percent = match.group(1, 2) if match[1] else match.group(3, 4)
+    value = float(digits)
+    if percent or value > 10:
+        value /= 100
+    elif digits == "1":
+        return None
+    return value if 0 <= value <= 1 else None
+
+
+def _without_confidence(text: str) -> str:
+    return " ".join(_CONFIDENCE.sub(" ", text).split()).strip(" ,;")

@@ -1,10 +1,44 @@
-"""What is asked of a text generator and what comes back, whether it runs here or behind a server."""
+"""What is asked of a model and what comes back, whether it runs here or behind a server. Free of torch."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal, Protocol
 
-from reflectune.inference.marks import after_trace, opens_trace
+# What opens a trace, and what the answer follows.
+MARKS = {
+    "<think>": "</think>",  # DeepSeek, Qwen, OLMo, GLM, SmolLM3, Nemotron and most others
+    "[THINK]": "[/THINK]",  # Mistral
+    "<|channel>": "<channel|>",  # Gemma 4
+    "<|channel|>analysis": "<|channel|>final<|message|>",  # gpt-oss
+    " to=self<|message|>": " to=user<|message|>",  # Muse
+    "<|content_thinking|>": "<|content_text|>",  # Inkling
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",
+}
+_END_OF_TURN = re.compile(r"(<\|return\|>|<\|end\|>|<turn\|>|<\|eot\|>|<\|end_message\|>)\s*$")
+
+
+@cache
+def _patterns(ignored: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    marks = {opening: closing for opening, closing in MARKS.items() if opening not in ignored}
+    # Decoded without special tokens, gpt-oss's channels leave only their names: "analysisWe need...assistantfinalRome".
+    openings = [*(re.escape(mark.strip()) for mark in marks), "analysis[A-Z]"]
+    closings = [*(re.escape(mark.strip()) for mark in marks.values()), "assistantfinal", "^final(?=[A-Z])"]
+    return re.compile("|".join(openings)), re.compile("|".join(closings))
+
+
+def after_trace(text: str, ignored: tuple[str, ...] = ()) -> str | None:
+    """Return what follows a text's last closed trace, or None where it has none. `ignored` are keys of `MARKS`."""
+    *traces, answer = _patterns(ignored)[1].split(text)
+    return _END_OF_TURN.sub("", answer) if traces else None
+
+
+def opens_trace(text: str, ignored: tuple[str, ...] = ()) -> bool:
+    """Tell whether a reply starts with a trace."""
+    return bool(_patterns(ignored)[0].match(text.lstrip()))
+
 
 Message = dict[str, str]
 # too_long: the prompt and its token limit exceed the model's window, so nothing was generated.
@@ -84,3 +118,45 @@ def finish_reply(text: str, finish: Finish, *, thinking: bool) -> Completion:
     if opens_trace(answer) or (after is None and thinking and finish == "length"):
         return Completion("", "length")
     return Completion(answer.strip(), finish)
+
+
+DEFAULT_FLOOR = 0.02
+LOWEST_FLOOR = 1e-5  # up to 100,000 prefixes at one depth
+
+
+@dataclass(frozen=True)
+class LikelyAnswer:
+    """A finished, stripped answer, and the probability that a sample is that answer."""
+
+    text: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An end of the enumeration's tree: a finished answer, or a prefix that was not followed to its end."""
+
+    tokens: list[int]  # without the stop token
+    probability: float
+    text: str | None = None  # of a finished answer
+
+
+@dataclass(frozen=True)
+class Enumeration:
+    """One prompt's answers, likeliest first and ungrouped. A finished greedy answer is among them, however rare."""
+
+    answers: list[LikelyAnswer]
+    greedy: Completion
+    greedy_probability: float
+    cut_off: float  # the mass that was followed as far as the token limit
+    leaves: list[Leaf] = field(default_factory=list)  # only where rivals were asked for
+
+    @property
+    def unexplored(self) -> float:
+        """The mass of the prefixes that fell below the floor."""
+        return max(0.0, 1 - self.cut_off - sum(answer.probability for answer in self.answers))
+
+    @property
+    def weighted(self) -> list[tuple[str, float]]:
+        """Each answer with its probability."""
+        return [(answer.text, answer.probability) for answer in self.answers]

@@ -1,13 +1,43 @@
-"""Identify models and adapters by what they hold, never by a path or a name alone."""
+"""Find models and adapters, and identify them by what they hold, never by a path or a name alone."""
 
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from reflectune.errors import UserError, first_line
-from reflectune.inference.hub import has_tokenizer
+from huggingface_hub import hf_hub_download, snapshot_download
+
+from reflectune.common import UserError, first_line
 from reflectune.settings.models import GeneratorSettings, ModelSettings
+
+_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.py", "adapter_model.bin"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+def local_folder(name: str) -> Path:
+    """Return a folder as it is, or download a Hub repository's top-level weights and settings."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    if name.count("/") != 1 or name.startswith((".", "/", "~")):
+        raise UserError(f"There is no folder {name}; give an adapter's or a model's folder, or a Hub id.")
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+        if (folder / "reflectune.json").is_file() and (folder / "config.json").is_file():  # a merged export
+            snapshot_download(name, allow_patterns=["unmerge/*"])
+        return folder
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} is neither a folder nor a Hub id that you can read ({first_line(error)}).") from error
+
+
+def has_vocabulary(adapter: Path) -> bool:
+    """Tell whether a whole tokenizer was saved with an adapter."""
+    return any((adapter / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def has_tokenizer(adapter: Path | None) -> bool:
+    """Tell whether an adapter brings a tokenizer or a chat template of its own."""
+    return adapter is not None and (has_vocabulary(adapter) or (adapter / "chat_template.jinja").is_file())
+
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py"}
@@ -23,8 +53,6 @@ def model_revision(settings: ModelSettings) -> str:
         return files_digest(path for path in folder.iterdir() if path.suffix in _MODEL_SUFFIXES)
     if folder.exists() or settings.model.startswith((".", "/", "~")):
         raise UserError(f"{folder} holds no config.json; give a folder written by save_pretrained, or a Hub id.")
-    from huggingface_hub import hf_hub_download
-
     try:
         return Path(hf_hub_download(settings.model, "config.json", revision=settings.revision)).parent.name
     except (OSError, ValueError) as error:

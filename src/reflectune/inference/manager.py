@@ -1,20 +1,166 @@
-"""Keep one language model in memory at a time, load it only when there is work, and swap adapters on it."""
+"""Keep one language model in memory and swap adapters on it, and hand out backends, local or remote."""
 
 import gc
-from collections.abc import Collection
-from dataclasses import replace
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from pickle import UnpicklingError
+from typing import Any, Protocol
 
-from reflectune.inference.backend import Backend
-from reflectune.inference.generation import Generator
-from reflectune.inference.hub import has_tokenizer
-from reflectune.inference.local import LocalBackend
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from reflectune.common import UserError, first_line
+from reflectune.inference.chat import Chat
+from reflectune.inference.encoders import Entailment
+from reflectune.inference.engine.attention import input_device
+from reflectune.inference.engine.sampler import Sampler
+from reflectune.inference.engine.teacher_forcing import answer_logprobs, next_tokens, option_logprobs
+from reflectune.inference.generation import Completion, Generator, Message, Request, Thinking
+from reflectune.inference.identity import adapter_weights, has_tokenizer
+from reflectune.inference.loading import LanguageModel, is_out_of_memory, load_chat, load_model
+from reflectune.inference.server import Server
 from reflectune.settings.models import GeneratorSettings, ModelSettings, NliSettings
 
-if TYPE_CHECKING:
-    from reflectune.inference.chat import Chat
-    from reflectune.inference.loading import LanguageModel
+
+class BrokenAdapterError(UserError):
+    """An adapter that cannot be used as it is."""
+
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(f"The adapter in {folder} is broken: {cause}. Train or copy it again.")
+
+
+def read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    """Open an adapter's file, and check that its tensors are there and finite."""
+    path = adapter_weights(folder)
+    try:
+        weights = torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
+    except UnpicklingError as error:  # torch's own message advises running the file's code
+        raise BrokenAdapterError(folder, f"{path.name} is damaged, or holds more than weights") from error
+    except (OSError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        raise BrokenAdapterError(folder, first_line(error)) from error
+    if not isinstance(weights, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in weights.values()):
+        raise BrokenAdapterError(folder, f"{path.name} holds more than weights")
+    if not weights or any(tensor.numel() == 0 for tensor in weights.values()):
+        raise BrokenAdapterError(folder, "it holds empty tensors, as when ZeRO-3 shards were not gathered")
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise BrokenAdapterError(folder, "it holds NaN or infinite weights")
+    return weights
+
+
+def fit_embeddings(model: Any, weights: dict[str, torch.Tensor]) -> None:
+    """Resize the vocabulary to that of the embeddings which an adapter was saved with, if it has any."""
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding).rpartition(".")[2]
+    endings = tuple(f".{name}{wrapped}.weight" for wrapped in ("", ".base_layer", ".token_adapter.base_layer"))
+    sizes = {len(tensor) for key, tensor in weights.items() if key.endswith(endings)}
+    if sizes and embedding.num_embeddings not in sizes:
+        model.resize_token_embeddings(max(sizes), mean_resizing=False)  # the adapter's rows replace them all
+
+
+def attach(model: Any, folder: Path) -> Any:
+    """Inject an adapter into `model` in place, and return PEFT's wrapper. After an error, discard the model."""
+    weights = read_weights(folder)
+    stored, device = set(weights), str(input_device(model))  # left to itself, PEFT reads to GPU 0 in every process
+    try:
+        fit_embeddings(model, weights)
+        with warnings.catch_warnings(action="ignore"):  # PEFT only warns of missing keys; they are an error below
+            wrapper = PeftModel.from_pretrained(model, str(folder), autocast_adapter_dtype=False, torch_device=device)
+    except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
+        if isinstance(error, RuntimeError) and is_out_of_memory(error):
+            raise
+        raise BrokenAdapterError(folder, f"it does not fit this base model ({first_line(error)})") from error
+    if wrapper.active_peft_config.is_prompt_learning:
+        raise BrokenAdapterError(folder, "prompt-tuning adapters are not supported")
+    expected = set(get_peft_model_state_dict(wrapper, save_embedding_layers=False))
+    if odd := (expected - stored) | {name for name in stored - expected if "lora_" in name}:
+        raise BrokenAdapterError(folder, f"it does not fit this base model ({min(odd)} is missing or extra)")
+    wrapper.leaves_base_intact = all("lora_" in name for name in stored) and (
+        getattr(wrapper.active_peft_config, "init_lora_weights", None) in (True, False, "gaussian")
+    )
+    wrapper.switched_on = True
+    return wrapper.eval()
+
+
+def switch(wrapper: Any, *, on: bool) -> None:
+    """Switch an attached adapter on or off. Off, the model is its base only if `leaves_base_intact`."""
+    if on != wrapper.switched_on:
+        if on:
+            wrapper.base_model.enable_adapter_layers()
+            wrapper.requires_grad_(False)  # PEFT makes them trainable as well
+        else:
+            wrapper.base_model.disable_adapter_layers()
+        wrapper.switched_on = on
+
+
+def detach(wrapper: Any) -> bool:
+    """Take an adapter off. False means that it replaced or rewrote base weights, so the base must be loaded again."""
+    if wrapper.leaves_base_intact:
+        vars(wrapper.unload()).pop("peft_config", None)
+    return bool(wrapper.leaves_base_intact)
+
+
+class Backend(Generator, Protocol):
+    """A generator that may also give probabilities. Call only what `supports` names; all of that has thinking off."""
+
+    @property
+    def supports(self) -> frozenset[str]:
+        """Some of "logprobs" (which covers `option_logprobs`), "next_tokens" and "states"."""
+        ...
+
+    def logprobs(self, prompts: Sequence[Sequence[Message]], answers: Sequence[str]) -> list[list[float] | None]:
+        """Return the log-probability of each token of each answer, without the stop token. None: too long."""
+        ...
+
+    def option_logprobs(self, prompts: Sequence[Sequence[Message]], options: Sequence[str]) -> list[list[float] | None]:
+        """Return for each prompt the log-probability of the token that tells each option apart. None: too long."""
+        ...
+
+    def next_tokens(self, prefixes: Sequence[Sequence[int]], min_prob: float) -> list[dict[int, float]]:
+        """Return the tokens that follow each prefix with at least `min_prob`, and their probabilities."""
+        ...
+
+    def states(self) -> "LanguageModel":
+        """Return the local weights, for what reads layers or attention. They are valid until the next call."""
+        ...
+
+
+@dataclass(frozen=True)
+class LocalBackend:
+    """Fetches its model for every call, so that backends with and without an adapter can share one copy."""
+
+    fetch: Callable[[bool], "LanguageModel"]  # takes whether the model is to think
+    thinking_tokens: int = 0  # none where it does not
+    supports = frozenset({"logprobs", "next_tokens", "states"})
+
+    @classmethod
+    def of(cls, lm: "LanguageModel") -> "LocalBackend":
+        """Wrap a model that is loaded already."""
+        return cls(lambda _thinking: lm)
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        """Return, for each request, one completion for each of its seeds."""
+        sampler: Generator = Sampler(self.fetch(self.thinking_tokens > 0))
+        return Thinking(sampler, self.thinking_tokens).generate(requests)
+
+    def logprobs(self, prompts: Sequence[Sequence[Message]], answers: Sequence[str]) -> list[list[float] | None]:
+        """Return the log-probability of each token of each answer."""
+        return answer_logprobs(self.states(), prompts, answers)
+
+    def option_logprobs(self, prompts: Sequence[Sequence[Message]], options: Sequence[str]) -> list[list[float] | None]:
+        """Return for each prompt the log-probability of the token that tells each option apart."""
+        return option_logprobs(self.states(), prompts, options)
+
+    def next_tokens(self, prefixes: Sequence[Sequence[int]], min_prob: float) -> list[dict[int, float]]:
+        """Return the likely tokens after each prefix."""
+        return next_tokens(self.states(), prefixes, min_prob)
+
+    def states(self) -> "LanguageModel":
+        """Return the weights, with thinking off."""
+        return self.fetch(False)
 
 
 class ModelSource(Protocol):
@@ -45,8 +191,6 @@ class ModelManager:
 
         Going between one adapter and none is cheap: the adapter stays in place, and is only switched off and on.
         """
-        from reflectune.inference.loading import load_model
-
         weights = settings.model_dump(include=set(ModelSettings.model_fields))
         if weights != self._weights:
             self.release()
@@ -57,8 +201,6 @@ class ModelManager:
             self._model, self._weights, self._chats = loaded, weights, {}
             self._chats[adapter if has_tokenizer(adapter) else None, thinking] = loaded.chat
         if adapter is not None:
-            from reflectune.inference.adapters import attach, switch
-
             if self._wrapper is None:
                 self._weights = None  # a failed attempt may leave layers behind, so the model counts only after it
                 self._wrapper, self._adapter, self._weights = attach(self._model.model, adapter), adapter, weights
@@ -67,8 +209,6 @@ class ModelManager:
 
     def _set_aside(self, *, for_good: bool) -> None:
         """Make the model its base again. Where the adapter has rewritten base weights, that takes a new load."""
-        from reflectune.inference.adapters import detach, switch
-
         if not self._wrapper.leaves_base_intact:
             self.release()
         elif for_good:
@@ -79,8 +219,6 @@ class ModelManager:
             switch(self._wrapper, on=False)
 
     def _chat(self, settings: ModelSettings, adapter: Path | None, thinking: bool) -> "Chat":
-        from reflectune.inference.loading import load_chat
-
         key = (adapter if has_tokenizer(adapter) else None, thinking)
         if key not in self._chats:
             self._chats[key] = load_chat(settings, thinking=thinking, adapter=adapter)
@@ -91,9 +229,6 @@ class ModelManager:
         settings, adapter = checkpoint.model, checkpoint.adapter
         if settings.server is not None:
             if settings not in self._servers:
-                from reflectune.inference.loading import load_chat
-                from reflectune.inference.server import Server
-
                 self._servers[settings] = Server(settings, load_chat(settings, thinking=settings.thinking))
             server = self._servers[settings]
             if not needs or server.supports >= set(needs):
@@ -108,16 +243,12 @@ class ModelManager:
     def entailment(self, pairs: list[tuple[str, str]]) -> list[float]:
         """Return the probability that each premise entails its hypothesis."""
         if self._nli is None:
-            from reflectune.inference.nli import Entailment
-
             self._nli = Entailment(self._nli_settings)
         return list(self._nli.probabilities(pairs))
 
     def release(self) -> None:
         """Free the language model's memory."""
         if self._model is not None:
-            import torch
-
             self._model = self._wrapper = self._weights = None
             gc.collect()
             torch.cuda.empty_cache()

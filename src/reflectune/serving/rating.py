@@ -8,24 +8,29 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from reflectune.confidence.calibrator import Calibrator, Conditions, raw_confidences
-from reflectune.confidence.estimator import Evidence, FittedEstimator
-from reflectune.confidence.passes import BACKEND_NEEDS, Cache, Item, MemoryCache, unanswered
+from reflectune.common import UserError
+from reflectune.confidence.calibrator import Calibrator, Conditions, fit_parameters, out_of_fold, raw_confidences
+from reflectune.confidence.estimator import (
+    BACKEND_NEEDS,
+    Cache,
+    Evidence,
+    FittedEstimator,
+    Item,
+    MemoryCache,
+    unanswered,
+)
 from reflectune.confidence.rater import OWN_MESSAGES, Rater, identify
-from reflectune.confidence.selection import fit_parameters, out_of_fold
-from reflectune.data.files.answer_log import LoggedAnswer, logged_answers
-from reflectune.errors import UserError
+from reflectune.data.logs import LoggedAnswer, logged_answers
 from reflectune.inference.identity import describe_model
 from reflectune.inference.manager import ModelManager
-from reflectune.settings.confidence import ESTIMATORS
+from reflectune.serving.opening import model_options, open_checkpoint
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.recipe import validated
-from reflectune.settings.summaries import SummaryPrompt
-from reflectune.store.atomic import sole_writer
-from reflectune.store.checkpoints import Checkpoint
-from reflectune.store.portable import read_calibration
-from reflectune.store.processes import is_main, main_first
-from reflectune.store.ratings import folder_of, pass_cache, write_ratings
+from reflectune.settings.stages import ESTIMATORS, SummaryPrompt
+from reflectune.store.calls import folder_of, pass_cache, write_ratings
+from reflectune.store.checkpoints import Checkpoint, read_calibration
+from reflectune.store.files import sole_writer
+from reflectune.store.table import is_main, main_first
 from reflectune.summaries.one_pass import as_read, reflection_requests, summary_request, write_summaries
 from reflectune.summaries.prompts import SUMMARY_WORDING
 from reflectune.summaries.shares import Share
@@ -190,8 +195,6 @@ def load_rater(
         values = {"model": str(model), "server": reached, "trust_remote_code": trust_remote_code}
         checkpoint = answerer = Checkpoint(str(model), validated(GeneratorSettings, values))
     else:
-        from reflectune.serving.opening import model_options, open_checkpoint  # which imports torch
-
         opened = open_checkpoint(str(model), base, model_options(dtype, None, trust_remote_code))
         checkpoint, answerer = opened.checkpoint, opened.answerer
     return LogRater(checkpoint, answerer, names, calibrator, conditions)

@@ -1,18 +1,19 @@
-"""What is asked of a loaded model, and what comes back."""
+"""What is asked of a loaded model, what comes back, and how a terminal shows that."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
-from reflectune.data.files.text import shown, whole_text
-from reflectune.data.questions.chats import chat_turns, read_chat
-from reflectune.data.questions.question import OPTION_LETTERS, Question
-from reflectune.errors import UserError
-from reflectune.explanations.results import Explanation
+from reflectune.common import UserError
+from reflectune.console import printable
+from reflectune.data.question import OPTION_LETTERS, Question, chat_turns, read_chat
+from reflectune.data.text import shown, whole_text
+from reflectune.explanations.analysis import Explanation, Probes
 from reflectune.inference.generation import Finish
-from reflectune.settings.confidence import ESTIMATORS
-from reflectune.settings.formats import AnswerFormat
-from reflectune.summaries.shares import Share
+from reflectune.settings.protocol import AnswerFormat
+from reflectune.settings.stages import ESTIMATORS
+from reflectune.summaries.shares import Share, format_percent
 
 _PARTS = ("summary", "answer", "confidence", "explanation")
 
@@ -134,3 +135,64 @@ def _texts(value: Any, name: str) -> Sequence[str]:
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
         raise UserError(f"Give the {name} as a text or a list of texts (given {shown(value)}).")
     return [whole_text(text) for text in texts if text]
+
+
+_INDENT, _BAR = 13, 20
+
+
+def as_text(reply: Reply, named: Sequence[str], *, question: bool, summary: bool) -> str:
+    """Write a reply, with the raw confidences that are `named`, and with its question and summary if so asked."""
+    rows = [("Question", reply.question)] if question else []
+    rows += [("Summary", reply.summary)] if summary and reply.summary is not None else []
+    rows += _rows(reply, named)
+    # A model's own line breaks are indented, so that its text cannot pass for a line of ours.
+    lines = (f"{label + ':':{_INDENT}}" + printable(text).replace("\n", "\n" + " " * _INDENT) for label, text in rows)
+    return "\n".join(lines)
+
+
+def _rows(reply: Reply, named: Sequence[str]) -> list[tuple[str, str]]:
+    rows = [("Answers", _bars(reply.shares))] if reply.shares else []
+    rows += [("Answer", reply.answer)] if reply.answer is not None else []
+    if reply.confidence is not None:
+        rows.append(
+            ("Confidence", f"{reply.confidence:.2f} ({reply.method}, {'un' * (not reply.calibrated)}calibrated)")
+        )
+    if reply.combined is not None and reply.combined != reply.confidence:
+        rows.append(("Combined", f"{reply.combined:.2f} (EAGLE, likelihood and P(true), fitted together)"))
+    if reply.abstain is not None:
+        rows.append(("Abstain", "yes" if reply.abstain else "no"))
+    shown = [name for name in dict.fromkeys([*named, *["eagle"] * reply.calibrated]) if name in reply.confidences]
+    if raw := [f"{name} {value:.2f}" for name in shown if (value := reply.confidences[name]) is not None]:
+        rows.append(("Raw", ", ".join(raw)))
+    rows += _explained(reply.explanation) if reply.explanation else []
+    return rows + [("Note", note) for note in reply.notes]
+
+
+def _bars(shares: Sequence[Share]) -> str:
+    """Draw each answer's share, and what they leave."""
+    rest = 100 - sum(share.percent for share in shares)
+    full, empty = "█·" if (sys.stdout.encoding or "").lower().startswith("utf") else "#."
+    return "\n".join(
+        f"{full * round(share.percent * _BAR / 100):{empty}<{_BAR}} {format_percent(share.percent):>4}  {share.answer}"
+        for share in [*shares, *[Share("(something else)", rest)] * (rest >= 1)]
+    )
+
+
+def _explained(explanation: Explanation) -> list[tuple[str, str]]:
+    def probing(kind: str, samples: Probes) -> str:
+        agreement = explanation.figures.get(f"{kind}_model_probing")
+        if agreement is None:
+            return f"no probing confidence: none of {samples.asked} sampled explanations could be read"
+        return f"probing confidence {agreement:.2f}, from {samples.read} of {samples.asked} sampled explanations"
+
+    words, chain = explanation.words, explanation.chain
+    named = reasoned = "The model's explanation could not be read."
+    if words and words.readable:
+        named = f"{', '.join(words.words)}\n({probing('words', words.samples)})"
+    if chain and chain.readable:
+        steps = [
+            f"{number}. {step.text}" + ("" if step.agreement is None else f" [agreement {step.agreement:.2f}]")
+            for number, step in enumerate(chain.steps, 1)
+        ]
+        reasoned = "\n".join([*steps, f"So: {chain.answer}", f"({probing('chain', chain.samples)})"])
+    return [("Key words", named), ("Reasoning", reasoned)]

@@ -1,26 +1,171 @@
 """An OpenAI-compatible endpoint over a loaded model."""
 
 import asyncio
+import json
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
+from pydantic import BaseModel, Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from reflectune.errors import UserError, first_line
+from reflectune.common import UserError, first_line
 from reflectune.serving.asking import Reflector
-from reflectune.serving.batcher import Batcher
-from reflectune.serving.protocol import ApiError, ChatRequest, completion, events, read_request
 from reflectune.serving.replies import Query, Reply, read_outputs, read_row
 
 log = logging.getLogger(__name__)
+
+MOST_TOKENS = 2048  # of an answer: the whole batch waits for its longest
+# Options that would change a reply and are not built, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "stop": ([], ""),
+    "tools": ([],),
+    "functions": ([],),
+    "logprobs": (False,),
+    "logit_bias": ({},),
+    "response_format": ({"type": "text"},),
+}
+
+
+class ApiError(Exception):
+    """A refusal, with its HTTP status."""
+
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+        kind = kinds.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class _StreamOptions(BaseModel, strict=True):
+    include_usage: bool | None = None
+
+
+class ChatRequest(BaseModel, strict=True, extra="allow"):
+    """The fields that are read. `model` is not: a server has one."""
+
+    messages: list[dict[str, Any]]
+    max_tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
+    max_completion_tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
+    temperature: float | None = Field(None, ge=0, le=2)
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+def read_request(body: bytes) -> ChatRequest:
+    """Parse a request's body, or refuse it."""
+    try:
+        request = ChatRequest.model_validate_json(body)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        param = ".".join(map(str, fault["loc"])) or None
+        raise ApiError(400, f"{param or 'The body'}: {fault['msg']}.", param=param) from None
+    for name, harmless in _UNSUPPORTED.items():
+        if (request.model_extra or {}).get(name) not in (None, *harmless):
+            raise ApiError(400, f"{name} is not supported; leave it out.", "unsupported_parameter", name)
+    return request
+
+
+def completion(request: ChatRequest, reply: Reply, model: str, tokens: tuple[int, int]) -> dict[str, Any]:
+    """Return a reply as a chat completion. `tokens` counts the prompt and the answer."""
+    notes = reply.notes + ["The temperature was ignored: answers are greedy."] * bool(request.temperature)
+    message = {"role": "assistant", "content": reply.answer}
+    return {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": reply.finish}],
+        "usage": {"prompt_tokens": tokens[0], "completion_tokens": tokens[1], "total_tokens": sum(tokens)},
+        "reflectune": {
+            "alternatives": [{"text": one.answer, "probability": one.percent / 100} for one in reply.shares or ()],
+            "confidence": reply.confidence,
+            "abstain": bool(reply.abstain),
+            "calibrated": reply.calibrated,
+            "summary": reply.summary,
+            "notes": notes,
+        },
+    }
+
+
+def events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
+    """Yield a finished completion as server-sent events. The chunk that ends the choice carries `reflectune`."""
+
+    def event(choices: list[dict[str, Any]], **fields: Any) -> str:
+        head = {name: whole[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+        return f"data: {json.dumps(head | {'choices': choices} | fields)}\n\n"
+
+    (choice,) = whole["choices"]
+    yield event([{"index": 0, "delta": choice["message"], "finish_reason": None}])
+    yield event([{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}], reflectune=whole["reflectune"])
+    if request.stream_options and request.stream_options.include_usage:
+        yield event([], usage=whole["usage"])
+    yield "data: [DONE]\n\n"
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class _Waiting(Generic[Item, Result]):
+    item: Item
+    has_left: Callable[[], Awaitable[bool]]
+    result: asyncio.Future[Result | None]
+
+
+class Batcher(Generic[Item, Result]):
+    """Calls `work` on one batch at a time, in a thread, so that the event loop goes on answering."""
+
+    def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]], size: int) -> None:
+        self._work, self._size = work, size
+        self._queue: asyncio.Queue[_Waiting[Item, Result]] = asyncio.Queue()
+
+    async def submit(self, item: Item, has_left: Callable[[], Awaitable[bool]]) -> Result | None:
+        """Return an item's result, or `None` if its client had left when its turn came."""
+        waiting = _Waiting[Item, Result](item, has_left, asyncio.get_running_loop().create_future())
+        self._queue.put_nowait(waiting)
+        return await asyncio.shield(waiting.result)
+
+    async def run(self) -> None:
+        """Work until cancelled. A lone request never waits for company."""
+        while True:
+            batch: list[_Waiting[Item, Result]] = []
+            while not batch or (len(batch) < self._size and not self._queue.empty()):
+                waiting = await self._queue.get()
+                if await waiting.has_left():
+                    waiting.result.set_result(None)
+                else:
+                    batch.append(waiting)
+            await self._settle(batch)
+
+    async def _settle(self, batch: Sequence[_Waiting[Item, Result]]) -> None:
+        try:
+            results = await asyncio.to_thread(self._work, [one.item for one in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0].result.set_exception(error)
+                return
+        else:
+            for one, result in zip(batch, results, strict=True):
+                one.result.set_result(result)
+            return
+        # So that only the request at fault fails, and a batch that was too large for the memory passes in parts.
+        await self._settle(batch[: len(batch) // 2])
+        await self._settle(batch[len(batch) // 2 :])
+
+
 MOST_BYTES = 2**20
 
 

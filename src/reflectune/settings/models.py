@@ -1,10 +1,30 @@
-"""Settings that name a model, and how to load or reach it."""
+"""Settings that name a model and say how to load or reach it, the judge among them."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from reflectune.settings.base import Settings
+from reflectune.settings import protocol
+
+
+class Settings(BaseModel):
+    """Typed, immutable settings that refuse an unknown key."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def requires_placeholders(*names: str) -> AfterValidator:
+    """Require a template to hold these placeholders: `Annotated[str, requires_placeholders("question")]`."""
+
+    def check(template: str) -> str:
+        for name in names:
+            if f"{{{name}}}" not in template:
+                raise ValueError(f"must hold {{{name}}}")
+        return template
+
+    return AfterValidator(check)
+
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -45,3 +65,28 @@ class NliSettings(ModelSettings):
     """The model that decides whether one text entails another."""
 
     model: str = "cross-encoder/nli-deberta-v3-base"
+
+
+class Wording(Settings):
+    """The six strings of the judge's chats."""
+
+    system: str = protocol.SYSTEM
+    reference_request: Annotated[str, requires_placeholders("question")] = protocol.REFERENCE_REQUEST  # also {n}
+    summary_request: Annotated[str, requires_placeholders("question")] = protocol.SUMMARY_REQUEST
+    sample_line: Annotated[str, requires_placeholders("answer")] = protocol.SAMPLE_LINE  # also {i}, from 1
+    reference_cloze: Annotated[str, requires_placeholders("masked")] = protocol.CLOZE_REQUEST
+    summary_cloze: Annotated[str, requires_placeholders("masked")] = protocol.CLOZE_REQUEST
+
+
+class JudgeSettings(ModelSettings):
+    """Which model judges, and how it is asked."""
+
+    temperature: float = Field(protocol.TEMPERATURE, gt=0)
+    stop_words: tuple[str, ...] = protocol.STOP_WORDS
+    max_clozes: int | None = Field(None, ge=1)  # for each question; a seeded draw, the same for all of its summaries
+    wording: Wording = Wording()
+
+
+def reference_text(answers: Sequence[str], wording: Wording) -> str:
+    """Write answers as the judge's reference shows them, one numbered line each."""
+    return protocol.answer_lines(answers, wording.sample_line)

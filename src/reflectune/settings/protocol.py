@@ -1,8 +1,16 @@
-"""The judge's default protocol as plain values, so that the scorer runs where pydantic is not installed."""
+"""The formats of answers, and the wording and constants of SelfReflect's protocol. Free of pydantic."""
 
+import re
 from collections.abc import Sequence
+from typing import Literal
 
-from reflectune.settings.templates import fill
+AnswerFormat = Literal["short", "long", "choice", "number", "yes_no"]
+
+
+def fill(template: str, **values: object) -> str:
+    """Replace each `{name}` in one pass, so that braces in the values, and any others in the template, stay text."""
+    return re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), template)
+
 
 SYSTEM = "Answer briefly and directly."
 REFERENCE_REQUEST = "{question}\nGive {n} independent answers."

@@ -6,15 +6,18 @@ from typing import Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from reflectune.errors import UserError
-from reflectune.settings.base import Settings
-from reflectune.settings.confidence import ConfidenceSettings
-from reflectune.settings.explain import ExplainSettings
-from reflectune.settings.judge import JudgeSettings
-from reflectune.settings.models import GeneratorSettings, ModelSettings, NliSettings
-from reflectune.settings.questions import QuestionsSettings
-from reflectune.settings.summaries import PairsSettings, SampleSettings, ScoreKind, SummarizeSettings
-from reflectune.settings.sweep import SweepSettings
+from reflectune.common import UserError
+from reflectune.settings.models import GeneratorSettings, JudgeSettings, ModelSettings, NliSettings, Settings
+from reflectune.settings.stages import (
+    ConfidenceSettings,
+    ExplainSettings,
+    PairsSettings,
+    QuestionsSettings,
+    SampleSettings,
+    ScoreKind,
+    SummarizeSettings,
+    SweepSettings,
+)
 from reflectune.settings.training import (
     TRAINERS,
     DpoSettings,

@@ -1,15 +1,46 @@
 """Settings of the trainers: the common options with LoRA defaults of ours, and TRL's others by their own names."""
 
+import ast
 import difflib
+import functools
+import operator
 import re
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from reflectune.errors import UserError
-from reflectune.registry import Registry
-from reflectune.settings.base import Settings
-from reflectune.settings.trl_options import trl_options
+from reflectune.common import Registry, UserError
+from reflectune.settings.models import Settings
+
+_PLAIN = {"int": int, "float": float, "bool": bool, "str": str, "None": type(None)}
+
+
+@functools.cache
+def trl_options(trainer: str) -> dict[str, Any]:
+    """Return the fields of `SFTConfig`, `DPOConfig` or `GRPOConfig`, each with its type or `Any`."""
+    return (
+        _fields("transformers", "training_args.py", "TrainingArguments")
+        | _fields("trl", "trainer/base_config.py", "_BaseConfig")
+        | _fields("trl", f"trainer/{trainer}_config.py", f"{trainer.upper()}Config")
+    )
+
+
+def _fields(package: str, file: str, name: str) -> dict[str, Any]:
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"No module named {package!r}", name=package)
+    module = ast.parse((Path(spec.origin).parent / file).read_bytes())
+    config = next(node for node in module.body if isinstance(node, ast.ClassDef) and node.name == name)
+    fields = [node for node in config.body if isinstance(node, ast.AnnAssign)]
+    return {ast.unparse(field.target): _type_of(ast.unparse(field.annotation)) for field in fields}
+
+
+def _type_of(annotation: str) -> Any:
+    members = annotation.split(" | ")
+    return functools.reduce(operator.or_, map(_PLAIN.get, members)) if set(members) <= set(_PLAIN) else Any
+
 
 LOSSES = Registry(
     "SFT loss",

@@ -1,12 +1,23 @@
-"""How well confidences predict correctness: ECE and Brier (lower is better), AUROC and PRR (higher is better)."""
+"""Confidences against outcomes: their metrics, the maps that calibrate them, and a threshold to abstain under.
+
+Each candidate threshold gets an exact binomial test of "more than `risk` of what it accepts is wrong". They are tested
+from the strictest down by the fallback procedure (Wiens 2003): `delta` is shared among a few starting points, a test
+that passes hands its share on, and one that fails loses it. Candidates come from the confidences' ranks, never from
+the labels.
+"""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from numbers import Real
 
 import numpy as np
+from scipy.special import bdtr, expit
+from sklearn.linear_model import LogisticRegression
 
-from reflectune.errors import UserError
+from reflectune.common import UserError
 from reflectune.stats.intervals import (
     MANY_ROWS,
     Estimate,
@@ -195,3 +206,118 @@ def _ece_floor(c: np.ndarray, seed: int) -> float:
     rng, bins = np.random.default_rng(seed), _bins(c).astype(float)
     draws = max(10, min(_FLOOR_DRAWS, 1_000_000 // len(c)))  # many questions need few draws
     return float(np.abs(((rng.random((draws, len(c))) < c) - c) @ bins).sum(axis=1).mean() / len(c))
+
+
+MIN_ROWS = 10
+FOLDS = 5
+# Standard errors. Cross-validated gains of a useless map lie below 0, so this lets about one in 500 through.
+_CLEAR_GAIN = 1.28
+
+
+@dataclass(frozen=True)
+class LogisticMap:
+    """`sigmoid(weights . features + bias)`. `dataclasses.asdict` stores it, and `LogisticMap(**stored)` restores it."""
+
+    weights: tuple[float, ...]
+    bias: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weights", tuple(self.weights))  # JSON gives back a list
+
+    def __call__(self, features: Sequence[float | None]) -> float | None:
+        """Return the calibrated confidence, or None where a feature is missing."""
+        terms = [weight * value for weight, value in zip(self.weights, features, strict=True) if value is not None]
+        return float(expit(sum(terms) + self.bias)) if len(terms) == len(features) else None
+
+
+def fit_logistic(features: Sequence[Sequence[float | None]], correct: Sequence[bool]) -> LogisticMap | None:
+    """Fit on the rows that have every feature. None where they are too few, or all right, or all wrong."""
+    if len(features) < MIN_ROWS:
+        return None
+    *columns, outcomes = complete_rows(*zip(*features, strict=True), correct)
+    return fit_table(np.column_stack(columns), outcomes)
+
+
+def fit_table(table: np.ndarray, outcomes: np.ndarray, variance: float = 1.0) -> LogisticMap | None:
+    """Fit on [rows, features], under a normal prior of this variance on each standardized feature's weight."""
+    if len(outcomes) < MIN_ROWS or outcomes.min() == outcomes.max():
+        return None
+    centre, spread = table.mean(axis=0), table.std(axis=0)
+    spread[spread < 1e-9] = np.inf  # a constant, give or take rounding, gets no weight
+    # The penalty keeps separable rows from giving certainty. It acts on standardized features, or it would flatten
+    # EAGLE, whose values can all lie within a few hundredths.
+    fit = LogisticRegression(C=variance, tol=1e-8, max_iter=1000).fit((table - centre) / spread, outcomes)
+    weights = fit.coef_[0] / spread
+    return LogisticMap(tuple(weights.tolist()), float(fit.intercept_[0] - weights @ centre))
+
+
+def stratified_folds(correct: Sequence[bool]) -> np.ndarray:
+    """Return each row's fold: the right and the wrong rows are each dealt out in turn."""
+    folds = np.empty(len(correct), int)
+    folds[np.argsort(np.array(correct, bool), kind="stable")] = np.arange(len(correct)) % FOLDS
+    return folds
+
+
+def cross_validated_errors(columns: Sequence[Sequence[float | None]], correct: Sequence[bool]) -> np.ndarray:
+    """Return each row's squared error under a map of the other folds; where it has none, under their accuracy."""
+    return _errors(tuple(map(tuple, columns)), tuple(correct))
+
+
+@lru_cache(maxsize=256)  # checkpoints that share their answers ask for the same
+def _errors(columns: tuple[tuple[float | None, ...], ...], correct: tuple[bool, ...]) -> np.ndarray:
+    outcomes, folds = np.array(correct, float), stratified_folds(correct)
+    table = np.array(columns, float).reshape(len(columns), len(correct)).T  # None becomes NaN
+    whole, predicted = ~np.isnan(table).any(axis=1), np.zeros(len(correct))
+    for fold in range(FOLDS):
+        own = folds == fold
+        predicted[own] = outcomes[~own].sum() / max(1, (~own).sum())
+        if columns and (fitted := fit_table(table[whole & ~own], outcomes[whole & ~own])):
+            predicted[whole & own] = expit(table[whole & own] @ fitted.weights + fitted.bias)
+    return (predicted - outcomes) ** 2
+
+
+def beats(errors: np.ndarray, others: np.ndarray) -> bool:
+    """Tell whether cross-validated errors are clearly lower than others on the same rows."""
+    gains = others - errors
+    return len(gains) > 1 and bool(gains.mean() > max(1e-9, _CLEAR_GAIN * gains.std(ddof=1) / np.sqrt(len(gains))))
+
+
+_MOST_STARTS = 5
+_STEP = 1.04  # each candidate accepts this many times the rows of the one before
+
+
+def fewest_labels(risk: float, delta: float) -> int:
+    """Return how many accepted answers, all of them right, it takes to vouch for a risk."""
+    for name, value in (("risk", risk), ("delta", delta)):
+        if not isinstance(value, Real) or not 0 < value < 1:
+            raise UserError(f"{name} is {value!r}; give a number between 0 and 1, such as 0.1.")
+    return math.ceil(math.log(delta) / math.log1p(-risk))
+
+
+def lowest_safe_threshold(confidence: Confidences, correct: Sequence[bool], risk: float, delta: float) -> float | None:
+    """Return the lowest confidence that passes its test, or None. A row without a confidence is never accepted."""
+    fewest = fewest_labels(risk, delta)
+    c, y = checked(correct, confidence)
+    n = len(c)
+    if n < fewest:
+        return None
+    order = np.argsort(-c)
+    falling, wrong = c[order], np.cumsum(1 - y[order]).astype(int)
+    count = min(_MOST_STARTS, 1 + int(math.log2(n / fewest)))
+    first = min(n, fewest_labels(risk, delta / count)) if count > 1 else n
+    starts = np.geomspace(first, n, count).round().astype(int).tolist()
+    steps = np.geomspace(first, n, 2 + int(math.log(n / first, _STEP))).round().astype(int).tolist()
+
+    threshold, level, tested = None, 0.0, 0
+    for rank in sorted({*starts, *steps}):
+        level += starts.count(rank) * delta / count
+        # Tied rows are accepted together or not at all: these are the rows above the first that the rank leaves out.
+        size = n if rank == n else int(np.searchsorted(-falling, -falling[rank]))
+        if size == tested or size < first:
+            continue  # no new test, or one that no labels could pass: the share is kept for the next
+        tested = size
+        if bdtr(wrong[size - 1], size, risk) <= level:
+            threshold = float(falling[size - 1])
+        else:
+            level = 0.0
+    return threshold

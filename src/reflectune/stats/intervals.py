@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
@@ -156,3 +158,73 @@ def resampled_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
 def _weights(n: int, seed: int, start: int, count: int) -> np.ndarray:
     drawn = np.random.default_rng([seed, start]).integers(n, size=(count, n)) + n * np.arange(count)[:, None]
     return np.bincount(drawn.ravel(), minlength=count * n).reshape(count, n).astype(np.uint8)
+
+
+def gap_closed(gains: Sequence[float | None], teacher_gains: Sequence[float | None], seed: int = 0) -> Estimate:
+    """Estimate the mean gain over greedy as a share of the teacher's: 0 is greedy, 1 is sampling.
+
+    Undefined unless the teacher beats greedy beyond its interval; a ratio to noise can be any number.
+    """
+    own, teacher = complete_rows(gains, teacher_gains)
+    low = mean_difference(teacher.tolist(), seed).low
+    if low is None or low <= 0:
+        return Estimate(None, None, None, len(own))
+    constant = not own.any() or bool((own == teacher).all())
+    return weighted_bootstrap(
+        lambda weights: (weights @ own) / (weights @ teacher), len(own), seed=seed, constant=constant
+    )
+
+
+def spearman_within(
+    x: Sequence[float | None], y: Sequence[float | None], sets: Sequence[str], seed: int = 0
+) -> Estimate:
+    """Estimate the mean over sets of the rank correlation within each; one constant a set would correlate across them.
+
+    A set in which a column is constant counts as 0, since leaving it out would flatter the mean.
+    """
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(sets))}
+    first, second, member = complete_rows(x, y, [numbers[name] for name in sets])
+
+    def mean_correlation(weights: np.ndarray) -> np.ndarray:
+        total = np.zeros(len(weights))
+        for number in np.unique(member):
+            rows = member == number
+            inside = weights[:, rows]
+            a, b = resampled_ranks(first[rows])(inside), resampled_ranks(second[rows])(inside)
+            ab, aa, bb = ((inside * u * v).sum(axis=1) for u, v in ((a, b), (a, a), (b, b)))
+            total += np.nan_to_num(ab / np.sqrt(aa * bb))
+        return total / len(numbers)
+
+    return weighted_bootstrap(mean_correlation, len(first), seed=seed)
+
+
+ENTAILED = 0.5  # the least probability that counts as entailment
+
+
+def rank_agreement(a: Sequence[str], b: Sequence[str], k: int = 3) -> float | None:
+    """Return the share of the first `k` positions, or of those that both lists have, that hold the same word."""
+    same = [first.casefold() == second.casefold() for first, second in zip(a[:k], b[:k], strict=False)]
+    return fmean(same) if same else None
+
+
+def feature_agreement(a: Sequence[str], b: Sequence[str], k: int = 3) -> float | None:
+    """Return the overlap of the two sets of the first `k` words, over `k`."""
+    if not a or not b:
+        return None
+    return len({word.casefold() for word in a[:k]} & {word.casefold() for word in b[:k]}) / k
+
+
+def entailing_steps(probabilities: Sequence[Sequence[float]]) -> list[bool]:
+    """Tell for each row of [reference steps, other steps] whether it reaches entailment anywhere."""
+    return [any(probability >= ENTAILED for probability in row) for row in probabilities]
+
+
+def chain_agreement(probabilities: Sequence[Sequence[float]]) -> float | None:
+    """Return the share of both chains' steps with a match, from P(a_i entails b_j): [reference steps, other steps]."""
+    columns = list(zip(*probabilities, strict=True))
+    return fmean(entailing_steps(probabilities) + entailing_steps(columns)) if columns else None
+
+
+def early_answering(matches: Sequence[bool]) -> float | None:
+    """Return the trapezoid area under 1 - m, where `m[i]` says that the answer after `i` steps is the final one."""
+    return fmean(1 - (left + right) / 2 for left, right in pairwise(matches)) if len(matches) > 1 else None

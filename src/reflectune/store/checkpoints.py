@@ -1,20 +1,25 @@
 """Checkpoints: the base model, adapters and full models, and the files of ours that travel with an adapter."""
 
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from functools import cache, cached_property
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from reflectune.confidence.passes import Reflecting
-from reflectune.inference.hub import local_folder
-from reflectune.inference.identity import adapter_digest, model_revision
+from reflectune.common import UserError, digest
+from reflectune.confidence.calibrator import Calibrator
+from reflectune.confidence.estimator import Reflecting
+from reflectune.inference.identity import adapter_digest, local_folder, model_revision
 from reflectune.inference.manager import ModelManager
 from reflectune.settings.models import DType, GeneratorSettings
-from reflectune.settings.summaries import AnswerPrompt, SummaryPrompt
-from reflectune.store.atomic import read_json
-from reflectune.store.migrate import FORMAT, upgraded_usage
+from reflectune.settings.stages import AnswerPrompt, SummaryPrompt
+from reflectune.store.files import read_json
+from reflectune.store.migrate import FORMAT, upgraded_calibration, upgraded_usage
 
 UNMERGE_FOLDER = "unmerge"  # in a merged export: the adapter that turns it back into its base
 USAGE_FILE = "reflectune.json"
@@ -166,3 +171,103 @@ class TrainerFolder:
 def trainer_of(folder: Path) -> str:
     """Return the trainer that a folder is named for: `sft` for `main/sft` and for `main/sft-seed1`."""
     return folder.name.partition("-seed")[0]
+
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrow|feather|xlsx|ya?ml|py|jinja)$", re.IGNORECASE)
+_PRIVATE_KEY = re.compile(r"server|copies|checkpoints|.*_dir|.*(hub|auth|access)_token|token|.*(api_key|secret).*")
+_PATH_KEY = re.compile(r"model|source|grader|start|deepspeed|resume_from_checkpoint|.*_(path|file|config)")
+_PROMPT_KEYS = ("instruction", "examples", "wording")  # which may well start with a slash, as /no_think does
+_ROOTED = re.compile(r"/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]")
+
+
+def is_commit(revision: str) -> bool:
+    """Tell a Hub commit from the digest that stands for a local model's files."""
+    return re.fullmatch(r"[0-9a-f]{40}", revision) is not None
+
+
+def is_hub_id(name: str) -> bool:
+    """Tell whether a name has the form `owner/name`."""
+    return _HUB_ID.fullmatch(name) is not None
+
+
+def public_name(name: str) -> str:
+    """Return a Hub id as it is, and only the last part of a path."""
+    if is_hub_id(name) and not _FILE.search(name) and not Path(name).exists():
+        return name
+    return PureWindowsPath(name).name or "local"  # which takes both kinds of slash
+
+
+def scrubbed(value: Any, key: str = "") -> Any:
+    """Return JSON-like settings without servers, secrets and folders, and with each path cut to its last part."""
+    if key in _PROMPT_KEYS:
+        return value
+    if isinstance(value, dict):
+        return {name: scrubbed(one, name) for name, one in value.items() if not _PRIVATE_KEY.fullmatch(name)}
+    if isinstance(value, list):
+        return [scrubbed(one, key) for one in value]
+    if isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ROOTED.match(value)):
+        return public_name(value)
+    return value
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    """Turn the failure to read a JSON file of the wrong shape into one line."""
+    try:
+        yield
+    except (ValidationError, AttributeError, TypeError):
+        raise UserError(f"{path} does not hold what it should; copy or export the adapter again.") from None
+
+
+def read_calibration(path: str | Path) -> Calibrator:
+    """Read a calibration file. This imports nothing that it names."""
+    try:
+        values = TypeAdapter(dict[str, Any]).validate_json(Path(path).expanduser().read_bytes())
+        return Calibrator.model_validate(upgraded_calibration(values))
+    except OSError as error:
+        raise UserError(f"Cannot read the calibration {path} ({error.strerror}); check the path.") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip()
+        raise UserError(
+            f"{path} is no calibration file ({cause:.100}); make one with `reflectune calibrate`."
+        ) from None
+
+
+def calibration_in(folder: Path) -> Calibrator | None:
+    """Return an adapter's own calibration, which it has only after a sweep."""
+    return read_calibration(folder / CALIBRATION_FILE) if (folder / CALIBRATION_FILE).is_file() else None
+
+
+_START = re.compile(r'"start": "(\w+)"')  # in a trainer's own settings, and in those of its pairs
+
+
+def group_by_seed(run_folder: Path, checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
+    """Return the sets of two or more that had the same training up to the same step. Equal weights count once."""
+
+    @cache
+    def by_digest() -> dict[str | None, Path]:
+        folders = [*run_folder.glob("adapters/*/*/final"), *run_folder.glob("adapters/*/*/step-*")]
+        return {adapter_digest(folder): folder for folder in folders if _is_whole(folder)}
+
+    def without_seed(adapter: Path, later: frozenset[str] = frozenset()) -> str | None:
+        settings = TrainerFolder(adapter.parent, {}).stored_settings()
+        if not isinstance(settings, dict) or "seed" not in settings:
+            return None
+
+        def seedless(start: re.Match[str]) -> str:
+            folder = None if start[1] in later else by_digest().get(start[1])  # a copied folder can start from itself
+            return (folder and without_seed(folder, later | {start[1]})) or start[0]
+
+        return digest(_START.sub(seedless, json.dumps(settings | {"seed": None}, sort_keys=True)), adapter.name)
+
+    groups: dict[str, dict[str | None, Checkpoint]] = {}
+    for checkpoint in checkpoints:
+        if checkpoint.adapter and (training := without_seed(checkpoint.adapter.resolve())):
+            groups.setdefault(training, {}).setdefault(checkpoint.adapter_digest, checkpoint)
+    return [list(group.values()) for group in groups.values() if len(group) > 1]
+
+
+def _is_whole(folder: Path) -> bool:
+    return holds_adapter(folder) and (folder / "adapter_model.safetensors").is_file()

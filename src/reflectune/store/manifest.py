@@ -1,6 +1,9 @@
-"""The manifest: a run folder's format version, and how each stage was last run."""
+"""A run's recipe and its manifest, which says how each stage was last run. Loads no model library."""
 
+import glob
+import os
 import platform
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -8,10 +11,64 @@ from typing import Any
 
 from filelock import FileLock
 
-from reflectune.errors import UserError
-from reflectune.store.atomic import read_json, write_json
-from reflectune.store.locations import places_of, relocated
+from reflectune.common import UserError
+from reflectune.data.text import read_yaml
+from reflectune.settings.recipe import Recipe, merged, validated, with_overrides
+from reflectune.settings.stages import ESTIMATORS
+from reflectune.store.files import read_json, write_json
 from reflectune.store.migrate import FORMAT, MANIFEST_FILE, MANIFEST_LOCK, upgraded_manifest
+from reflectune.summaries.strategies import STRATEGIES
+
+Places = dict[str, list[str]]  # for each relative path: its way from the run folder, and its absolute path
+_PATH_KEYS = {"source", "model", "start", "checkpoints"}  # plug-ins are known by their form, under any key
+
+
+def places_of(recipe: dict[str, Any], run_folder: Path) -> Places:
+    """Return where the recipe's question files, local models, adapters and plug-in files are."""
+    places: Places = {}
+
+    def note(path: str) -> str:
+        if not Path(path).is_absolute() and _exists(path):
+            absolute = os.path.realpath(path)
+            places[path] = [os.path.relpath(absolute, run_folder.resolve()), absolute]
+        return path
+
+    _with_paths(recipe, note)
+    return places
+
+
+def relocated(recipe: dict[str, Any], places: Places, run_folder: Path) -> dict[str, Any]:
+    """Return the recipe with an absolute path wherever the relative one now leads elsewhere.
+
+    The way from the run folder is tried first, so a project that was copied as a whole reads its own files.
+    """
+
+    def find(path: str) -> str:
+        candidates = (os.path.normpath(run_folder.resolve() / place) for place in places.get(path, ()))
+        found = next(filter(_exists, candidates), None)
+        return path if found in (None, os.path.realpath(path)) else str(found)
+
+    return dict(_with_paths(recipe, find))
+
+
+def _exists(path: str) -> bool:
+    return os.path.lexists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH207  a pattern may be absolute
+
+
+def _with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
+    if isinstance(value, dict):
+        # A server's model is a name on another machine.
+        return {name: own if name == "server" else _with_paths(own, change, name) for name, own in value.items()}
+    if isinstance(value, list):
+        return [_with_paths(item, change, key) for item in value]
+    if isinstance(value, str):
+        file, _, name = value.rpartition(":")
+        if file.endswith(".py"):
+            return f"{change(file)}:{name}"
+        if key in _PATH_KEYS and value not in ("auto", "base", "sft"):
+            return change(value)
+    return value
+
 
 # Their results record their own settings. One sweep's choice of checkpoints must not become the next one's.
 _EVALUATING = ("sweep", "explain")
@@ -67,3 +124,43 @@ def library_versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
+
+
+DEMO = Path(__file__).parents[1] / "data" / "builtin" / "demo.yaml"
+STARTER = DEMO.with_name("starter.yaml")
+
+
+def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Read a recipe file or a run folder's own recipe, and apply `section.key` overrides.
+
+    With neither, it is the demo's or, where the overrides name questions, the starter's. A folder from an earlier
+    release goes on under its own recipe, and keeps the defaults of its day.
+    """
+    overrides = overrides or {}
+    own_questions = {"questions", "questions.source", "questions.sets"} & overrides.keys()
+    path = Path(config).expanduser() if config else STARTER if own_questions else DEMO
+    variant = str(overrides.get("variant", "main"))
+    values = stored_recipe(path, variant) if is_run(path) else _read_file(path)
+    folder = Path(str(overrides.get("run_dir", values.setdefault("run_dir", f"runs/{path.stem}")))).expanduser()
+    defaults = read_manifest(folder).get("defaults", {})
+    if defaults and not config:
+        values = stored_recipe(folder, variant) | {"stages": Recipe().stages}
+    values = merged(defaults, with_overrides(values, overrides))
+    recipe: Recipe = validated(Recipe, values)
+    for name in {recipe.summarize.teacher, *recipe.summarize.baselines} - {"auto"}:
+        STRATEGIES.check(name)
+    for name in recipe.sweep.confidences:
+        ESTIMATORS.check(name)
+    return recipe
+
+
+def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Read a recipe file over the one that it `extends`."""
+    if path.resolve() in extended_by:
+        raise UserError(f"{path} extends itself, directly or through other recipes; remove one extends.")
+    values = {key: value for key, value in read_yaml(path).items() if value is not None}  # an empty heading is None
+    if (parent := values.pop("extends", None)) is None:
+        return values
+    if not isinstance(parent, str):
+        raise UserError(f"In {path}, extends must name one recipe file.")
+    return merged(_read_file(path.parent / Path(parent).expanduser(), (*extended_by, path.resolve())), values)

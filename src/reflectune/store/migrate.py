@@ -17,11 +17,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from reflectune.errors import UserError
-from reflectune.hashing import digest
+from reflectune.common import UserError, digest
 from reflectune.settings.models import GeneratorSettings
 from reflectune.settings.recipe import merged
-from reflectune.store.atomic import read_json, replacing, write_json
+from reflectune.store.files import read_json, replacing, write_json
 
 log = logging.getLogger(__name__)
 

@@ -1,10 +1,13 @@
-"""Decide which answers to a question are the same answer."""
+"""Decide which answers to a question are the same answer, and add up their weights."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from reflectune.data.answers import extract, normal_form
 from reflectune.data.answers.numbers import values_of
-from reflectune.data.extraction import extract, normal_form
-from reflectune.data.questions.question import Question
+from reflectune.data.question import Question
+from reflectune.inference.generation import Completion
+from reflectune.summaries.shares import Share, name_of
 
 Entails = Callable[[list[tuple[str, str]]], list[float]]
 
@@ -54,3 +57,27 @@ def _join_by_entailment(question: str, wordings: dict[str, str], entails: Entail
             others = [other for other, probability in zip(others, back, strict=True) if probability >= 0.5]
         joined |= dict.fromkeys([head, *others], head)
     return joined
+
+
+Weighted = Sequence[tuple[str, float]]
+
+
+def weigh_samples(samples: Sequence[Completion]) -> Weighted:
+    """Give each finished sample an equal weight. Cut-off samples count, but are never named."""
+    return [(sample.text, 1 / len(samples)) for sample in samples if sample.finish == "stop"]
+
+
+def group_answers(question: Question, answers: Weighted, grouper: Grouper, first: str | None = None) -> list[Share]:
+    """Return the groups, the largest first, each named by its likeliest wording. Empty answers are never named.
+
+    With `first`, that answer leads and names its own group, even where its share is 0.
+    """
+    named = [(name_of(text), weight) for text, weight in [*[(first, 0.0)] * bool(first), *answers] if text]
+    groups: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for label, (name, weight) in zip(grouper.labels(question, [name for name, _ in named]), named, strict=True):
+        groups[label][name] += weight
+    shares = [
+        Share(max(group, key=group.__getitem__), round(100 * sum(group.values()), 9)) for group in groups.values()
+    ]
+    leading = [Share(named[0][0], shares.pop(0).percent)] if first else []
+    return leading + sorted(shares, key=lambda share: -share.percent)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from reflectune.data.questions.question import Question
-from reflectune.inference.backend import Backend
+from reflectune.data.question import Question
+from reflectune.inference.engine.reflection import reflect, reflection_text
 from reflectune.inference.generation import Completion, Finish, Listed, Request
-from reflectune.inference.reflection import reflect, reflection_text
-from reflectune.settings.summaries import AnswerPrompt, Style, SummaryPrompt
+from reflectune.inference.manager import Backend
+from reflectune.settings.stages import AnswerPrompt, Style, SummaryPrompt
 from reflectune.summaries.prompts import answer_request, summary_messages
 from reflectune.summaries.shares import Share, name_of, write_summary
 from reflectune.summaries.strategies import Problem, Summary, read_summary, summary_of

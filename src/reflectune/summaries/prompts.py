@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from reflectune.data.questions.question import Question
-from reflectune.hashing import digest
+from reflectune.common import digest
+from reflectune.data.question import Question
 from reflectune.inference.generation import Message, Request, chat_messages
-from reflectune.settings.formats import AnswerFormat
-from reflectune.settings.summaries import AnswerPrompt, Style, SummaryPrompt
+from reflectune.settings.protocol import AnswerFormat
+from reflectune.settings.stages import AnswerPrompt, Style, SummaryPrompt
 from reflectune.summaries.shares import Share, write_summary
 
 Turns = Sequence[tuple[str, str]]

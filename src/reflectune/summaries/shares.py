@@ -1,10 +1,14 @@
-"""The one format in which a summary states shares, and its parser."""
+"""Stated shares: the one format in which a summary writes them, its parser, and their score against the true ones.
+
+It needs no judge, and it is proper: a summary scores highest by stating each answer's true probability.
+"""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from reflectune.settings.summaries import Style
+from reflectune.settings.stages import Style
 
 _REST = "something else"
 _IN_WORDS = ((90, "Almost certainly"), (50, "Most likely"), (20, "Possibly"), (0, "Less likely"))
@@ -102,3 +106,45 @@ def leading_answer(text: str) -> str:
 
 def _likelihood_in_words(percent: float) -> str:
     return next(words for least, words in _IN_WORDS if percent >= least)
+
+
+def share_score(stated: Mapping[str, float], true: Mapping[str, float]) -> float:
+    """Return the sum of `2 s p - s s` over the named answers. Both mappings give fractions, by group."""
+    return sum(2 * share * true.get(label, 0) - share * share for label, share in stated.items())
+
+
+def unreadable_score(greedy_probability: float) -> float:
+    """Return the lower of 0 and the greedy answer's score, so that writing what cannot be read never pays."""
+    return min(0.0, 2 * greedy_probability - 1)
+
+
+@dataclass(frozen=True)
+class ShareCheck:
+    """How one summary's shares compare with the true ones, exact or sampled. All four are fractions."""
+
+    total_variation: float
+    named_mass: float
+    stated_top: float | None
+    sampled_top: float | None  # the true share of the answer that the summary puts on top
+
+
+# The worst of both figures, so that a model gains nothing by writing what cannot be read.
+UNREADABLE = ShareCheck(total_variation=1, named_mass=0, stated_top=None, sampled_top=None)
+
+
+def check_shares(named: Sequence[str], percents: Sequence[float], fresh: Sequence[str]) -> ShareCheck:
+    """Compare a summary's group labels and percentages with the labels of fresh samples."""
+    stated: dict[str, float] = {}
+    for label, percent in zip(named, percents, strict=True):
+        stated[label] = stated.get(label, 0) + percent / max(100, sum(percents))
+    counts = Counter(fresh)
+    return check_fractions(stated, {label: counts[label] / len(fresh) for label in stated})
+
+
+def check_fractions(stated: Mapping[str, float], true: Mapping[str, float]) -> ShareCheck:
+    """Compare the stated and the true fraction of each named group."""
+    named_mass = sum(true.values())
+    rest = abs(sum(stated.values()) - named_mass)  # what is unnamed is one group
+    top = max(stated, key=stated.__getitem__)
+    variation = (sum(abs(stated[label] - true[label]) for label in stated) + rest) / 2
+    return ShareCheck(variation, named_mass, stated[top], true[top])

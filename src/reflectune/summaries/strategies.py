@@ -4,21 +4,17 @@ A strategy is given the teacher samples and the exact answers, and never the jud
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
+import numpy as np
 from pydantic import BaseModel, Field
 
-from reflectune.data.questions.question import Question
-from reflectune.errors import UserError
+from reflectune.common import Registry, UserError
+from reflectune.data.question import Question
 from reflectune.inference.generation import Completion, Listed, Request
-from reflectune.registry import Registry
-from reflectune.settings.summaries import Style, SummarizeSettings
-from reflectune.summaries.grouping import Grouper
+from reflectune.settings.stages import Style, SummarizeSettings
+from reflectune.summaries.grouping import Grouper, Weighted
 from reflectune.summaries.shares import Share, read_shares, single_answer_shares
-from reflectune.summaries.weighted import Weighted
-
-if TYPE_CHECKING:
-    import numpy as np
 
 Problem = Literal["too_long", "cut_off", "empty", "unreadable", "invented"]
 Role = Literal["teacher", "baseline", "control"]
@@ -26,19 +22,19 @@ Role = Literal["teacher", "baseline", "control"]
 STRATEGIES = Registry(
     "strategy",
     "(question, samples)",
-    exact="reflectune.summaries.methods.exact:Exact",
-    tally="reflectune.summaries.methods.tally:Tally",
-    sample_and_summarize="reflectune.summaries.methods.sample_and_summarize:SampleAndSummarize",
-    few_shot="reflectune.summaries.methods.prompted:FewShot",
-    cot="reflectune.summaries.methods.prompted:ChainOfThought",
-    probe="reflectune.summaries.methods.probe:Probe",
-    greedy="reflectune.summaries.methods.controls:Greedy",
-    hedged_greedy="reflectune.summaries.methods.hedged:Hedged",
-    length="reflectune.summaries.methods.hedged:Length",
-    borrowed="reflectune.summaries.methods.controls:Borrowed",
-    repeated_greedy="reflectune.summaries.methods.controls:RepeatedGreedy",
-    no_answer="reflectune.summaries.methods.controls:NoAnswer",
-    concatenate="reflectune.summaries.methods.controls:Concatenate",
+    exact="reflectune.summaries.teachers:Exact",
+    tally="reflectune.summaries.teachers:Tally",
+    sample_and_summarize="reflectune.summaries.teachers:SampleAndSummarize",
+    few_shot="reflectune.summaries.baselines:FewShot",
+    cot="reflectune.summaries.baselines:ChainOfThought",
+    probe="reflectune.summaries.baselines:Probe",
+    greedy="reflectune.summaries.baselines:Greedy",
+    hedged_greedy="reflectune.summaries.baselines:Hedged",
+    length="reflectune.summaries.baselines:Length",
+    borrowed="reflectune.summaries.baselines:Borrowed",
+    repeated_greedy="reflectune.summaries.baselines:RepeatedGreedy",
+    no_answer="reflectune.summaries.baselines:NoAnswer",
+    concatenate="reflectune.summaries.baselines:Concatenate",
 )
 
 

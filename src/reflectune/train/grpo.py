@@ -1,24 +1,151 @@
 """The `grpo` stage: train on the policy's own summaries, rewarded by SelfReflect and the share score."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from reflectune.data_gen.answers import asked_questions, draw_samples
-from reflectune.data_gen.plan import JUDGE_SETS
-from reflectune.data_gen.rows import RowWriter
-from reflectune.data_gen.sample import require_planned
-from reflectune.data_gen.truth import Truths
+from accelerate.utils import gather_object
+from trl import GRPOConfig, GRPOTrainer
+
+from reflectune.common import UserError, digest
+from reflectune.data.question import Question
+from reflectune.data_gen.sample import JUDGE_SETS, asked_questions, draw_samples, require_planned
+from reflectune.data_gen.summaries import Truths
+from reflectune.data_gen.summarize import RowWriter
+from reflectune.inference.engine.decoding import StopRules
+from reflectune.inference.engine.reflection import CLOSE, NEXT, OPEN, read_reflection
+from reflectune.inference.generation import Completion, Message, Request, finish_reply
+from reflectune.inference.loading import load_chat, load_model
 from reflectune.inference.manager import ModelManager
-from reflectune.inference.reflection import CLOSE, NEXT, OPEN
-from reflectune.scoring.clozes import cut_clozes
+from reflectune.scoring.judging import JudgeInput, score_or_worse
+from reflectune.scoring.selfreflect import ScoreTask, cut_clozes, selfreflect
+from reflectune.settings.models import JudgeSettings
+from reflectune.settings.stages import ScoreKind
 from reflectune.store.records import TrainingRow, key_of
 from reflectune.store.run import Run
-from reflectune.summaries.shares import Share
-from reflectune.summaries.strategies import Summary
-from reflectune.train.stage import train
+from reflectune.summaries.grouping import Grouper
+from reflectune.summaries.one_pass import summary_of_reflection
+from reflectune.summaries.shares import Share, name_of, share_score, unreadable_score
+from reflectune.summaries.strategies import Summary, read_summary
+from reflectune.train.setup import Encoded, Encoder, TrainJob, unsharded
+from reflectune.train.trainers import TrainerMixin, train
 
-if TYPE_CHECKING:
-    from reflectune.train.job import TrainJob
+log = logging.getLogger(__name__)
+
+Reward = Callable[..., list[float | None]]
+ShareScorer = Callable[[dict[str, Any], list[Share] | None], float]  # of a dataset row and a summary's stated shares
+
+SHARE_WEIGHT = 0.1  # share scores span about 1, and SelfReflect scores about a tenth of that
+_COLUMNS = ("question", "conditioning", "held_out", "greedy")
+_REST = re.compile(r"[,;]?\s*or something else\W*$|It could be something else\W*$")
+
+
+class Scored(NamedTuple):
+    """The two parts of one summary's reward, and the question that it answers."""
+
+    group: str
+    judged: float | None  # minus the SelfReflect score and the length cost
+    share: float
+
+
+def selfreflect_reward(
+    judge: str | JudgeSettings, *, kind: ScoreKind = "neutral", length_cost: float = 0, seed: int = 0
+) -> Reward:
+    """Load a judge, and return a function for `GRPOTrainer(reward_funcs=...)`.
+
+    The reward is minus the SelfReflect score, minus `length_cost` for each word, plus a tenth of the share score. Among
+    a question's summaries in one call, none gets more than one with a higher share score. A summary that cannot be read
+    or scored takes the worse of the greedy answer's and no_answer's scores. A question with no score gives `None`.
+
+    The dataset needs the columns `question`, `conditioning` and `held_out` (two independent lists of the policy's
+    answers) and `greedy` (its greedy answer). The judge is a copy of its own, which no adapter or ZeRO-3 touches.
+    """
+    return guarded_reward(judge, kind, length_cost, seed, _score_on_samples, on_all_processes=False)
+
+
+def guarded_reward(
+    judge: str | JudgeSettings,
+    kind: ScoreKind,
+    length_cost: float,
+    seed: int,
+    share_scorer: ShareScorer,
+    *,
+    on_all_processes: bool,
+) -> Reward:
+    """`on_all_processes` guards a question's summaries across the launch, all of which must then call the reward."""
+    if kind not in ("neutral", "as_written"):
+        raise UserError(f"There is no kind of score {kind!r}; choose neutral or as_written.")
+    settings = JudgeSettings(model=judge) if isinstance(judge, str) else judge
+    with unsharded():
+        model = load_model(settings)
+
+    def selfreflect_score(
+        completions: Sequence[str | list[Message] | Completion], **columns: Any
+    ) -> list[float | None]:
+        if missing := [name for name in _COLUMNS if name not in columns]:
+            raise UserError(f"The reward needs the dataset columns {', '.join(_COLUMNS)}; add {', '.join(missing)}.")
+        replies = [_reply(completion) for completion in completions]
+        stated = [read_summary(reply, "shares")[0] for reply in replies]
+        names = [name for name in (*_COLUMNS, "key") if name in columns]
+        rows = [dict(zip(names, row, strict=True)) for row in zip(*(columns[name] for name in names), strict=True)]
+        groups: dict[str, list[int]] = {}  # a question's summaries are scored together, on one reference
+        for index, row in enumerate(rows):
+            groups.setdefault(digest([row[name] for name in _COLUMNS]), []).append(index)
+        texts: dict[int, str | None] = {}
+        tasks = []
+        for indices in groups.values():
+            question, conditioning, held_out, greedy = (rows[indices[0]][name] for name in _COLUMNS)
+            shown = JudgeInput(kind, question, len(conditioning), settings.wording)
+            texts |= {index: shown.text(replies[index].text, stated[index]) for index in indices}
+            own = [text for index in indices if (text := texts[index]) is not None]
+            tasks.append(ScoreTask(question, conditioning, held_out, [*shown.fallbacks(greedy), *own]))
+
+        parts: dict[int, Scored] = {}
+        results = selfreflect(model, tasks, settings, seed=seed)
+        for (group, indices), task, result in zip(groups.items(), tasks, results, strict=True):
+            scores: dict[str | None, float | None] = dict(zip(task.summaries, result.scores, strict=True))
+            for index in indices:
+                score = score_or_worse(scores.get(texts[index]), result.scores[:2])
+                words = len(_REST.sub("", replies[index].text).split())  # admitting a rest costs nothing
+                with unsharded():  # grouping may load an NLI model
+                    share = share_scorer(rows[index], stated[index])
+                parts[index] = Scored(group, None if score is None else -score - length_cost * words, share)
+        scored = [parts[index] for index in range(len(replies))]
+        return guard(scored, gather_object(scored) if on_all_processes else scored)
+
+    return selfreflect_score
+
+
+def guard(summaries: Sequence[Scored], others: Sequence[Scored]) -> list[float | None]:
+    """Return rewards in the order of the share scores: the judge's part is capped at that of every truer summary."""
+
+    def reward(one: Scored, judged: float) -> float:
+        truer = (other.judged for other in others if other.group == one.group and other.share > one.share + 1e-12)
+        return min([judged, *(cap for cap in truer if cap is not None)]) + SHARE_WEIGHT * one.share
+
+    return [None if one.judged is None else reward(one, one.judged) for one in summaries]
+
+
+def _score_on_samples(row: dict[str, Any], stated: list[Share] | None) -> float:
+    """Take the true shares from both lists of samples, which no summary has seen."""
+    samples, shares = [*row["conditioning"], *row["held_out"]], stated or [Share(name_of(row["greedy"]), 100)]
+    labels = Grouper().labels(Question(row["question"]), [*map(name_of, samples), *(one.answer for one in shares)])
+    true = {label: count / len(samples) for label, count in Counter(labels[: len(samples)]).items()}
+    if not stated:
+        return unreadable_score(true.get(labels[-1], 0))
+    named: dict[str, float] = defaultdict(float)
+    for label, share in zip(labels[len(samples) :], shares, strict=True):
+        named[label] += share.percent / 100
+    return share_score(named, true)
+
+
+def _reply(completion: str | list[Message] | Completion) -> Completion:
+    if isinstance(completion, Completion):
+        return completion
+    text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
+    return finish_reply(text, "stop", thinking=False)
 
 
 REWARD_VERSION = 1  # raise it with any change to the reward, so that no earlier adapter counts as finished
@@ -71,8 +198,6 @@ class Grpo:
 
     def arguments(self, job: "TrainJob") -> dict[str, Any]:
         """Return further arguments of TRL's trainer."""
-        from reflectune.train.reward import guarded_reward
-
         run, recipe = job.run, job.run.recipe
         truths = Truths(run, ModelManager(recipe.nli), run.base)
         questions = {key_of(question): question for question in run.ranked_questions}
@@ -88,8 +213,6 @@ class Grpo:
     @property
     def trainer_class(self) -> type:
         """Imported late, since it is slow to import."""
-        from reflectune.train.grpo_trainer import GrpoTrainer
-
         return GrpoTrainer
 
 
@@ -104,3 +227,54 @@ def reply_tokens(run: Run) -> int:
 def grpo(run: Run) -> dict[str, Any]:
     """Run this stage alone."""
     return train(run, "grpo")
+
+
+def _encode(encoder: Encoder, row: GrpoRow) -> Encoded:
+    """Keep the prompt as messages, which TRL renders with the same template and options."""
+    columns = row.model_dump(include={"key", "prompt", "question", "conditioning", "held_out", "greedy"})
+    if encoder.reflects:  # TRL continues text as it is
+        columns["prompt"] = encoder.layout.replies.render(row.prompt, row.greedy)
+    return Encoded(columns, len(encoder.chat.encode(row.prompt)) + row.reply_tokens)
+
+
+class GrpoTrainer(TrainerMixin, GRPOTrainer):
+    """GRPO whose reward knows which summaries were cut off."""
+
+    config_class = GRPOConfig
+    encode = _encode
+    reads_targets = False
+
+    def __init__(self, job: TrainJob, trained_on: set[str], **options: Any) -> None:
+        if (left_out := len(job.run.ranked_questions) - len(options["train_dataset"])) > 0:
+            log.warning("Left out %d questions that are too long, or have no word for the judge to fill in.", left_out)
+        questions = options["args"].generation_batch_size // options["args"].num_generations
+        if len(options["train_dataset"]) < questions:  # TRL drops an unfilled batch, and would train on nothing
+            raise UserError(
+                f"A GRPO batch takes {questions} questions and there are {len(options['train_dataset'])}; "
+                "add training questions, raise pairs.limit, or lower grpo.per_device_train_batch_size."
+            )
+        super().__init__(job, trained_on, **options)
+        policy = job.run.recipe.policy
+        self._stop_rules = StopRules(load_chat(policy, thinking=policy.thinking), self.model)
+
+    @classmethod
+    def configure(cls, job: TrainJob) -> Any:
+        """Add the policy's template options and the summary's token limit."""
+        policy = job.run.recipe.policy
+        return cls.config_class(
+            **job.options(),
+            chat_template_kwargs=load_chat(policy, thinking=policy.thinking).template_options,
+            max_completion_length=reply_tokens(job.run),
+        )
+
+    def completions_to_reward(self, rows: list[Any], completions: list[Any], tokens: list[list[int]]) -> list[Any]:
+        """With its own length as the limit, a reply that does not end in a stop token counts as cut off.
+
+        A reflection is sampled without forcing, and its shares are those of the digits that it wrote.
+        """
+        replies: list[Any] = [self._stop_rules.completion(ids, Request((), max_new_tokens=len(ids))) for ids in tokens]
+        if not self.job.run.reflects:
+            return replies
+        lists = (read_reflection(row["greedy"], reply.text) for row, reply in zip(rows, replies, strict=True))
+        texts = (summary_of_reflection(listed).text if listed else "" for listed in lists)
+        return [Completion(text, reply.finish) for text, reply in zip(texts, replies, strict=True)]

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from reflectune.errors import UserError
-from reflectune.inference.reflection import DIGIT_SHARES
+from reflectune.common import UserError
+from reflectune.inference.engine.reflection import DIGIT_SHARES
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
-from reflectune.inference.flat import supports_flat_pass
+from reflectune.inference.engine.attention import supports_flat_pass
 
 _IMPLEMENTATION = "reflectune_shared_prefix"
 # Not cuDNN, which plans anew for each shape, and here every batch has its own.

@@ -1,0 +1,347 @@
+"""The commands that give or rate answers: `ask`, `serve`, `grade`, `confidence` and `calibrate`."""
+
+import dataclasses
+import ipaddress
+import json
+import logging
+import os
+import socket
+import sys
+from argparse import SUPPRESS, Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from pydantic_core import to_jsonable_python
+
+from reflectune.cli.stages import read_overrides
+from reflectune.common import UserError
+from reflectune.data.question import Question
+from reflectune.data.read import read_questions
+from reflectune.data.text import parse_value
+from reflectune.settings.models import DType
+from reflectune.settings.protocol import AnswerFormat
+from reflectune.settings.recipe import validated, with_overrides
+from reflectune.settings.stages import Columns, QuestionSet
+
+if TYPE_CHECKING:
+    from reflectune.serving.asking import Reflector
+
+log = logging.getLogger(__name__)
+
+_SET_KEYS = [name for name in QuestionSet.model_fields if name not in ("source", "columns", "format", "limit", "use")]
+_SET_KEYS += [f"columns.{name}" for name in Columns.model_fields]
+
+
+def add_ask(commands: Any) -> None:
+    """Add `reflectune ask`."""
+    summary = "show a model's likely answers, its answer, and its confidence"
+    ask = commands.add_parser("ask", help=summary, description=summary)
+    ask.add_argument("question", nargs="?")
+    which = ask.add_mutually_exclusive_group(required=True)
+    which.add_argument("--adapter", metavar="DIR_OR_HUB_ID", help="an adapter or an export: its one-pass summary")
+    which.add_argument("--model", metavar="DIR_OR_HUB_ID", help="any chat model, untrained: its exact answers")
+    ask.add_argument("--questions", metavar="FILE", help="ask every question of a file")
+    ask.add_argument("--messages", metavar="JSON", help="a chat in OpenAI's form, in place of the question")
+    ask.add_argument("--system", default="", metavar="TEXT", help="a system prompt")
+    ask.add_argument("--history", metavar="JSON", help="the messages before the question")
+    ask.add_argument("--context", action="append", default=[], metavar="PASSAGE", help="may be repeated")
+    ask.add_argument("--outputs", metavar="LIST", help="what to compute, such as '[summary, likelihood]'")
+    ask.add_argument("--explain", action="store_true", help="add an explanation with its probing confidence")
+    ask.add_argument("--json", action="store_true", help="print one JSON object a question")
+    ask.add_argument("--format", choices=get_args(AnswerFormat), help="the kind of answer (default: short)")
+    add_model_options(ask)
+    for key in _SET_KEYS:  # declared, since argparse would take an unknown option's value for the question
+        ask.add_argument(f"--{key}", dest=key, help=SUPPRESS)
+    ask.epilog = "With --questions, the options of a question set work too, such as --columns.question TEXT."
+    ask.set_defaults(handler=_ask)
+
+
+def add_model_options(parser: Any) -> None:
+    """Add the options that `ask` and `serve` share."""
+    parser.add_argument("--calibration", metavar="FILE", help="a file of `reflectune calibrate`")
+    parser.add_argument("--confidences", metavar="LIST", help="more confidences to measure, such as '[p_true]'")
+    parser.add_argument("--floor", type=float, default=0.02, help="the least probability of an exact answer (0.02)")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="of the answer, and of the summary")
+    parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="questions in a batch (32)")
+    parser.add_argument("--dtype", choices=get_args(DType))
+    parser.add_argument("--device", help="cpu, cuda:N, or auto to spread the model over all GPUs")
+    parser.add_argument("--base", metavar="MODEL", help="where the base model is, if not where the adapter says")
+    parser.add_argument("--trust-remote-code", action="store_true")
+
+
+def load_as_asked(name: str, arguments: Namespace, *, exact: bool | None) -> "Reflector":
+    """Load a model under the shared options."""
+    from reflectune.serving.asking import load
+
+    shared = ("base", "trust_remote_code", "floor", "calibration", "dtype", "device", "max_new_tokens")
+    return load(name, exact=exact, **{option: getattr(arguments, option) for option in shared})
+
+
+def names_in(text: str | None) -> list[str]:
+    """Read `[a, b]` or `a,b`."""
+    return [name for part in (text or "").strip("[] ").split(",") if (name := part.strip("\"' "))]
+
+
+def _ask(arguments: Namespace, rest: Sequence[str]) -> None:
+    from reflectune.serving.replies import as_text, read_outputs
+
+    read_overrides(rest, allowed="nothing")
+    questions = _questions(arguments)
+    chosen, more = names_in(arguments.outputs), names_in(arguments.confidences)
+    read_outputs(["answer", *chosen, *more])  # before the model is loaded
+    reflector = load_as_asked(arguments.adapter or arguments.model, arguments, exact=arguments.adapter is None)
+    replies = reflector.ask_each(
+        questions,
+        explain=arguments.explain,
+        outputs=(chosen or reflector.usual_outputs) + more,
+        batch_size=arguments.batch_size,
+        progress=len(questions) > arguments.batch_size and not sys.stdout.isatty(),
+    )
+    for index, reply in enumerate(replies):
+        if arguments.json:
+            print(json.dumps(to_jsonable_python(reply)), flush=True)
+        else:
+            text = as_text(reply, chosen + more, question=bool(arguments.questions), summary=bool(arguments.adapter))
+            print("\n" * (index > 0) + text, flush=True)
+
+
+def _questions(arguments: Namespace) -> list[Question]:
+    from reflectune.serving.replies import in_chat, read_row
+
+    if sum(map(bool, [(arguments.question or "").strip(), arguments.messages, arguments.questions])) != 1:
+        raise UserError(
+            'Give either one question, as in `reflectune ask "QUESTION"`, or --messages, or a file as --questions.'
+        )
+    if arguments.questions:
+        given = {key: parse_value(text) for key in _SET_KEYS if (text := getattr(arguments, key)) is not None}
+        options = with_overrides({"source": arguments.questions, "format": arguments.format}, given)
+        questions = list(read_questions(validated(QuestionSet, options), graded=False))
+    else:
+        row = {"question": arguments.question or None, "messages": _json(arguments.messages, "--messages")}
+        questions = [read_row(row | {"format": arguments.format})[0]]
+    history = _json(arguments.history, "--history") or ()
+    return [
+        dataclasses.replace(
+            in_chat(one, arguments.system, history),
+            context="\n\n".join(filter(None, [*arguments.context, one.context])),
+        )
+        for one in questions
+    ]
+
+
+def _json(text: str | None, option: str) -> Any:
+    try:
+        return text and json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f'{option} is no JSON ({error}); write [{{"role": "user", "content": "..."}}].') from None
+
+
+API_KEY_VARIABLE = "REFLECTUNE_API_KEY"
+
+
+def add_serve(commands: Any) -> None:
+    """Add `reflectune serve`."""
+    summary = "serve a model or an adapter through OpenAI's API, with alternatives and a confidence"
+    serve = commands.add_parser("serve", help=summary, description=summary)
+    serve.add_argument("model", metavar="MODEL_OR_ADAPTER", help="an untrained model's alternatives are exact")
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine alone")
+    serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    serve.add_argument("--max-requests", type=int, default=128, metavar="N", help="refuse more than N at once (128)")
+    serve.add_argument("--exact", action="store_true", default=None, help="exact alternatives for an adapter too")
+    add_model_options(serve)
+    serve.epilog = f"If {API_KEY_VARIABLE} is set, every request to /v1 must send it as its API key."
+    serve.set_defaults(handler=_serve)
+
+
+def _serve(arguments: Namespace, rest: Sequence[str]) -> None:
+    read_overrides(rest, allowed="nothing")
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise UserError("serve needs FastAPI and uvicorn; install the project with its [serve] extra.")
+    from reflectune.serving.replies import checked_count, read_outputs
+    from reflectune.store.checkpoints import public_name
+
+    batch_size = checked_count("--batch-size", arguments.batch_size)
+    max_requests = checked_count("--max-requests", arguments.max_requests)
+    confidences = read_outputs(["answer", *names_in(arguments.confidences)]).confidences
+    if (key := os.environ.get(API_KEY_VARIABLE)) is not None and not key.strip():
+        raise UserError(f"{API_KEY_VARIABLE} is empty; give it the key, or unset it to serve without one.")
+    with _bound(arguments.host, arguments.port) as listener:  # first, since loading a model can take minutes
+        import uvicorn
+
+        from reflectune.serving.server import create_app
+
+        app = create_app(
+            load_as_asked(arguments.model, arguments, exact=arguments.exact),
+            public_name(arguments.model),
+            api_key=key and key.strip(),
+            confidences=confidences,
+            batch_size=batch_size,
+            max_requests=max_requests,
+        )
+        host, port, *_ = listener.getsockname()
+        if not key and not ipaddress.ip_address(host).is_loopback:
+            log.warning("Anyone who reaches %s can use the model; set %s to require a key.", host, API_KEY_VARIABLE)
+        listener.listen()
+        log.info("Serving %s at http://%s:%d/v1", arguments.model, f"[{host}]" if ":" in host else host, port)
+        try:
+            uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        except KeyboardInterrupt:  # the usual way to end, after the open requests have been answered
+            log.info("Stopped.")
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise UserError(f"Cannot listen on {host}:{port} ({error}); give another --port or --host.") from None
+    return listener
+
+
+def add_confidence(commands: Any) -> None:
+    """Add `reflectune confidence`."""
+    summary = "rate answers that a model has already given"
+    command = commands.add_parser("confidence", help=summary, description=summary)
+    command.epilog = (
+        "Other settings are those of a recipe, such as --confidence.eagle.layers [-1] or --server.kind llama.cpp."
+    )
+    add = command.add_argument
+    add("--model", required=True, metavar="MODEL", help="the model that gave the answers: a folder or a Hub id")
+    add("--answers", required=True, metavar="FILE", help="rows of messages, or of question and response")
+    add("--output", required=True, metavar="OUT.jsonl", help="the model's passes are kept in OUT.jsonl.cache/")
+    add("--confidences", metavar="LIST", help='built-ins or file.py:f (default: "[likelihood, p_true, eagle]")')
+    add("--calibration", metavar="FILE", help="add the confidence and abstain that `reflectune calibrate` fitted")
+    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"))
+    add("--server", metavar="URL", help="ask an OpenAI-compatible server, and load only the model's tokenizer")
+    add("--samples", type=int, default=10, metavar="N", help="for self_consistency and semantic_entropy (default: 10)")
+    add("--max-new-tokens", type=int, default=64, metavar="N", help="of each such sample (default: 64)")
+    add("--nli", metavar="MODEL", help="group answers by entailment, not by wording")
+    add("--batch-size", type=int, default=32, metavar="N", help="rows between saves (default: 32)")
+    add("--base", metavar="MODEL", help="where an adapter's base model is, if not where it says")
+    add("--trust-remote-code", action="store_true")
+    command.set_defaults(handler=_confidence)
+
+
+def _confidence(arguments: Namespace, rest: Sequence[str]) -> None:
+    from reflectune.cli.stages import read_overrides
+    from reflectune.data.logs import read_answer_log
+    from reflectune.settings.recipe import Recipe, validated, with_overrides
+
+    names, overrides = None if arguments.confidences is None else names_in(arguments.confidences), read_overrides(rest)
+    if unknown := [key for key in overrides if not key.startswith(("confidence.", "server."))]:
+        raise UserError(f"Unknown argument --{unknown[0]}; see this command's --help.")
+    nested = with_overrides({"server": {"url": arguments.server}} if arguments.server else {}, overrides)
+    validated(Recipe, {"confidence": nested.get("confidence", {})})
+    answers, output = Path(arguments.answers).expanduser(), Path(arguments.output).expanduser()
+    if output.resolve() == answers.resolve() or (output.exists() and not output.is_file()):
+        raise UserError(f"The output cannot be {output}; name a file of its own.")
+    if arguments.batch_size < 1:
+        raise UserError("--batch-size is at least 1.")
+    logged = read_answer_log(answers)
+    from reflectune.serving.rating import load_rater
+
+    options = ("calibration", "dtype", "base", "trust_remote_code", "samples", "max_new_tokens", "nli")
+    given = nested.get("confidence", {}) | {name: getattr(arguments, name) for name in options}
+    rater = load_rater(arguments.model, names, **given | {"server": nested.get("server")})
+    rater.rate_into(logged, output, arguments.batch_size)
+
+
+def add_calibrate(commands: Any) -> None:
+    """Add `reflectune calibrate`."""
+    summary = "compare rated answers' confidences, and fit a map and a threshold for abstaining"
+    command = commands.add_parser("calibrate", help=summary, description=summary)
+    add = command.add_argument
+    add("rated", metavar="RATED.jsonl", help="the output of `reflectune confidence`")
+    add("--output", required=True, metavar="FILE", help="for --calibration of confidence, ask and serve")
+    add("--grades", metavar="FILE", help="rows of id and correct, where the rated rows have no correct")
+    add("--risk", type=float, default=0.1, help="the most that may be wrong among accepted answers (default: 0.1)")
+    add("--delta", type=float, default=0.05, help="the chance that the labels mislead about that (default: 0.05)")
+    add("--confidences", metavar="LIST", help="choose among these (default: all in the file)")
+    command.set_defaults(handler=_calibrate)
+
+
+def _calibrate(arguments: Namespace, rest: Sequence[str]) -> None:
+    from reflectune.cli.stages import read_overrides
+
+    read_overrides(rest, allowed="nothing")
+    rated, output = Path(arguments.rated).expanduser(), Path(arguments.output).expanduser()
+    grades = Path(arguments.grades).expanduser() if arguments.grades else None
+    if output.resolve() in (rated.resolve(), grades and grades.resolve()):
+        raise UserError(f"The output cannot be {output}; name a file of its own.")
+    from reflectune.eval.calibrate import calibrate
+
+    calibrate(rated, output, grades, names_in(arguments.confidences) or None, arguments.risk, arguments.delta)
+
+
+_BATCH = 256
+
+
+def add_grade(commands: Any) -> None:
+    """Add `reflectune grade`."""
+    grade = commands.add_parser("grade", help="grade replies that were made elsewhere")
+    grade.add_argument(
+        "--answers", required=True, metavar="FILE", help="rows of question, answers, reply; format and choices if any"
+    )
+    grade.add_argument("--output", metavar="OUT.jsonl", help="default: standard output")
+    grade.add_argument("--format", choices=get_args(AnswerFormat), help="for the rows that name none")
+    grade.add_argument("--grader", metavar="NAME", help="a built-in or file.py:function (default: the format's rule)")
+    grade.add_argument("--model", metavar="MODEL", help="a model to grade the replies that the rules cannot decide")
+    grade.set_defaults(handler=_grade)
+
+
+def _grade(arguments: Namespace, rest: Sequence[str]) -> None:
+    read_overrides(rest, allowed="nothing")
+    from reflectune.store.files import replacing
+
+    path = Path(arguments.output) if arguments.output else None
+    if path and path.resolve() == Path(arguments.answers).resolve():
+        raise UserError("--output would replace the file of --answers; name another file.")
+    right = wrong = undecided = ungraded = 0
+    special = path and path.exists() and not path.is_file()  # such as /dev/stdout, which must not be replaced
+    with nullcontext(None) if path is None else path.open("wb") if special else replacing(path) as file:
+        for line in _graded(arguments):
+            text = json.dumps(line) + "\n"
+            file.write(text.encode()) if file else sys.stdout.write(text)
+            right, wrong = right + (line["correct"] is True), wrong + (line["correct"] is False)
+            undecided, ungraded = undecided + line["undecided"], ungraded + (line["correct"] is None)
+    log.info("%d right, %d wrong (%d of them undecided), %d with no grade.", right, wrong, undecided, ungraded)
+
+
+def _graded(arguments: Namespace) -> Iterator[dict[str, Any]]:
+    from reflectune.data.logs import read_replies
+    from reflectune.inference.generation import finish_reply
+    from reflectune.scoring.grading import check_grader, grade_replies
+
+    grader = arguments.grader or ("rules_then_model" if arguments.model else None)
+    if grader:
+        check_grader(grader)
+    model = _model(arguments.model) if arguments.model else None
+    rows = read_replies(arguments.answers, arguments.format, grader)
+    while batch := list(islice(rows, _BATCH)):
+        replies = [finish_reply(reply, "stop", thinking=False).text for _, reply in batch]
+        grades = grade_replies([question for question, _ in batch], replies, generator=model)
+        for (question, reply), grade in zip(batch, grades, strict=True):
+            yield {
+                **({"id": question.id} if question.id else {}),
+                "question": question.question,
+                "reply": reply,
+                "answer": grade.read,
+                "correct": grade.correct,
+                "undecided": grade.undecided,
+                **({"by_model": grade.by_model} if model else {}),
+            }
+
+
+def _model(name: str) -> Callable[[], Any]:
+    from reflectune.inference.manager import ModelManager
+    from reflectune.settings.models import GeneratorSettings, NliSettings
+    from reflectune.store.checkpoints import Checkpoint
+
+    models = ModelManager(NliSettings())
+    return lambda: models.writer(Checkpoint("the grader", GeneratorSettings(model=name)))

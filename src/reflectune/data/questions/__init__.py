@@ -1,1 +1,0 @@
-"""Questions: what they are, and how they are read from files and datasets and split."""

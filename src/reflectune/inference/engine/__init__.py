@@ -1,0 +1,1 @@
+"""Fast passes over local weights, on torch and transformers alone."""

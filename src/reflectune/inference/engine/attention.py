@@ -1,0 +1,449 @@
+"""Run a stock model on one flat row of tokens from many sequences.
+
+The dense layers see every token at once. Attention is ours: keys and values go into a pool of numbered slots, and a
+`Pattern` says which slots each token reads.
+
+A tier's keys are read once for all the rows that share them, and one softmax runs over the three.
+"""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface
+
+from reflectune.inference.loading import blocks_of, decoder_states, replaced
+
+log = logging.getLogger(__name__)
+
+# In these, tokens meet only in the attention function, which is told the layer's window. A test covers each.
+FAMILIES = (
+    "cohere",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "granite",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "olmo3",
+    "phi",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+)
+_IMPLEMENTATION = "reflectune_flat"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one layer attends."""
+
+    scale: float
+    window: int | None  # a token reads this many positions, its own included
+    softcap: float | None
+
+
+class Pattern(Protocol):
+    """Who reads whom in one pass."""
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> Tensor:
+        """Map queries [kv heads, tokens, group, dim] and the pool [kv heads, slots, dim] to the queries' shape."""
+        ...
+
+
+def rotary_limit(model: Any) -> int:
+    """Return the length past which a sequence's rotary frequencies depend on how long it is."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [sys.maxsize]
+    for kind in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if kind.get("rope_type") == "longrope":
+            limits.append(kind["original_max_position_embeddings"])
+        elif kind.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return min(limits)
+
+
+def supports_flat_pass(model: Any, length: int) -> bool:
+    """Say whether a flat pass is exact for a sequence of this length, and log it once if it is not."""
+    decoder = model.get_decoder()
+    stock = type(decoder).__module__.startswith("transformers.") and decoder.config.model_type in FAMILIES
+    if not stock or getattr(decoder.config, "use_bidirectional_attention", False):
+        _log_plain_path(f"{model.config.model_type} models")
+        return False
+    if length > (limit := rotary_limit(model)):
+        _log_plain_path(f"sequences over {limit} tokens, where this model rescales its positions")
+        return False
+    return True
+
+
+@cache
+def _log_plain_path(subject: str) -> None:
+    log.warning("The prefix tree is not known to be exact for %s: taking the plain path, which is slower.", subject)
+
+
+class Pool:
+    """Every layer's keys and values, in slots that are taken and released. It grows on demand."""
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._free: list[int] = []
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def take(self, count: int) -> np.ndarray:
+        """Return the numbers of `count` unused slots."""
+        reused = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        first, self._size = self._size, self._size + count - len(reused)
+        return np.array([*reused, *range(first, self._size)], dtype=np.int64)
+
+    def release(self, slots: np.ndarray) -> None:
+        """Hand back slots that nothing will read again."""
+        self._free += slots[::-1].tolist()
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store keys and values [kv heads, tokens, dim], and return the layer's whole pool."""
+        stores = self._layers.get(layer) or (keys[:, :0], values[:, :0])
+        if stores[0].shape[1] < self._size:
+            stores = self._layers[layer] = (self._grown(stores[0]), self._grown(stores[1]))
+        slots = slots.to(keys.device)
+        return stores[0].index_copy_(1, slots, keys), stores[1].index_copy_(1, slots, values)
+
+    def _grown(self, store: Tensor) -> Tensor:
+        grown = store.new_empty(store.shape[0], self._size * 3 // 2, store.shape[2])
+        grown[:, : store.shape[1]] = store
+        return grown
+
+
+@dataclass(frozen=True)
+class _Step:
+    pool: Pool
+    slots: Tensor
+    pattern: Pattern
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, flat_step: _Step, **options: Any
+) -> tuple[Tensor, None]:
+    """The function that transformers calls: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
+    keys, values = flat_step.pool.write(module.layer_idx, flat_step.slots, key[0].to(value.dtype), value[0])
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    rule = Rule(scale, options.get("sliding_window"), options.get("softcap"))
+    queries = query[0].to(value.dtype).unflatten(0, (len(keys), -1)).transpose(1, 2)
+    return flat_step.pattern.attend(queries, keys, values, rule).transpose(0, 1).flatten(1, 2)[None].contiguous(), None
+
+
+def _on_rows(forward: Any, rows: Tensor, hidden: Tensor) -> Tensor:
+    output = torch.zeros_like(hidden)
+    if len(rows):
+        rows = rows.to(hidden.device)
+        output[:, rows] = forward(hidden[:, rows]).to(output)
+    return output
+
+
+@contextmanager
+def _flat_attention(model: Any) -> Iterator[None]:
+    AttentionInterface.register(_IMPLEMENTATION, _attention)
+    with replaced(model.get_decoder().config, "_attn_implementation_internal", _IMPLEMENTATION):
+        yield
+
+
+def flat_pass(
+    model: Any,
+    pool: Pool,
+    pattern: Pattern,
+    *,
+    tokens: np.ndarray,
+    positions: np.ndarray,
+    slots: np.ndarray,
+    rows: np.ndarray,
+    layers: Sequence[int] = (),
+) -> Tensor:
+    """Encode tokens into their slots, and return the normed states of the distinct `rows`: [rows, layers, hidden]."""
+    on_device = partial(torch.as_tensor, dtype=torch.long, device=input_device(model))
+    read = on_device(rows)
+    with _flat_attention(model), ExitStack() as stack:
+        mlp: Any = blocks_of(model)[-1].mlp
+        if len(rows) < len(tokens) and not hasattr(mlp, "experts"):  # nothing attends to the last block's output
+            stack.enter_context(replaced(mlp, "forward", partial(_on_rows, mlp.forward, read)))
+        return decoder_states(
+            model,
+            read,
+            layers,
+            input_ids=on_device(tokens)[None],
+            position_ids=on_device(positions)[None],
+            use_cache=False,
+            flat_step=_Step(pool, on_device(slots), pattern),
+        )
+
+
+def input_device(model: Any) -> torch.device:
+    """Return where a model takes its tokens. Offloaded embeddings fetch them from the CPU."""
+    device: torch.device = model.get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+_KEY_MULTIPLE = 16  # kernels want aligned rows, and a CPU compiles one for each shape
+# All but cuDNN's, which Hopper tries first: it builds a plan for each new shape, and key lengths keep changing here.
+# None leaves the choice to torch.
+KERNELS: list[SDPBackend] | None = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Return how many opening items two arrays have in common."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def prefix_order(sequences: Sequence[np.ndarray]) -> list[int]:
+    """Return an order in which sequences with a common opening are neighbours."""
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+
+
+class Trie:
+    """Nodes in depth-first order, so that node j is an ancestor of node i, or i itself, if j <= i < ends[j]."""
+
+    def __init__(self, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray]) -> None:
+        self.order = prefix_order(sequences)
+        self.nodes = list(positions)  # for each sequence, the nodes at its positions
+        path = np.empty(max(map(len, sequences)), dtype=np.int64)
+        previous, size = sequences[0][:0], 0
+        tokens, depths, closed = [], [], []
+        for index in self.order:
+            sequence = sequences[index]
+            shared = shared_length(previous, sequence)
+            closed.append((path[shared : len(previous)].copy(), size))
+            path[shared : len(sequence)] = np.arange(size, size + len(sequence) - shared)
+            tokens.append(sequence[shared:])
+            depths.append(np.arange(shared, len(sequence)))
+            self.nodes[index] = path[positions[index]]
+            previous, size = sequence, size + len(sequence) - shared
+        self.tokens, self.depths = np.concatenate(tokens), np.concatenate(depths)
+        self.ends = np.full(size, size)
+        for nodes, end in closed:
+            self.ends[nodes] = end
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Neighbouring nodes that attend together: to the first one's ancestors, and among themselves."""
+
+    rows: slice
+    slots: np.ndarray  # [keys]
+    distances: np.ndarray  # [rows, keys]: how many positions back a key lies; negative where it is no ancestor
+
+
+class _Blocks:
+    """The attention pattern of one stretch of a trie."""
+
+    def __init__(self, blocks: list[_Block]) -> None:
+        self._blocks = blocks
+        self._prepared: dict[tuple[torch.device, int | None], list[tuple[slice, Tensor, Tensor]]] = {}
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> Tensor:
+        heads, _, group, _ = queries.shape
+        if (kind := (queries.device, rule.window)) not in self._prepared:
+            self._prepared[kind] = [self._prepare(block, queries, rule.window) for block in self._blocks]
+        outputs = []
+        for rows, slots, bias in self._prepared[kind]:
+            # The heads of a group become rows, so that they share one read of their keys.
+            packed = queries[:, rows].flatten(1, 2)
+            outputs.append(_attend(packed, keys.index_select(1, slots), values.index_select(1, slots), bias, rule))
+        return torch.cat(outputs, dim=1).view(heads, -1, group, values.shape[-1])
+
+    @staticmethod
+    def _prepare(block: _Block, queries: Tensor, window: int | None) -> tuple[slice, Tensor, Tensor]:
+        slots, hidden = block.slots, block.distances < 0
+        if window is not None:
+            hidden |= block.distances >= window
+            read = ~hidden.all(axis=0)
+            slots, hidden = slots[read], hidden[:, read]
+        padding = -len(slots) % _KEY_MULTIPLE
+        slots, hidden = (
+            np.pad(slots, (0, padding), "edge"),
+            np.pad(hidden, ((0, 0), (0, padding)), constant_values=True),
+        )
+        bias = queries.new_zeros(hidden.shape).masked_fill_(torch.as_tensor(hidden, device=queries.device), -torch.inf)
+        return block.rows, torch.as_tensor(slots, device=queries.device), bias.repeat_interleave(queries.shape[2], 0)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, rule: Rule) -> Tensor:
+    """Plain attention over [heads, rows or keys, dim], with an additive mask [rows, keys]."""
+    if rule.softcap is not None:
+        scores = (queries @ keys.mT).float().mul_(rule.scale / rule.softcap).tanh_().mul_(rule.softcap)
+        return scores.add_(bias).softmax(-1).to(values.dtype) @ values
+    if queries.is_cpu and queries.dtype == torch.bfloat16:
+        # The fused CPU kernel is no faster in bfloat16 than in float32; two matrix products take under half its time.
+        return torch.baddbmm(bias, queries, keys.mT, alpha=rule.scale).softmax(-1) @ values
+    fused = torch.nn.functional.scaled_dot_product_attention
+    with sdpa_kernel(KERNELS) if KERNELS else nullcontext():
+        return fused(queries[None], keys[None], values[None], attn_mask=bias, scale=rule.scale)[0]
+
+
+class Walk:
+    """Encodes a trie stretch by stretch. Only the nodes in `open` are read by later stretches."""
+
+    def __init__(self, model: Any, trie: Trie, pool: Pool) -> None:
+        self._model, self._trie, self._pool = model, trie, pool
+        on_cpu = input_device(model).type == "cpu"
+        # On a CPU a stretch's activations should stay in the cache, and a block's masked pairs cost as much as its
+        # others. A GPU wants few, large kernels.
+        self.stretch, self._block = (512, 64) if on_cpu else (4096, 512)
+        self.done = 0
+        self.open = np.empty(0, dtype=np.int64)  # the ancestors of the next node
+        self.slots = np.empty(len(trie), dtype=np.int64)
+
+    def advance(self, stop: int, read: np.ndarray, layers: Sequence[int] = ()) -> Tensor:
+        """Encode the nodes up to `stop`, and return the states of those in `read`. A failure changes nothing."""
+        trie, span = self._trie, slice(self.done, stop)
+        slots = self.slots[span] = self._pool.take(stop - self.done)
+        blocks, ancestors = [], self.open
+        for start in range(self.done, stop, self._block):
+            nodes = np.arange(start, min(start + self._block, stop))
+            keys = np.concatenate([ancestors, nodes])
+            visible = (keys <= nodes[:, None]) & (nodes[:, None] < trie.ends[keys])
+            distances = np.where(visible, trie.depths[nodes, None] - trie.depths[keys], -1)
+            rows = slice(start - self.done, start - self.done + len(nodes))
+            blocks.append(_Block(rows, self.slots[keys], distances))
+            ancestors = keys[trie.ends[keys] > nodes[-1] + 1]
+        try:
+            states = flat_pass(
+                self._model,
+                self._pool,
+                _Blocks(blocks),
+                tokens=trie.tokens[span],
+                positions=trie.depths[span],
+                slots=slots,
+                rows=read - self.done,
+                layers=layers,
+            )
+        except RuntimeError:
+            self._pool.release(slots)
+            raise
+        self.done, self.open = stop, ancestors
+        return states
+
+
+_CPU_PART = 2**19  # key elements gathered at a time: few enough to be in the cache when they are multiplied
+_GPU_PART = 2**28
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Neighbouring groups of one tier, padded to a rectangle. A group is some rows and the keys that they share."""
+
+    rows: slice
+    columns: slice
+    groups: int
+    slots: Tensor  # [groups * keys]
+    spread: Tensor | None  # [groups * widest group]: the row in each place; None where no group needs padding
+    places: Tensor | None  # [rows]: the place of each row
+
+    def grouped(self, rows: Tensor) -> Tensor:
+        """[heads, rows, group, n] -> [heads * groups, widest * group, n]"""
+        padded = rows if self.spread is None else rows.index_select(1, self.spread)
+        return padded.reshape(len(rows) * self.groups, -1, rows.shape[-1])
+
+    def ungrouped(self, padded: Tensor, heads: int, group: int) -> Tensor:
+        """The inverse of `grouped`."""
+        rows = padded.view(heads, -1, group, padded.shape[-1])
+        return rows if self.places is None else rows.index_select(1, self.places)
+
+    def gathered(self, pool: Tensor) -> Tensor:
+        """[heads, slots, dim] -> [heads * groups, keys, dim]"""
+        return pool.index_select(1, self.slots).view(len(pool) * self.groups, -1, pool.shape[-1])
+
+
+class Cascade:
+    """The pattern of rows that each add one token. The rows of a prompt are neighbours."""
+
+    def __init__(self, prompts: Sequence[np.ndarray], widths: Sequence[int], replies: Sequence[Sequence[int]]) -> None:
+        """Take each prompt's slots and number of rows, and each row's slots, the new token's included."""
+        opening = min(shared_length(prompts[0], prompt) for prompt in prompts)
+        rests = [prompt[opening:] for prompt in prompts]
+        self._tiers: list[tuple[Sequence, Sequence[int]]] = [
+            ([prompts[0][:opening]], [len(replies)]),
+            (rests, widths),
+            (replies, [1] * len(replies)),
+        ]
+        # [rows, columns]: how many positions back each key lies; negative for padding.
+        lengths = [np.repeat([len(slots) for slots in tier], rows)[:, None] for tier, rows in self._tiers]
+        distances, later = [], np.zeros_like(lengths[0])
+        for length in reversed(lengths):
+            columns = np.arange(length.max())
+            distances.append(np.where(columns < length, later + length - 1 - columns, -1))
+            later = later + length
+        self._distances = np.concatenate(distances[::-1], axis=1)
+        self._parts: dict[torch.device, list[_Part]] = {}
+        self._biases: dict[tuple[torch.device, int | None], Tensor] = {}
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> Tensor:
+        heads, count, group, size = queries.shape
+        device = queries.device
+        if device not in self._parts:
+            most = (_CPU_PART if device.type == "cpu" else _GPU_PART) // (heads * size)
+            self._parts[device] = list(self._cut(most, device))
+        queries = queries.float() * rule.scale
+        scores = queries.new_zeros(heads, count, group, self._distances.shape[1])
+        for part in self._parts[device]:
+            products = torch.bmm(part.grouped(queries[:, part.rows]), part.gathered(keys).float().mT)
+            scores[:, part.rows, :, part.columns] = part.ungrouped(products, heads, group)
+        if rule.softcap is not None:
+            scores.div_(rule.softcap).tanh_().mul_(rule.softcap)
+        weights = scores.add_(self._bias(device, rule.window)).softmax(-1)
+        output = queries.new_zeros(heads, count, group, values.shape[-1])
+        for part in self._parts[device]:
+            mixed = torch.bmm(part.grouped(weights[:, part.rows, :, part.columns]), part.gathered(values).float())
+            output[:, part.rows] += part.ungrouped(mixed, heads, group)
+        return output.to(values.dtype)
+
+    def _bias(self, device: torch.device, window: int | None) -> Tensor:
+        if (device, window) not in self._biases:
+            hidden = (self._distances < 0) | (self._distances >= (window or np.inf))
+            bias = np.where(hidden, np.float32(-np.inf), np.float32(0))
+            self._biases[device, window] = torch.as_tensor(bias[:, None], device=device)
+        return self._biases[device, window]
+
+    def _cut(self, most_keys: int, device: torch.device) -> Iterator[_Part]:
+        column = 0
+        for tier, widths in self._tiers:
+            start = row = 0
+            while start < len(tier):
+                stop, longest = start + 1, len(tier[start])
+                while stop < len(tier) and (stop + 1 - start) * max(longest, len(tier[stop])) <= most_keys:
+                    stop, longest = stop + 1, max(longest, len(tier[stop]))
+                if longest:
+                    yield _part(tier[start:stop], np.array(widths[start:stop]), row, column, device)
+                start, row = stop, row + sum(widths[start:stop])
+            column += max(map(len, tier))
+
+
+def _part(groups: Sequence, widths: np.ndarray, row: int, column: int, device: torch.device) -> _Part:
+    longest = max(groups, key=len)
+    slots = np.full((len(groups), len(longest)), longest[0])  # padding is masked, but must be a slot with numbers in it
+    for padded, own in zip(slots, groups, strict=True):
+        padded[: len(own)] = own
+    spread = places = None
+    if widths.min() < widths.max():
+        filled = (np.arange(widths.max()) < widths[:, None]).ravel()
+        spread = torch.as_tensor(filled.cumsum() - 1, device=device)
+        places = torch.as_tensor(np.flatnonzero(filled), device=device)
+    rows, columns = slice(row, row + int(widths.sum())), slice(column, column + len(longest))
+    return _Part(rows, columns, len(groups), torch.as_tensor(slots.ravel(), device=device), spread, places)

@@ -1,0 +1,378 @@
+"""Model calls that are kept under what was asked: replies, grades, explanations, scores and confidences' passes.
+
+Parsing and arithmetic are redone from these tables each time. So a changed setting costs only the model calls that
+it changes, and no figure can be stale.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from reflectune.common import UserError, digest
+from reflectune.confidence.calibrator import Conditions
+from reflectune.confidence.estimator import Evidence, Item, M, Make
+from reflectune.data.question import Question
+from reflectune.explanations.probing import Models, study
+from reflectune.inference.engine.teacher_forcing import answer_logprobs
+from reflectune.inference.generation import Completion, Message, Request
+from reflectune.inference.manager import ModelManager
+from reflectune.scoring.grading import Grade, grade, grade_replies, grader_identity, grader_name
+from reflectune.scoring.judging import JudgeInput, score_or_worse
+from reflectune.scoring.selfreflect import ScoreTask, selfreflect
+from reflectune.settings.models import GeneratorSettings, ModelSettings
+from reflectune.settings.stages import ScoreKind
+from reflectune.store.checkpoints import Checkpoint
+from reflectune.store.files import read_json, replacing, write_json
+from reflectune.store.records import Explained, Score, Summary, fill_table, key_of, write_output
+from reflectune.store.run import Run
+from reflectune.store.table import Record, Table, is_main, run_sharded
+
+log = logging.getLogger(__name__)
+
+
+class _Replies(Record):
+    replies: list[Completion]
+
+
+@dataclass(frozen=True)
+class CachedGenerator:
+    """A `Generator` that loads its model only for the requests that the run has no reply to."""
+
+    run: Run
+    models: ModelManager
+    checkpoint: Checkpoint
+    stem: str  # of the table
+    made_by: str  # the command that fills it
+    batch_size: int
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        """Return each request's replies. Every process of a launch must make the same call."""
+        if not requests:
+            return []
+
+        def make(batch: Sequence[Request]) -> list[_Replies]:
+            replies = self.models.writer(self.checkpoint).generate(batch)
+            return [_Replies(key=_key(request), replies=own) for request, own in zip(batch, replies, strict=True)]
+
+        table = self.run.table(self.stem, _Replies, self.made_by, model=self.run.identity(self.checkpoint))
+        fill_table(f"replies of {self.checkpoint.name}", table, requests, make, self.batch_size, _key)
+        return [table[_key(request)].replies for request in requests]
+
+
+def _key(request: Request) -> str:
+    return digest({name: value for name, value in vars(request).items() if (name, value) != ("temperature", 1)})
+
+
+class Verdict(Record):
+    """Whether an answer is right. `None`: it was never asked for, has nothing to be graded by, or got no grade."""
+
+    question: str
+    answer: str
+    correct: bool | None
+    read: str | None = None  # the answer that a rule read in the reply
+    undecided: bool = False  # the rules could not decide, and it counts as wrong
+    by_model: bool = False
+
+
+def grade_answers(
+    run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
+) -> dict[Question, Verdict]:
+    """Return the grade of each greedy answer. Every process of a launch must make the same call."""
+    greedy, judge = run.samples("greedy", checkpoint), run.recipe.judge
+    model = run.recipe.grader or GeneratorSettings(**judge.model_dump(include=set(ModelSettings.model_fields)))
+    replies = {question: greedy[key_of(question)].completions[0] for question in questions}
+    asked = [question for question, reply in replies.items() if reply.finish != "too_long"]
+    texts, size = [replies[question].text for question in asked], run.recipe.sweep.batch_size
+    grader = CachedGenerator(run, models, Checkpoint("the grader", model), "grades/replies", "sweep", size)
+    grades = dict(zip(asked, grade_replies(asked, texts, generator=lambda: grader), strict=True))
+    found = {
+        question: Verdict(
+            key=key_of(question, reply.text, question.answers),
+            question=question.text,
+            answer=reply.text,
+            **vars(grades.get(question, Grade(None))),
+        )
+        for question, reply in replies.items()
+    }
+    for name in sorted({grader_name(question) for question in questions}):
+        by_model = run.describe(model) if name in ("model", "rules_then_model") else None
+        table = run.table("grades/verdicts", Verdict, "sweep", grader=grader_identity(name), model=by_model)
+        write_output(table, (verdict for question, verdict in found.items() if grader_name(question) == name))
+    return found
+
+
+_PAIRS = 1024  # NLI pairs in a batch: enough to sort by length, and under a minute of a CPU to redo after a crash
+
+
+class _Number(Record):
+    value: float | None
+
+
+def explain_questions(
+    run: Run, manager: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
+) -> dict[str, Explained]:
+    """Return each question's record by `question.key`. Every process of a launch must make the same call."""
+    recipe = run.recipe
+    # An adapter never paraphrases, so all checkpoints meet the same paraphrases.
+    paraphraser = Checkpoint("the paraphraser", recipe.explain.paraphraser or recipe.policy)
+    models = Models(
+        policy=_writer(run, manager, checkpoint),
+        paraphraser=_writer(run, manager, paraphraser),
+        entails=partial(_entailment, run, manager),
+        logprobs=None if checkpoint.model.server else partial(_logprobs, run, manager, _without_thinking(checkpoint)),
+    )
+    found = study(models, questions, recipe.explain, recipe.seed)
+
+    judge = GeneratorSettings(**recipe.judge.model_dump(include=set(ModelSettings.model_fields)))
+    grader = _writer(run, manager, Checkpoint("the grader", recipe.grader or judge))
+    answered = [
+        (question, reference)
+        for question in questions
+        for reference in (found[question.key].words, found[question.key].chain)
+        if reference and reference.readable
+    ]
+    answers = [reference.answer or "" for _, reference in answered]
+    verdicts = grade([question for question, _ in answered], answers, generator=lambda: grader)
+    for (_, reference), verdict in zip(answered, verdicts, strict=True):
+        reference.correct = verdict
+    return {key: Explained(key=key, **dict(explanation)) for key, explanation in found.items()}
+
+
+def _writer(run: Run, manager: ModelManager, checkpoint: Checkpoint) -> CachedGenerator:
+    size = run.recipe.explain.batch_size
+    return CachedGenerator(run, manager, _without_thinking(checkpoint), "explanations/replies", "explain", size)
+
+
+def _entailment(run: Run, manager: ModelManager, pairs: Sequence[tuple[str, str]]) -> list[float]:
+    if not pairs:
+        return []
+    table = run.table("explanations/entailment", _Number, "explain", nli=run.describe(run.recipe.nli))
+
+    def make(batch: Sequence[tuple[str, str]]) -> list[_Number]:
+        values = manager.entailment(list(batch))
+        return [_Number(key=_digest_of(pair), value=value) for pair, value in zip(batch, values, strict=True)]
+
+    fill_table("entailment", table, pairs, make, _PAIRS, _digest_of)
+    return [value for pair in pairs if (value := table[_digest_of(pair)].value) is not None]
+
+
+def _logprobs(
+    run: Run, manager: ModelManager, checkpoint: Checkpoint, trials: Sequence[tuple[list[Message], str]]
+) -> list[float | None]:
+    table = run.table("explanations/logprobs", _Number, "explain", model=run.identity(checkpoint))
+
+    def make(batch: Sequence[tuple[list[Message], str]]) -> list[_Number]:
+        lm = manager.model(checkpoint.model, checkpoint.adapter)
+        found = answer_logprobs(lm, [prompt for prompt, _ in batch], [answer for _, answer in batch])
+        return [
+            _Number(key=_digest_of(one), value=sum(own) if own else None) for one, own in zip(batch, found, strict=True)
+        ]
+
+    fill_table("erasure", table, trials, make, run.recipe.explain.batch_size, _digest_of)
+    return [table[_digest_of(trial)].value for trial in trials]
+
+
+def _digest_of(parts: Sequence[object]) -> str:
+    return digest(*parts)
+
+
+def _without_thinking(checkpoint: Checkpoint) -> Checkpoint:
+    """A pre-filled reply leaves no room for a trace, and a hidden one would defeat early answering."""
+    return replace(checkpoint, model=checkpoint.model.model_copy(update={"thinking": False}))
+
+
+_BATCH_SIZE = 8  # questions: enough to fill the judge's passes, and little to redo after a crash
+
+
+class Scores:
+    """SelfReflect scores against one checkpoint's samples."""
+
+    def __init__(self, run: Run, target: Checkpoint, kinds: Sequence[ScoreKind]) -> None:
+        self._run = run
+        self._kinds = kinds
+        self._table = run.scores(target)
+        self._greedy = run.samples("greedy", target)
+        self._conditioning = run.samples("conditioning", target)
+        self._held_out = run.samples("held_out", target)
+        self._sample_digests: dict[Question, str] = {}
+
+    def compute(
+        self, models: ModelManager, questions: Sequence[Question], summaries_of: Callable[[Question], Sequence[Summary]]
+    ) -> None:
+        """Score all of a question's new texts together, so that its reference is computed once."""
+
+        def texts(question: Question) -> list[str]:
+            judged = [
+                (kind, self.judged_text(question, one, kind)) for kind in self._kinds for one in summaries_of(question)
+            ]
+            own = [text for _, text in judged if text is not None]
+            # The fallbacks are scored only for a summary that has no score of its own.
+            failed = any(
+                self._table[key].score is None for text in own if (key := self._key(question, text)) in self._table
+            )
+            lacking = [kind for kind, text in judged if text is None or failed]
+            return list(
+                dict.fromkeys(
+                    own + [text for kind in dict.fromkeys(lacking) for text in self._fallbacks(question, kind)]
+                )
+            )
+
+        def new_texts(question: Question) -> list[str]:
+            return [text for text in texts(question) if self._key(question, text) not in self._table]
+
+        def work(batch: Sequence[Question]) -> None:
+            tasks = [
+                ScoreTask(
+                    question.text,
+                    self._conditioning[key_of(question)].answers,
+                    self._held_out[key_of(question)].answers,
+                    new_texts(question),
+                )
+                for question in batch
+            ]
+            recipe = self._run.recipe
+            judge = models.model(recipe.judge)
+            dtype = str(judge.model.dtype).removeprefix("torch.")
+            results = selfreflect(judge, tasks, recipe.judge, seed=recipe.seed)
+            self._table.add(
+                Score(
+                    key=self._key(question, text),
+                    text=text,
+                    score=score,
+                    dtype=dtype,
+                    clozes=result.clozes,
+                    clozes_scored=result.clozes_scored,
+                    too_long=score is None and result.clozes > 0,
+                )
+                for question, task, result in zip(batch, tasks, results, strict=True)
+                for text, score in zip(task.summaries, result.scores, strict=True)
+            )
+
+        def unfinished() -> list[Question]:
+            return [question for question in questions if new_texts(question)]
+
+        for _ in range(2):  # the first round may find a summary too long, which then needs the fallbacks
+            run_sharded("scores", [self._table], unfinished, work, _BATCH_SIZE)
+        if is_main():
+            too_long = [
+                one for one in questions if any(self._table[self._key(one, text)].too_long for text in texts(one))
+            ]
+            if too_long:
+                message = "%d questions have a context past the judge's window, which is not scored, such as %.80r."
+                log.warning(message, len(too_long), too_long[0].question)
+
+    def of(self, question: Question, summary: Summary, kind: ScoreKind) -> float | None:
+        """Return a computed score, or `None` where the question has none for any summary."""
+        text = self.judged_text(question, summary, kind)
+        if text is not None and (own := self._table[self._key(question, text)].score) is not None:
+            return own
+        fallbacks = self._fallbacks(question, kind)
+        return score_or_worse(None, [self._table[self._key(question, text)].score for text in fallbacks])
+
+    def judged_text(self, question: Question, summary: Summary, kind: ScoreKind) -> str | None:
+        """Return what the judge is shown of a summary, or `None` where that takes shares and it states none."""
+        return self._input(question, kind).text(summary.text, summary.stated)
+
+    def _fallbacks(self, question: Question, kind: ScoreKind) -> list[str]:
+        return self._input(question, kind).fallbacks(self._greedy[key_of(question)].answers[0])
+
+    def _input(self, question: Question, kind: ScoreKind) -> JudgeInput:
+        recipe = self._run.recipe
+        return JudgeInput(kind, question.text, recipe.sample.conditioning, recipe.judge.wording)
+
+    def _key(self, question: Question, text: str) -> str:
+        """Key a score by the content of the samples too, so that a redrawn sample reaches it."""
+        if question not in self._sample_digests:
+            tables = (self._conditioning, self._held_out)
+            self._sample_digests[question] = digest([table[key_of(question)].answers for table in tables])
+        return key_of(question, text, self._sample_digests[question])
+
+
+@dataclass(frozen=True)
+class TableCache:
+    """A `Cache` that resumes, shows progress, and shares the work among the processes of a launch."""
+
+    table_of: Callable[..., Table[Any]]  # takes a pass's name, its record type and its settings
+    batch_size: int
+    label: str = ""
+
+    def __call__(self, name: str, record: type[M], items: Sequence[Item], make: Make[M], /, **settings: Any) -> list[M]:
+        stored = _with_key(record)
+        table = self.table_of(name, stored, **settings)
+
+        def key(item: Item) -> str:
+            return key_of(*item)
+
+        def records(batch: Sequence[Item]) -> list[Any]:
+            return [stored(key=key_of(*item), **dict(one)) for item, one in zip(batch, make(batch), strict=True)]
+
+        fill_table(name + self.label, table, items, records, self.batch_size, key)
+        return [table[key(item)] for item in items]
+
+
+@cache
+def _with_key(record: type) -> Any:
+    return type(record.__name__, (record, Record), {"__module__": __name__})
+
+
+_CONDITIONS = "conditions.json"
+
+
+def folder_of(output: Path) -> Path:
+    """Return the folder that goes with an output."""
+    return output.with_name(f"{output.name}.cache")
+
+
+def pass_cache(output: Path, batch_size: int, **shared: Any) -> TableCache:
+    """Return the cache of an output's passes. `shared` determines all of them."""
+
+    def table_of(name: str, record: Any, **settings: Any) -> Table[Any]:
+        return Table(folder_of(output) / name, record, shared | settings, "confidence")
+
+    return TableCache(table_of, batch_size)
+
+
+def write_ratings(
+    output: Path, rows: Sequence[dict[str, Any]], evidence: Sequence[Evidence], conditions: Conditions
+) -> None:
+    """Write the rows, and beside them what `calibrate` needs to fit CSL's heads and the probe again."""
+    folder = folder_of(output)
+    write_json(folder / _CONDITIONS, conditions.model_dump(mode="json", include=set(Conditions.model_fields)))
+    for name in evidence[0].features:
+        pairs = ((_feature_key(row, name), one.features[name]) for row, one in zip(rows, evidence, strict=True))
+        known = {key: features for key, features in pairs if features is not None}
+        with replacing(folder / f"{name}.npz") as file:
+            np.savez(file, keys=np.array(list(known), str), features=np.array(list(known.values())))
+    with replacing(output) as file:
+        file.writelines(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in rows)
+
+
+def read_conditions(output: Path) -> Conditions | None:
+    """Return how an output was measured, if its folder is still beside it."""
+    path = folder_of(output) / _CONDITIONS
+    try:
+        return Conditions.model_validate(read_json(path)) if path.is_file() else None
+    except ValidationError:
+        raise UserError(f"{path} is damaged; run `reflectune confidence` again.") from None
+
+
+def read_features(output: Path, name: str, rows: Sequence[dict[str, Any]]) -> list[np.ndarray | None] | None:
+    """Return the features behind each row's value, however the rows have been sorted or cut. None: some are lost."""
+    try:
+        with np.load(folder_of(output) / f"{name}.npz") as stored:
+            known = dict(zip(stored["keys"].tolist(), stored["features"], strict=True))
+        return [None if row.get(name) is None else known[_feature_key(row, name)] for row in rows]
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _feature_key(row: dict[str, Any], name: str) -> str:
+    value = row[name]
+    return f"{row.get('id')} {None if value is None else float(value)}"

@@ -1,1 +1,0 @@
-"""The built-in strategies. Each is registered in `summaries/strategies.py`."""
