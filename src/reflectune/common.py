@@ -4,7 +4,7 @@ import hashlib
 import importlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -32,6 +32,14 @@ def seed_of(*parts: object) -> int:
     return int(digest(*parts), 16) >> 1
 
 
+Plugins = Mapping[str, Mapping[str, Any]]  # by a plug-in's name, the arguments that build it
+
+
+def options_of(name: str, plugins: Plugins) -> dict[str, Any]:
+    """Return the options of `share`, or of `mine.py:Smoothed`."""
+    return dict(plugins.get(name.rpartition(":")[2], {}))
+
+
 class Registry:
     """The plug-ins of one kind. A built-in is imported only when it is used, so a wrong name fails without torch."""
 
@@ -56,6 +64,12 @@ class Registry:
     def load(self, name: str) -> Any:
         """Return the function or class. Never call this with a name that came from an adapter's files."""
         return self._resolve(name)[1]
+
+    def build(self, name: str, plugins: Plugins) -> Any:
+        """Return a function as it is, and a class built with its entry of the recipe's `plugins`."""
+        plugin = self.load(name)
+        with self.calling(name):
+            return plugin(**options_of(name, plugins)) if isinstance(plugin, type) else plugin
 
     def identity(self, name: str) -> str:
         """Identify a built-in by its name, and a user's plug-in by its source's content, wherever that lies."""

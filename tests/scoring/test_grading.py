@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectune.common import UserError
+from reflectune.data.answers import extract, normalize_answer
 from reflectune.data.question import Question
 from reflectune.inference.generation import Completion
-from reflectune.data.answers import extract, normalize_answer
-from reflectune.scoring.grading import check_grader, extract, grade, grader_identity, normalize_answer
+from reflectune.scoring.grading import check_grader, grade, grader_identity
 
 CITY = Question("Which city?", ("B",), choices=("York", "New York", "Paris", "A small town"), format="choice")
 NUMBER = Question("How many?", ("1,200",), format="number")

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
-from reflectune.cli.answers import add_ask, add_calibrate, add_confidence, add_grade, add_serve
+from reflectune.cli.answers import add_ask, add_serve
+from reflectune.cli.logs import add_calibrate, add_confidence, add_grade
 from reflectune.common import UserError, first_line
 
 _STAGES = {

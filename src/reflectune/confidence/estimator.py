@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-from reflectune.common import UserError, seed_of
+from reflectune.common import Plugins, UserError, options_of, seed_of
 from reflectune.console import progress
 from reflectune.data.question import Question
 from reflectune.inference.generation import Completion, Message
@@ -178,10 +178,9 @@ class PluginRecord(BaseModel):
 class _Plugin(Estimator):
     """A user's `f(question, answer)`, or class with `estimate(items, backend)`. Its source keys its results."""
 
-    def __init__(self, name: str, plugin: Any) -> None:
+    def __init__(self, name: str, plugins: Plugins) -> None:
         super().__init__(name)
-        with ESTIMATORS.calling(name):
-            self._plugin = plugin() if isinstance(plugin, type) else plugin
+        self._plugin, self._options = ESTIMATORS.build(name, plugins), options_of(name, plugins)
         self.needs = frozenset(getattr(self._plugin, "needs", ()))
 
     def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
@@ -196,7 +195,8 @@ class _Plugin(Estimator):
                 )
             return [*map(self._checked, values, batch)]
 
-        records = passes.cached("plugin", PluginRecord, items, call, source=ESTIMATORS.identity(self.name))
+        options = {"options": self._options} if self._options else {}
+        records = passes.cached("plugin", PluginRecord, items, call, source=ESTIMATORS.identity(self.name), **options)
         return [record.confidence for record in records]
 
     def _call_function(self, question: Any, answer: str) -> object:
@@ -214,10 +214,9 @@ class _Plugin(Estimator):
         return PluginRecord(confidence=float(value))
 
 
-def load_estimator(name: str) -> Estimator:
+def load_estimator(name: str, plugins: Plugins | None = None) -> Estimator:
     """Return a built-in or a plug-in. Never call this with a plug-in's name that came from a calibration file."""
-    loaded = ESTIMATORS.load(name)
-    return loaded(name) if name in ESTIMATORS else _Plugin(name, loaded)
+    return ESTIMATORS.load(name)(name) if name in ESTIMATORS else _Plugin(name, plugins or {})
 
 
 def needs_of(estimators: Sequence[Estimator]) -> frozenset[str]:

@@ -99,7 +99,7 @@ class Confidences:
 
 
 def _estimators(run: Run) -> list[Estimator]:
-    return [load_estimator(name) for name in dict.fromkeys(run.recipe.sweep.confidences)]
+    return [load_estimator(name, run.recipe.plugins) for name in dict.fromkeys(run.recipe.sweep.confidences)]
 
 
 def save_calibrations(run: Run, results: Results, checkpoints: Sequence[Checkpoint]) -> None:

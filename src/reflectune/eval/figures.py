@@ -58,6 +58,9 @@ def outcome_figures(
     if any(row.share_score is not None for row in rows):
         yield "share_score", mean([row.share_score for row in rows], seed)
         yield "skill", gap_closed([row.share_gain for row in rows], [row.teacher_share_gain for row in rows], seed)
+        readable = [row for row in rows if row.summary and row.summary.stated]
+        gains = [row.share_gain for row in readable]
+        yield "skill_readable", gap_closed(gains, [row.teacher_share_gain for row in readable], seed)
     if any(row.first_correct is not None for row in rows):
         yield "first_answer_accuracy", proportion([row.first_correct for row in rows], seed)
     if checks := [row.check for row in rows if row.check]:

@@ -86,6 +86,7 @@ _DISTANCE = "the SelfReflect paper's score x 1000, where 0 is perfect"
 _GAP = "the gain as a share of the teacher's, undefined unless the teacher beats greedy"
 METRICS = {
     "skill": _percent("skill", "how true the stated shares are; 0% is style alone and 100% the teacher"),
+    "skill_readable": _percent("skill where readable", "the same, without the summaries that cannot be read"),
     "skill_spread": _percent("spread of skill", "its standard deviation over training seeds", "lower"),
     "share_score": Metric("share score", "the quadratic score of the stated shares, from which skill comes", digits=3),
     "share_spearman": Metric("share Spearman", "whether surer questions get larger shares, from 0 (no) to 1"),

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Protocol
 
-from reflectune.common import Registry, UserError, digest
+from reflectune.common import Plugins, Registry, UserError, digest
 from reflectune.data.answers import normal_form, read_number, read_option, read_yes_no
 from reflectune.data.answers.choices import denied, denied_before, last_box, last_retraction, stated
 from reflectune.data.answers.normalize import MONTHS, Word, locate_words, occurrences, respell, words
@@ -287,14 +287,22 @@ def grader_identity(name: str) -> str:
 
 
 def grade(
-    questions: Sequence[Question], answers: Sequence[str], *, generator: Model | None = None
+    questions: Sequence[Question],
+    answers: Sequence[str],
+    *,
+    generator: Model | None = None,
+    plugins: Plugins | None = None,
 ) -> list[bool | None]:
     """Tell whether each answer is right. `generator` is called only if a model grades."""
-    return [one.correct for one in grade_replies(questions, answers, generator=generator)]
+    return [one.correct for one in grade_replies(questions, answers, generator=generator, plugins=plugins)]
 
 
 def grade_replies(
-    questions: Sequence[Question], replies: Sequence[str], *, generator: Model | None = None
+    questions: Sequence[Question],
+    replies: Sequence[str],
+    *,
+    generator: Model | None = None,
+    plugins: Plugins | None = None,
 ) -> list[Grade]:
     """Grade each reply. Of a summary only the first answer is graded, or naming many would raise accuracy."""
     answers = [leading_answer(reply) for reply in replies]
@@ -311,7 +319,9 @@ def grade_replies(
         if grades[-1].undecided and name not in _USUAL.values():
             waiting.setdefault(name, []).append(index)
     for name, indices in waiting.items():
-        found = _in_batch(name, [questions[i] for i in indices], [answers[i] for i in indices], generator)
+        found = _in_batch(
+            name, [questions[i] for i in indices], [answers[i] for i in indices], generator, plugins or {}
+        )
         for index, correct in zip(indices, found, strict=True):
             if correct is not None or name != "rules_then_model":
                 grades[index] = replace(grades[index], correct=correct, undecided=False, by_model=name in GRADERS)
@@ -328,7 +338,9 @@ def _by_rule(rule: Rule, question: Question, answer: str, gradable: bool) -> Gra
     return Grade(bool(correct), read(answer), undecided=correct is None)
 
 
-def _in_batch(name: str, questions: list[Question], answers: list[str], generator: Model | None) -> list[bool | None]:
+def _in_batch(
+    name: str, questions: list[Question], answers: list[str], generator: Model | None, plugins: Plugins
+) -> list[bool | None]:
     def model() -> Generator:
         if generator is None:
             raise UserError(f"The grader {name!r} has no model to ask; name one, or choose another grader.")
@@ -337,7 +349,7 @@ def _in_batch(name: str, questions: list[Question], answers: list[str], generato
     plugin, found = GRADERS.load(name), []
     if isinstance(plugin, type) and hasattr(plugin, "grade"):
         with GRADERS.calling(name):
-            grader: Grader = plugin()
+            grader: Grader = GRADERS.build(name, plugins)
             found = list(grader.grade(questions, answers, model))
     else:
         for question, answer in zip(questions, answers, strict=True):

@@ -91,7 +91,9 @@ def grade_answers(
     asked = [question for question, reply in replies.items() if reply.finish != "too_long"]
     texts, size = [replies[question].text for question in asked], run.recipe.sweep.batch_size
     grader = CachedGenerator(run, models, Checkpoint("the grader", model), "grades/replies", "sweep", size)
-    grades = dict(zip(asked, grade_replies(asked, texts, generator=lambda: grader), strict=True))
+    grades = dict(
+        zip(asked, grade_replies(asked, texts, generator=lambda: grader, plugins=run.recipe.plugins), strict=True)
+    )
     found = {
         question: Verdict(
             key=key_of(question, reply.text, question.answers),
@@ -139,7 +141,7 @@ def explain_questions(
         if reference and reference.readable
     ]
     answers = [reference.answer or "" for _, reference in answered]
-    verdicts = grade([question for question, _ in answered], answers, generator=lambda: grader)
+    verdicts = grade([question for question, _ in answered], answers, generator=lambda: grader, plugins=recipe.plugins)
     for (_, reference), verdict in zip(answered, verdicts, strict=True):
         reference.correct = verdict
     return {key: Explained(key=key, **dict(explanation)) for key, explanation in found.items()}

@@ -3,6 +3,7 @@
 import glob
 import os
 import platform
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import metadata
@@ -15,6 +16,7 @@ from reflectune.common import UserError
 from reflectune.data.text import read_yaml
 from reflectune.settings.recipe import Recipe, merged, validated, with_overrides
 from reflectune.settings.stages import ESTIMATORS
+from reflectune.settings.training import LOSSES
 from reflectune.store.files import read_json, write_json
 from reflectune.store.migrate import FORMAT, MANIFEST_FILE, MANIFEST_LOCK, upgraded_manifest
 from reflectune.summaries.strategies import STRATEGIES
@@ -145,8 +147,12 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
     defaults = read_manifest(folder).get("defaults", {})
     if defaults and not config:
         values = stored_recipe(folder, variant) | {"stages": Recipe().stages}
-    values = merged(defaults, with_overrides(values, overrides))
-    recipe: Recipe = validated(Recipe, values)
+    recipe: Recipe = validated(Recipe, merged(defaults, with_overrides(values, overrides)))
+    # A stored recipe may keep the options of a trainer that its last run left out of `stages`.
+    kept = values.get("plugins", ()) if is_run(path) or defaults else ()
+    named = {*LOSSES.names, *re.findall(r":(\w+)", f"{values} {overrides}"), *kept}
+    if unused := sorted(recipe.plugins.keys() - named):
+        raise UserError(f"plugins.{unused[0]} is for no plug-in that the recipe names; correct its name, or remove it.")
     for name in {recipe.summarize.teacher, *recipe.summarize.baselines} - {"auto"}:
         STRATEGIES.check(name)
     for name in recipe.sweep.confidences:

@@ -122,8 +122,7 @@ def load_strategy(name: str, options: Mapping[str, Mapping[str, Any]]) -> Strate
     plugin = STRATEGIES.load(name)
     if not isinstance(plugin, type):
         return _FromFunction(name, plugin)
-    with STRATEGIES.calling(name):
-        strategy: Strategy = plugin(**options.get(plugin.__name__, {}))
+    strategy: Strategy = STRATEGIES.build(name, options)
     if missing := [part for part in ("role", "needs", "summarize") if not hasattr(strategy, part)]:
         raise UserError(f"The strategy {name} has no {missing[0]}; give the class role, needs and summarize.")
     return strategy

@@ -46,10 +46,7 @@ class SftTrainer(TrainerMixin, SFTTrainer):
     def __init__(self, job: TrainJob, trained_on: set[str], **options: Any) -> None:
         recipe = job.run.recipe
         self._loss_name = name = job.run.sft_loss
-        plugin = LOSSES.load(name)
-        with LOSSES.calling(name):
-            built = plugin(**recipe.plugins.get(name.rpartition(":")[2], {})) if isinstance(plugin, type) else plugin
-        self._loss: Callable[[LossInputs], Tensor] = built
+        self._loss: Callable[[LossInputs], Tensor] = LOSSES.build(name, recipe.plugins)
         self._encoder = Encoder(load_chat(recipe.policy, thinking=recipe.policy.thinking))
         super().__init__(job, trained_on, **options)
         if job.run.reflects and name != "cross_entropy":

@@ -1,0 +1,166 @@
+"""The commands that work on a log of answers: `grade`, `confidence` and `calibrate`."""
+
+import json
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from reflectune.cli.stages import read_overrides
+from reflectune.common import UserError
+from reflectune.settings.protocol import AnswerFormat
+from reflectune.settings.recipe import validated, with_overrides
+
+if TYPE_CHECKING:
+    pass
+
+from reflectune.cli.answers import names_in
+
+log = logging.getLogger(__name__)
+
+
+def add_confidence(commands: Any) -> None:
+    """Add `reflectune confidence`."""
+    summary = "rate answers that a model has already given"
+    command = commands.add_parser("confidence", help=summary, description=summary)
+    command.epilog = (
+        "Other settings are those of a recipe, such as --confidence.eagle.layers [-1] or --server.kind llama.cpp."
+    )
+    add = command.add_argument
+    add("--model", required=True, metavar="MODEL", help="the model that gave the answers: a folder or a Hub id")
+    add("--answers", required=True, metavar="FILE", help="rows of messages, or of question and response")
+    add("--output", required=True, metavar="OUT.jsonl", help="the model's passes are kept in OUT.jsonl.cache/")
+    add("--confidences", metavar="LIST", help='built-ins or file.py:f (default: "[likelihood, p_true, eagle]")')
+    add("--calibration", metavar="FILE", help="add the confidence and abstain that `reflectune calibrate` fitted")
+    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"))
+    add("--server", metavar="URL", help="ask an OpenAI-compatible server, and load only the model's tokenizer")
+    add("--samples", type=int, default=10, metavar="N", help="for self_consistency and semantic_entropy (default: 10)")
+    add("--max-new-tokens", type=int, default=64, metavar="N", help="of each such sample (default: 64)")
+    add("--nli", metavar="MODEL", help="group answers by entailment, not by wording")
+    add("--batch-size", type=int, default=32, metavar="N", help="rows between saves (default: 32)")
+    add("--base", metavar="MODEL", help="where an adapter's base model is, if not where it says")
+    add("--trust-remote-code", action="store_true")
+    command.set_defaults(handler=_confidence)
+
+
+def _confidence(arguments: Namespace, rest: Sequence[str]) -> None:
+    from reflectune.cli.stages import read_overrides
+    from reflectune.data.logs import read_answer_log
+    from reflectune.settings.recipe import Recipe
+
+    names, overrides = None if arguments.confidences is None else names_in(arguments.confidences), read_overrides(rest)
+    if unknown := [key for key in overrides if not key.startswith(("confidence.", "server."))]:
+        raise UserError(f"Unknown argument --{unknown[0]}; see this command's --help.")
+    nested = with_overrides({"server": {"url": arguments.server}} if arguments.server else {}, overrides)
+    validated(Recipe, {"confidence": nested.get("confidence", {})})
+    answers, output = Path(arguments.answers).expanduser(), Path(arguments.output).expanduser()
+    if output.resolve() == answers.resolve() or (output.exists() and not output.is_file()):
+        raise UserError(f"The output cannot be {output}; name a file of its own.")
+    if arguments.batch_size < 1:
+        raise UserError("--batch-size is at least 1.")
+    logged = read_answer_log(answers)
+    from reflectune.serving.rating import load_rater
+
+    options = ("calibration", "dtype", "base", "trust_remote_code", "samples", "max_new_tokens", "nli")
+    given = nested.get("confidence", {}) | {name: getattr(arguments, name) for name in options}
+    rater = load_rater(arguments.model, names, **given | {"server": nested.get("server")})
+    rater.rate_into(logged, output, arguments.batch_size)
+
+
+def add_calibrate(commands: Any) -> None:
+    """Add `reflectune calibrate`."""
+    summary = "compare rated answers' confidences, and fit a map and a threshold for abstaining"
+    command = commands.add_parser("calibrate", help=summary, description=summary)
+    add = command.add_argument
+    add("rated", metavar="RATED.jsonl", help="the output of `reflectune confidence`")
+    add("--output", required=True, metavar="FILE", help="for --calibration of confidence, ask and serve")
+    add("--grades", metavar="FILE", help="rows of id and correct, where the rated rows have no correct")
+    add("--risk", type=float, default=0.1, help="the most that may be wrong among accepted answers (default: 0.1)")
+    add("--delta", type=float, default=0.05, help="the chance that the labels mislead about that (default: 0.05)")
+    add("--confidences", metavar="LIST", help="choose among these (default: all in the file)")
+    command.set_defaults(handler=_calibrate)
+
+
+def _calibrate(arguments: Namespace, rest: Sequence[str]) -> None:
+    from reflectune.cli.stages import read_overrides
+
+    read_overrides(rest, allowed="nothing")
+    rated, output = Path(arguments.rated).expanduser(), Path(arguments.output).expanduser()
+    grades = Path(arguments.grades).expanduser() if arguments.grades else None
+    if output.resolve() in (rated.resolve(), grades and grades.resolve()):
+        raise UserError(f"The output cannot be {output}; name a file of its own.")
+    from reflectune.eval.calibrate import calibrate
+
+    calibrate(rated, output, grades, names_in(arguments.confidences) or None, arguments.risk, arguments.delta)
+
+
+_BATCH = 256
+
+
+def add_grade(commands: Any) -> None:
+    """Add `reflectune grade`."""
+    grade = commands.add_parser("grade", help="grade replies that were made elsewhere")
+    grade.add_argument(
+        "--answers", required=True, metavar="FILE", help="rows of question, answers, reply; format and choices if any"
+    )
+    grade.add_argument("--output", metavar="OUT.jsonl", help="default: standard output")
+    grade.add_argument("--format", choices=get_args(AnswerFormat), help="for the rows that name none")
+    grade.add_argument("--grader", metavar="NAME", help="a built-in or file.py:function (default: the format's rule)")
+    grade.add_argument("--model", metavar="MODEL", help="a model to grade the replies that the rules cannot decide")
+    grade.set_defaults(handler=_grade)
+
+
+def _grade(arguments: Namespace, rest: Sequence[str]) -> None:
+    read_overrides(rest, allowed="nothing")
+    from reflectune.store.files import replacing
+
+    path = Path(arguments.output) if arguments.output else None
+    if path and path.resolve() == Path(arguments.answers).resolve():
+        raise UserError("--output would replace the file of --answers; name another file.")
+    right = wrong = undecided = ungraded = 0
+    special = path and path.exists() and not path.is_file()  # such as /dev/stdout, which must not be replaced
+    with nullcontext(None) if path is None else path.open("wb") if special else replacing(path) as file:
+        for line in _graded(arguments):
+            text = json.dumps(line) + "\n"
+            file.write(text.encode()) if file else sys.stdout.write(text)
+            right, wrong = right + (line["correct"] is True), wrong + (line["correct"] is False)
+            undecided, ungraded = undecided + line["undecided"], ungraded + (line["correct"] is None)
+    log.info("%d right, %d wrong (%d of them undecided), %d with no grade.", right, wrong, undecided, ungraded)
+
+
+def _graded(arguments: Namespace) -> Iterator[dict[str, Any]]:
+    from reflectune.data.logs import read_replies
+    from reflectune.inference.generation import finish_reply
+    from reflectune.scoring.grading import check_grader, grade_replies
+
+    grader = arguments.grader or ("rules_then_model" if arguments.model else None)
+    if grader:
+        check_grader(grader)
+    model = _model(arguments.model) if arguments.model else None
+    rows = read_replies(arguments.answers, arguments.format, grader)
+    while batch := list(islice(rows, _BATCH)):
+        replies = [finish_reply(reply, "stop", thinking=False).text for _, reply in batch]
+        grades = grade_replies([question for question, _ in batch], replies, generator=model)
+        for (question, reply), grade in zip(batch, grades, strict=True):
+            yield {
+                **({"id": question.id} if question.id else {}),
+                "question": question.question,
+                "reply": reply,
+                "answer": grade.read,
+                "correct": grade.correct,
+                "undecided": grade.undecided,
+                **({"by_model": grade.by_model} if model else {}),
+            }
+
+
+def _model(name: str) -> Callable[[], Any]:
+    from reflectune.inference.manager import ModelManager
+    from reflectune.settings.models import GeneratorSettings, NliSettings
+    from reflectune.store.checkpoints import Checkpoint
+
+    models = ModelManager(NliSettings())
+    return lambda: models.writer(Checkpoint("the grader", GeneratorSettings(model=name)))
