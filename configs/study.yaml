@@ -59,6 +59,8 @@ dpo:
 
 sweep:
   chosen: main/sft-seed0  # with its other seed
+  splits: [test]
+  finalists: 2
   snapshots: false
   as_written: false
   confidences: [eagle, adapter_eagle, likelihood, stated]

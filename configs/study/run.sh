@@ -5,6 +5,7 @@ here=$(dirname "$0")
 study=(reflectune run --config "$here/../study.yaml")
 
 "${study[@]}" --stages "[sample, summarize, sft, pairs, dpo]"
-"${study[@]}" --stages "[summarize, sft]" --variant shuffled --summarize.shuffle_shares true --sft.seeds "[0]"
+# The control takes half of the steps. So causes.py also gives the most that any shuffled control could reach.
+"${study[@]}" --stages "[summarize, sft]" --variant shuffled --summarize.shuffle_shares true --sft.seeds "[0]" --sft.max_steps 55
 "${study[@]}" --stages "[sweep, report]" --sweep.copies "{headline.json: docs/results/study.json}"
 python "$here/causes.py"
