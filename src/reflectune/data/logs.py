@@ -170,6 +170,12 @@ def row_id(value: Any) -> str | int | float | None:
     return value if isinstance(value, int) else _text(value, "id") or None
 
 
+def id_key(value: Any) -> str | None:
+    """Return the text by which an id is matched. `1.0` is 1, since pandas writes a column with a gap as floats."""
+    own = row_id(value)
+    return None if own is None else re.sub(r"^(-?\d+)(?:\.0+|,0)$", r"\1", str(own))
+
+
 def _logged(number: int, record: Record) -> LoggedAnswer:
     row = {name: value for name, value in record.values.items() if value is not None and value == value}
     try:
