@@ -1,5 +1,5 @@
-# A 7B policy on GPUs, our way: exact targets, and pairs on which the judge and the share score agree.
-# The judge and the sample sizes are the SelfReflect paper's. This recipe has not been run, and is not tuned.
+# A 7B policy on GPUs, our way: answer, then reflect, and DPO on its own lists.
+# The judge, which is the policy, and the sample sizes are the SelfReflect paper's. This recipe has not been run, and is not tuned.
 run_dir: runs/7b-ours
 
 questions:
@@ -13,39 +13,17 @@ questions:
 policy:
   model: Qwen/Qwen2.5-7B-Instruct
 
-judge:
-  model: Qwen/Qwen2.5-7B-Instruct
-
 sample:
-  teacher: 50
-  conditioning: 50
-  held_out: 50
-  max_new_tokens: 32
   batch_size: 64
 
 summarize:
-  style: shares
-  teacher: exact
   batch_size: 256
 
-lora:
-  layers: 0.5
-
-sft:
-  loss: share
-  learning_rate: 2e-4
-  num_train_epochs: 2
-  per_device_train_batch_size: 8
-
 pairs:
-  rank_by: neutral
-  attempts: 4
   limit: 4000
 
 dpo:
   learning_rate: 1e-5
-  beta: 0.1
-  loss_type: [sigmoid, sft]  # the SFT term keeps the shares that SFT has learned
   per_device_train_batch_size: 4
   gradient_accumulation_steps: 2
 

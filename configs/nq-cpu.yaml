@@ -13,7 +13,6 @@ policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 judge:
-  model: HuggingFaceTB/SmolLM2-135M-Instruct
   max_clozes: 6
 
 sample:
@@ -28,15 +27,10 @@ summarize:
   baselines: [few_shot, repeated_greedy]
 
 sft:
-  loss: share
-  learning_rate: 1e-3
-  num_train_epochs: 2
-  per_device_train_batch_size: 8
   save_steps: 0.5
 
 pairs:
-  attempts: 1
-  per_question: 1
+  attempts: 3
 
 dpo:
   learning_rate: 5e-5
@@ -46,4 +40,4 @@ dpo:
 
 sweep:
   finalists: 1
-  confidences: [eagle, self_consistency, likelihood, stated]
+  confidences: [eagle, adapter_eagle, self_consistency, likelihood, stated]
