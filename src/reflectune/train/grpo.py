@@ -267,6 +267,12 @@ class GrpoTrainer(TrainerMixin, GRPOTrainer):
             max_completion_length=reply_tokens(job.run),
         )
 
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        """To rendered text TRL would add the tokenizer's first token, which the template has written already."""
+        if self.job.run.reflects:
+            return [self._stop_rules.chat.tokenize(prompt) for prompt in prompts], None, {}
+        return super()._tokenize_prompts(prompts)
+
     def completions_to_reward(self, rows: list[Any], completions: list[Any], tokens: list[list[int]]) -> list[Any]:
         """With its own length as the limit, a reply that does not end in a stop token counts as cut off.
 
