@@ -11,6 +11,7 @@ from reflectune.common import UserError, digest
 from reflectune.confidence.calibrator import Conditions, fit_calibrator, out_of_fold, split_rows
 from reflectune.confidence.estimator import Evidence
 from reflectune.confidence.rater import OWN_MESSAGES, Rater
+from reflectune.data.question import Question
 from reflectune.settings.stages import ConfidenceSettings
 from reflectune.store.checkpoints import read_calibration
 from tests.confidence.test_rating import write
@@ -34,7 +35,7 @@ def calibrate(folder, rows, *options):
 
 def judged(calibrator, row, named=()):
     evidence = Evidence({name: row[name] for name in calibrator.inputs})
-    return Rater(None, None, OWN_MESSAGES, named, calibrator).judge(evidence, "an answer")
+    return Rater(None, None, OWN_MESSAGES, named, calibrator).judge(evidence, (Question("Why?"), "an answer"))
 
 
 def test_it_combines_what_is_complementary_and_keeps_its_promise_on_new_answers(tmp_path, capsys):

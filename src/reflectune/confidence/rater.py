@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 
 from reflectune.common import UserError
@@ -21,6 +22,7 @@ from reflectune.confidence.estimator import (
     load_estimator,
     needs_of,
 )
+from reflectune.inference.generation import Finish
 from reflectune.inference.identity import adapter_digest, model_revision
 from reflectune.inference.manager import ModelManager, ModelSource
 from reflectune.settings.models import ModelSettings, NliSettings
@@ -31,6 +33,8 @@ from reflectune.summaries.shares import Share
 log = logging.getLogger(__name__)
 
 OWN_MESSAGES = AnswerPrompt(instruction="", examples=False)  # adds nothing to a question's own chat
+Stated = Sequence[Sequence[Share] | None] | None
+Ending = tuple[Finish, int]  # how an answer ended, and the token limit that it was written under
 
 
 @dataclass(frozen=True)
@@ -68,13 +72,11 @@ class Rater:
         self.estimators = [load_estimator(name) for name in self.names]
         self.needs = needs_of(self.estimators)
 
-    def rate(self, items: Sequence[Item], stated: Sequence[Sequence[Share] | None] | None = None) -> list[RatedAnswer]:
+    def rate(self, items: Sequence[Item], stated: Stated = None, endings: Sequence[Ending] = ()) -> list[RatedAnswer]:
         """Rate each question and answer. `stated` holds the shares of each question's summary, if `needs` has it."""
-        return [self.judge(one, answer) for one, (_, answer) in zip(self.measure(items, stated), items, strict=True)]
+        return [self.judge(*row) for row in zip_longest(self.measure(items, stated), items, endings or ())]
 
-    def measure(
-        self, items: Sequence[Item], stated: Sequence[Sequence[Share] | None] | None = None, cache: Cache | None = None
-    ) -> list[Evidence]:
+    def measure(self, items: Sequence[Item], stated: Stated = None, cache: Cache | None = None) -> list[Evidence]:
         """Do the model's part of `rate`."""
         sampling = self.conditions.sampling
         nli = _nli_manager(sampling.nli) if sampling.nli else self._models
@@ -91,7 +93,7 @@ class Rater:
         )
         return gather_evidence(self.estimators, items, passes)
 
-    def judge(self, evidence: Evidence, answer: str) -> RatedAnswer:
+    def judge(self, evidence: Evidence, item: Item, ending: Ending | None = None) -> RatedAnswer:
         """Apply the calibration to what was measured about an answer."""
         calibrator = self._calibrator
         values = calibrator.confidences(evidence) if calibrator else raw_confidences(evidence, {})
@@ -108,11 +110,27 @@ class Rater:
         if confidence is not None:
             notes += [doubt] if doubt else []
         elif used:
-            notes.append(_why_missing(answer, [name for name in used if values.get(name) is None]))
+            notes.append(_why_missing(item[1], [name for name in used if values.get(name) is None]))
         if evidence.digit_mass is not None and evidence.digit_mass < LOW_DIGIT_MASS:
             notes.append("The model seldom rates an answer with a digit, so EAGLE may be noise.")
         abstain = calibrator.abstention.abstains(confidence) if calibrator and calibrator.abstention else None
-        return RatedAnswer(values, confidence, " + ".join(used), confidence is not None and not doubt, abstain, notes)
+        calibrated = confidence is not None and not doubt
+        if calibrator and (reason := self._outside(calibrator, item, ending)):
+            calibrated, abstain = False, None if abstain is None else True
+            notes.append(f"The confidence is not calibrated, since {reason}.")
+        return RatedAnswer(values, confidence, " + ".join(used), calibrated, abstain, notes)
+
+    def _outside(self, calibrator: Calibrator, item: Item, ending: Ending | None) -> str | None:
+        """Say how an answer lies outside the conditions of the labelled ones, if it does."""
+        if ending is None:
+            return None
+        # A log's answers count as whole. A sweep's were cut at its prompt's limit, and graded so.
+        (finish, limit), own = ending, None if calibrator.prompt else self._prompt.max_new_tokens
+        if finish == "length" and limit != own:
+            return "the answer was cut off where the labelled ones were not"
+        if own and limit > own and len(self._models.backend(self._source).states().chat.tokenize(item[1])) > own:
+            return f"the labelled answers were cut off at {own} tokens, and this one is longer"
+        return None
 
 
 def identify(model: ModelSettings, adapter: Path | None) -> str:

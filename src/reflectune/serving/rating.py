@@ -110,7 +110,7 @@ class LogRater:
         fitted = self._fitted(logged, evidence, [one.name for one in unfitted])
         rows = []
         for row, one, own in zip(logged, evidence, fitted, strict=True):
-            rated = rater.judge(one, row.answer)
+            rated = rater.judge(one, (row.question, row.answer))
             line: dict[str, Any] = {"id": row.id}
             line |= {} if row.correct is None else {"correct": row.correct}
             line |= {name: own.get(name, rated.values[name]) for name in rater.names}
