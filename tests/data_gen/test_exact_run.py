@@ -1,25 +1,26 @@
 """A new run folder, with the exact teacher, from its questions to its sweep."""
 
 import json
-import re
 from statistics import fmean
 
 import pytest
 
 import reflectune
 from reflectune.data_gen.summaries import write_baselines
+from reflectune.data_gen.summarize import soft_labels
 from reflectune.eval.check_judge import _cases_of
 from reflectune.eval.measure import ShareChecks
-from reflectune.inference.generation import Completion
+from reflectune.inference.engine.decoding import StopRules
+from reflectune.inference.engine.reflection import Layout
+from reflectune.inference.generation import Completion, Leaf
 from reflectune.inference.manager import ModelManager
 from reflectune.store.manifest import load_recipe, read_manifest
 from reflectune.store.records import Outcome, key_of, last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
-from reflectune.summaries import baselines as corruptions
-from reflectune.summaries.baselines import CORRUPTIONS
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.strategies import summary_of
 from tests.runs import cli, exact_recipe
+from tests.tiny import tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,6 @@ def recipe(tmp_path_factory):
     path = exact_recipe(
         tmp_path_factory.mktemp("exact"),
         summarize={"baselines": ["probe"]},
-        sft={"loss": "share"},
         pairs={"limit": 8},
         sweep=sweep,
     )
@@ -48,9 +48,40 @@ def test_targets_follow_the_answering_prompt_and_state_the_greedy_answers_probab
     row, messages = run.sft_data()[key_of(question)], answer_messages(question, run.answer_prompt)
     assert row.prompt == messages
     likely = reflectune.likely_answers(messages, run.recipe.policy.model, dtype="float32", max_new_tokens=12)
-    answer, percent = re.match(r"(.+?) \((\d\d)%\)", row.completion[0]["content"]).groups()
-    assert answer == run.samples("greedy")[key_of(question)].answers[0]
-    assert int(percent) == round(100 * next(one["probability"] for one in likely if one["text"] == answer))
+    first, *alternatives = row.listed
+    assert first.answer == run.samples("greedy")[key_of(question)].answers[0]
+    assert first.share == pytest.approx(
+        next(one["probability"] for one in likely if one["text"] == first.answer), abs=1e-5
+    )
+    assert len({one.answer[0] for one in row.listed}) == 3
+    for one in alternatives:
+        assert [sum(labels.values()) for labels in one.soft_labels] == pytest.approx(
+            [1] * (len(one.tokens) + 1), abs=1e-3
+        )
+
+
+def test_the_shuffled_control_keeps_the_alternatives_and_takes_other_shares(recipe, run):
+    assert cli("summarize", "--config", recipe, "--variant", "shuffled", "--summarize.shuffle_shares", "true") is None
+    shuffled = Run(load_recipe(recipe, {"summarize.shuffle_shares": True})).sft_data()
+    own, other = ([row.listed for row in data] for data in (run.sft_data(), shuffled))
+    assert [[one.tokens for one in row] for row in own] == [[one.tokens for one in row] for row in other]
+    tops = [[row[0].share for row in side] for side in (own, other)]
+    assert tops[0] != tops[1] and sorted(tops[0]) == sorted(tops[1])
+
+
+def test_soft_labels_by_hand_where_every_way_to_end_adds_to_the_bracket():
+    chat = tiny_model().chat
+    layout, (b, c, d, newline) = Layout(StopRules(chat, None)), chat.tokenize("bcd\n")
+    leaves = [
+        Leaf([b], 0.2, "b"),
+        Leaf([b, c], 0.1, "bc"),
+        Leaf([b, newline], 0.1),
+        Leaf([c], 0.1, "c"),
+        Leaf([d], 0.1),
+    ]
+    first, last = soft_labels([b], leaves, layout)
+    assert first == pytest.approx({b: 0.33 / 0.46, c: 0.1 / 0.46, d: 0.03 / 0.46}, abs=1e-3)
+    assert last == pytest.approx({layout.open[0]: 0.23 / 0.33, c: 0.1 / 0.33}, abs=1e-3)
 
 
 def test_likely_answers_takes_many_chats_and_refuses_what_is_no_chat(run):
@@ -65,14 +96,15 @@ def test_likely_answers_takes_many_chats_and_refuses_what_is_no_chat(run):
             reflectune.likely_answers(bad, model)
 
 
-def test_both_scores_agree_on_every_pair_and_the_dropped_ones_are_counted(run):
+def test_pairs_are_the_sft_adapters_own_lists_with_their_true_shares(run):
     for row in run.dpo_data():
-        assert row.chosen_source not in CORRUPTIONS
-        assert row.chosen_score < row.rejected_score
-        assert row.chosen_share_score >= row.rejected_share_score
+        assert row.chosen_source == row.rejected_source == "attempt"
+        assert row.chosen_score < row.rejected_score or row.chosen_share_score > row.rejected_share_score
+        target = run.sft_data()[row.key.rpartition("-")[0]].listed[0]
+        for first, *alternatives in (row.chosen_listed, row.rejected_listed):
+            assert (first.answer, first.share, len(alternatives)) == (target.answer, pytest.approx(target.share), 2)
     counts = read_manifest(run.folder)["variants"]["main"]["stages"]["pairs"]
     assert counts["pairs"] == len(run.dpo_data()) > 0
-    assert {"within_margin", "share_score_disagrees", "corruption_preferred"} <= set(counts["dropped"])
 
 
 def test_share_scores_match_hand_arithmetic_and_the_judge_keeps_to_its_limit(run):
@@ -119,7 +151,8 @@ def test_the_exact_teacher_is_refused_where_nothing_can_be_enumerated(tmp_path):
 
 
 def test_a_judge_can_be_checked_on_a_run_that_drew_no_teacher_samples(run, monkeypatch):
-    monkeypatch.setattr(corruptions, "not_among", lambda _, shares, *__: shares)  # a tiny model has few answers
+    # A tiny model has few answers.
+    monkeypatch.setattr("reflectune.eval.check_judge.not_among", lambda _, shares, *__: shares)
     cases = list(_cases_of(run))
     assert cases
     assert all(len(case.shares) == 2 and len(case.conditioning) == 4 for case in cases)

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 
 from reflectune.data_gen.sample import ALL_SETS
 from reflectune.inference.generation import Completion
@@ -189,10 +188,12 @@ def test_a_dry_run_finds_what_only_a_late_stage_would(tmp_path, options, message
     assert message in cli("run", "--dry-run", "--config", tiny_recipe(tmp_path), *options)
 
 
-def test_scores_of_two_precisions_never_share_a_table(tmp_path, monkeypatch):
-    recipe = tiny_recipe(tmp_path, count=16, judge={"dtype": "auto"}, pairs={"limit": 2, "attempts": 0})
-    monkeypatch.setattr("reflectune.inference.loading.resolve_dtype", lambda _: torch.float32)
-    stages(recipe, "sample", "summarize", "pairs")
-    monkeypatch.setattr("reflectune.inference.loading.resolve_dtype", lambda _: torch.bfloat16)
-    stages(recipe, "sample", options=["--pairs.limit", 4])
-    assert "scores are in float32" in cli("pairs", "--config", recipe, "--pairs.limit", 4)
+def test_auto_keeps_its_first_meaning_on_another_machine_and_is_the_dtype_that_it_stands_for(tmp_path, monkeypatch):
+    recipe = tiny_recipe(tmp_path, count=16, policy={"dtype": "auto"})
+    monkeypatch.setattr("reflectune.store.run.auto_dtype", lambda: "float32")
+    stages(recipe, "sample")
+    monkeypatch.setattr("reflectune.store.run.auto_dtype", lambda: "bfloat16")
+    runs = [Run(load_recipe(recipe, {"policy.dtype": dtype})) for dtype in ("auto", "float32", "bfloat16")]
+    assert [run.recipe.policy.dtype for run in runs] == ["float32", "float32", "bfloat16"]
+    assert [len(run.samples("greedy")) for run in runs] == [16, 16, 0]
+    assert runs[0].adapters.metadata().dtype == "auto"

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectune.data_gen.pairs import Candidate, choose_pairs, shortlist
+from reflectune.data_gen.pairs import Candidate, choose_pairs, pair_reflections, shortlist
+from reflectune.inference.generation import Listed
 from reflectune.settings.stages import PairsSettings
 from reflectune.summaries.baselines import CORRUPTIONS
 
@@ -61,5 +62,27 @@ def test_both_scores_agree_on_every_pair_and_the_shortlist_keeps_the_same_winner
     for chosen, rejected in pairs + every:
         assert chosen.name not in CORRUPTIONS
         assert chosen.share_score >= rejected.share_score
-        assert rejected.score - chosen.score >= 0.005
+        tie = abs(rejected.score - chosen.score) < 0.005
+        assert chosen.share_score > rejected.share_score if tie else rejected.score > chosen.score
         assert chosen == every[0][0]
+
+
+def test_the_share_score_decides_where_the_judge_cannot_see_sureness():
+    candidates = [candidate("teacher", 0.03, 0.81, "Paris (90%)"), candidate("scaled", 0.03, 0.45, "Paris (30%)")]
+    assert texts(choose_pairs(candidates, SETTINGS)[0]) == [("Paris (90%)", "Paris (30%)")]
+
+
+def test_reflections_are_ranked_by_the_judge_and_its_ties_by_the_share_score():
+    def reflection(second, score, truth):
+        return candidate("attempt", score, truth, second, listed=[Listed("Paris", 0.5, 5), Listed(second, 0.1, 1)])
+
+    lists = [
+        ("Lyon", 0.010, 0.2),
+        ("Nice", 0.012, 0.3),
+        ("Nice", 0.012, 0.3),
+        ("Metz", 0.013, 0.3),
+        ("Rome", 0.04, 0.9),
+    ]
+    pairs, dropped = pair_reflections([reflection(*one) for one in lists], SETTINGS)
+    assert texts(pairs) == [("Lyon", "Rome"), ("Nice", "Rome"), ("Metz", "Rome"), ("Nice", "Lyon"), ("Metz", "Lyon")]
+    assert dropped == {"within_margin": 1}

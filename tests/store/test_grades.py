@@ -1,20 +1,19 @@
-"""What is cached for grading, grouping and reading questions, and what is worked out again."""
+"""What is cached for grading and grouping, and what is worked out again."""
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from reflectune.data.question import Question
-from reflectune.data.read import load_questions
 from reflectune.inference.generation import Completion
 from reflectune.scoring.grading import Alias
 from reflectune.settings.recipe import Recipe
-from reflectune.settings.stages import QuestionsSettings
-from reflectune.store import questions as cache
 from reflectune.store.calls import grade_answers
 from reflectune.store.records import Samples, key_of
-from reflectune.store.run import Run, cached_grouper
+from reflectune.store.run import Entailments, Run
+from reflectune.summaries.grouping import Grouper
 
 QUESTIONS = [Question(f"Capital {number}?", ("Lima",)) for number in range(3)]
 
@@ -74,8 +73,8 @@ def test_a_grader_model_is_asked_once_for_each_answer_and_again_for_other_accept
 def test_each_pair_goes_to_the_nli_model_once_while_two_processes_take_turns(opened, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")  # a barrier would fail, since there is no launcher to meet in
     models, question = Models(), Question("Q", format="long")
-    first, second = (cached_grouper(opened(), models) for _ in range(2))
-    for grouper in (first, first, second, cached_grouper(opened(), models)):
+    first, second = (opened().grouper(models) for _ in range(2))
+    for grouper in (first, first, second, opened().grouper(models)):
         assert grouper.labels(question, ["x y", "y x", "z"]) == ["x y", "x y", "z"]
     assert len(models.asked) == 3
     assert first.labels(question, ["u v", "v u"]) == ["u v", "u v"]
@@ -83,27 +82,13 @@ def test_each_pair_goes_to_the_nli_model_once_while_two_processes_take_turns(ope
     assert len(models.asked) == 5
 
 
-def test_cached_questions_follow_the_files_the_settings_and_the_code(tmp_path, monkeypatch, caplog):
-    loads, file = [], tmp_path / "q.jsonl"
-    monkeypatch.setattr(cache, "_SMALLEST", 0)
-    monkeypatch.setattr(cache, "load_questions", lambda settings: loads.append(1) or load_questions(settings))
-    rows = [{"question": f"Item {n}?", "answer": "x" * (n > 0), "history": [["Hi", "Hello"]]} for n in range(20)]
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-    def reads(**options):
-        settings, before = QuestionsSettings(source=str(file), **options), len(loads)
-        caplog.clear()
-        pool = cache.cached_questions(settings, tmp_path / "run")
-        assert "1 of 20 questions have no answer" in caplog.text
-        fresh = load_questions(settings)
-        assert pool == fresh and [one.key for one in pool.train] == [one.key for one in fresh.train]
-        return len(loads) - before
-
-    assert [reads(), reads(), reads(limit=5), reads()] == [1, 0, 1, 0]
-    file.write_text(file.read_text().replace('"x"', '"y"'))
-    assert [reads(), reads()] == [1, 0]
-    for stored in (tmp_path / "run/cache").iterdir():
-        stored.write_text(stored.read_text().replace('"y"', '"z"'))
-    assert [reads(), reads()] == [1, 0]
-    monkeypatch.setattr("reflectune.store.cache._code", lambda: "another release")
-    assert [reads(), reads()] == [1, 0]
+def test_many_questions_are_grouped_in_a_few_rounds_of_the_same_pairs(opened):
+    answers = {Question(f"Q{n}", format="long"): ["x y", "y x", "z", f"u {n}", f"{n} u"] for n in range(20)}
+    ahead, calls = Models(), []
+    counted = SimpleNamespace(entailment=lambda pairs: calls.append(len(pairs)) or ahead.entailment(pairs))
+    Entailments(opened(), counted).fill(answers)
+    assert len(calls) <= 5
+    grouper, plain = opened().grouper(None), Models()  # no model is left to ask
+    for question, own in answers.items():
+        assert grouper.labels(question, own) == Grouper("auto", plain.entailment).labels(question, own)
+    assert sorted(ahead.asked) == sorted(plain.asked)

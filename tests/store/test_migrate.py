@@ -1,33 +1,36 @@
-"""A run folder and an export made by the first release's code are reported on, asked and resumed by today's."""
+"""A run folder and an export made by each release's own code are reported on, asked and resumed by today's."""
 
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 import reflectune
+from reflectune.store.manifest import load_recipe, read_manifest
 from reflectune.store.records import last_sweep, read_results
+from reflectune.summaries.shares import with_whole_percents
 from tests.runs import cli
 
 pytestmark = pytest.mark.slow
-RELEASE = "781b985"
-COSTLY = ("samples/*/records.jsonl", "adapters/main/*/*/adapter_model.safetensors")
+COSTLY = ("samples/[!f]*/records.jsonl", "adapters/main/*/*/adapter_model.safetensors")
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
+@pytest.fixture(scope="module", params=["781b985", "f312573"])
+def released(request, tmp_path_factory):
     """The folder that holds `swept/run`, `swept/recipe.yaml`, `export` and `replies.json`, and a copy of the run."""
     tree, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("released")
-    archive = ["git", "archive", "--output", tree / "code.tar", RELEASE, "src", "tests"]
+    archive = ["git", "archive", "--output", tree / "code.tar", request.param, "src", "tests"]
     if (
         not shutil.which("git")
         or subprocess.run(archive, cwd=Path(__file__).parents[2], capture_output=True).returncode
     ):
-        pytest.skip(f"this checkout lacks commit {RELEASE}")
+        pytest.skip(f"this checkout lacks commit {request.param}")
     shutil.unpack_archive(tree / "code.tar", tree, filter="data")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tree / "src"), str(tree)])}
     command = [sys.executable, Path(__file__).with_name("released_run.py"), folder]
@@ -38,13 +41,20 @@ def released(tmp_path_factory):
 
 
 @pytest.fixture
-def run(released):
+def run(released, monkeypatch):
+    monkeypatch.setattr("reflectune.inference.loading.auto_dtype", lambda: "bfloat16")  # stored scores say otherwise
     shutil.rmtree(released / "swept/run")
     return shutil.copytree(released / "untouched", released / "swept/run")
 
 
 def costly_files(run):
-    return {path: (path.stat().st_ino, path.read_bytes()) for pattern in COSTLY for path in run.glob(pattern)}
+    """By inode, since an upgrade renames tables."""
+    return {path.stat().st_ino: path.read_bytes() for pattern in COSTLY for path in run.glob(pattern)}
+
+
+def contents(run):
+    files = (path for path in run.rglob("*") if path.is_file() and not path.name.endswith(".lock"))
+    return {path.relative_to(run): path.read_bytes() for path in files}
 
 
 def test_its_sweep_is_reported_and_its_adapter_published(run, tmp_path):
@@ -56,10 +66,11 @@ def test_its_sweep_is_reported_and_its_adapter_published(run, tmp_path):
 
 @pytest.mark.parametrize("adapter", ["export", "untouched/adapters/main/dpo"])
 def test_its_adapters_reply_as_they_did(released, adapter):
-    reflector = reflectune.load(released / adapter, base=released / "swept/policy")
+    reflector = reflectune.load(released / adapter, base=released / "swept/policy", dtype="float32")
     for then in json.loads((released / "replies.json").read_text()):
         now = reflector.ask(then["question"])
-        assert (now.summary, now.answer, now.calibrated) == (then["summary"], then["answer"], True)
+        said = (with_whole_percents(then["summary"]), then["answer"], then.get("calibrated", True))
+        assert (now.summary, now.answer, now.calibrated) == said
         for name in ("confidence", "eagle", "combined"):
             assert getattr(now, name) == pytest.approx(then[name], abs=1e-4)
 
@@ -70,6 +81,7 @@ def test_its_run_resumes_without_redoing_a_sample_or_an_adapter(run, config):
     assert len(before) > 6
     assert cli("run", "--config", run.parent / config) is None
     assert costly_files(run) == before
+    assert (run / "adapters/main/dpo/training_set.jsonl").stat().st_size
     now = read_results(last_sweep(run))
     for system in ("main/sft", "main/dpo"):
         for figure in (("accuracy",), ("as_written_gain",), ("auroc", "eagle")):
@@ -84,3 +96,38 @@ def test_its_unfinished_run_goes_on_from_its_samples_and_its_sft_adapter(run):
         assert cli(stage, run) is None
     assert before.items() <= costly_files(run).items()
     assert (run / "adapters/main/dpo/final/adapter_model.safetensors").is_file()
+
+
+def test_an_upgrade_that_is_killed_at_any_write_ends_the_same_and_a_second_changes_nothing(run, tmp_path, monkeypatch):
+    def upgrade(folder, killed_at=None):
+        writes = itertools.count()
+
+        def mortal(move):
+            def moving(path, target):
+                if next(writes) == killed_at:
+                    raise KeyboardInterrupt
+                return move(path, target)
+
+            return moving
+
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(Path, "replace", mortal(Path.replace))
+            patch.setattr(Path, "rename", mortal(Path.rename))
+            read_manifest(folder)
+        return next(writes)
+
+    whole = shutil.copytree(run, tmp_path / "whole")
+    writes, expected = upgrade(whole), contents(whole)
+    assert writes > 5 and upgrade(whole) == 0
+    for point in range(0, writes, 3):
+        folder = shutil.copytree(run, tmp_path / str(point))
+        upgrade(folder, point)
+        assert json.loads((folder / "manifest.json").read_text())["format"] < 3
+        upgrade(folder)
+        assert contents(folder) == expected
+
+
+def test_it_keeps_its_defaults_and_its_recipe_where_none_is_named(run):
+    for recipe in (load_recipe(run.parent / "recipe.yaml"), load_recipe(None, {"run_dir": str(run)})):
+        assert (recipe.summarize.reflect, recipe.pairs.per_question) == (False, 2)
+        assert recipe.policy.model == str(run.parent / "policy")

@@ -16,13 +16,13 @@ from typing import Any
 from reflectune.common import UserError
 from reflectune.data.question import Question
 from reflectune.data_gen.sample import JUDGE_SETS, asked_questions, draw_samples, require_planned
-from reflectune.data_gen.summaries import RunInputs, Truths, apply_strategy, own_summaries
+from reflectune.data_gen.summaries import RunInputs, Truths, apply_strategy, named, own_summaries, summaries_record
 from reflectune.data_gen.summarize import RowWriter, write_training_set
 from reflectune.inference.engine.reflection import reflection_text
 from reflectune.inference.manager import ModelManager
 from reflectune.settings.stages import PairsSettings
 from reflectune.store.calls import Scores
-from reflectune.store.records import DpoRow, Summaries, key_of, write_output
+from reflectune.store.records import DpoRow, Summaries, write_output
 from reflectune.store.run import Run
 from reflectune.summaries.baselines import CORRUPTIONS, donor_questions, dropped, invented, not_among, scaled, swapped
 from reflectune.summaries.shares import Share, single_answer_shares, write_summary
@@ -30,6 +30,13 @@ from reflectune.summaries.strategies import Summary, read_summary
 
 log = logging.getLogger(__name__)
 
+_DONORS = 4  # other questions of the set that are tried for an answer to invent
+_RULES = {
+    "within_margin": "the judge's scores lay within pairs.margin and the share scores were level",
+    "share_score_disagrees": "the share score contradicted the judge",
+    "corruption_preferred": "the judge preferred a corruption",
+    "invalid_preferred": "the judge preferred a summary that is unreadable or too long",
+}
 # A candidate can be chosen only within this part of the best share score. The greedy answer's "(100%)" then needs a
 # true share of 82%.
 _TOLERANCE = 0.05
@@ -54,7 +61,9 @@ def choosable(candidates: Sequence[Candidate], settings: PairsSettings) -> list[
         if one.problem is None and one.name not in CORRUPTIONS and len(one.text.split()) <= settings.max_words
     ]
     best = max((_truth(one) for one in valid), default=0)
-    return [one for one in valid if _truth(one) >= best - _TOLERANCE * abs(best) and not _false_certainty(one)]
+    # Where no teacher's summary is valid, the greedy answer would be the truest by default.
+    valid = [one for one in valid if one.name != "greedy" or _truth(one) >= 0]
+    return [one for one in valid if _truth(one) >= best - _TOLERANCE * abs(best)]
 
 
 def shortlist(
@@ -121,25 +130,15 @@ def _truth(candidate: Candidate) -> float:
     return candidate.share_score or 0
 
 
-def _false_certainty(candidate: Candidate) -> bool:
-    """Where no teacher's summary is valid, the greedy answer would be the truest by default."""
-    return candidate.name == "greedy" and _truth(candidate) < 0
-
-
 def _rejected_first(candidate: Candidate) -> tuple[bool, float, float]:
     return candidate.name != "attempt", _truth(candidate), -candidate.score
-
-
-_DONORS = 4  # other questions of the set that are tried for an answer to invent
 
 
 def write_candidates(run: Run, models: ModelManager, questions: Sequence[Question]) -> dict[Question, list[Candidate]]:
     """Return each question's candidates, with their share scores unless the style is prose."""
     summaries = (_reflections if run.reflects else _whole_summaries)(run, models, questions)
     table = run.table("summaries/candidates", Summaries, "pairs", **run.dpo_data().settings)
-    write_output(
-        table, (Summaries(key=key_of(one), question=one.text, summaries=own) for one, own in summaries.items())
-    )
+    write_output(table, (summaries_record(*item) for item in summaries.items()))
     if run.recipe.summarize.style == "prose":
         return {question: [Candidate(**dict(one)) for one in own] for question, own in summaries.items()}
     truths = Truths(run, models, run.base)
@@ -159,10 +158,7 @@ def _reflections(run: Run, models: ModelManager, questions: Sequence[Question]) 
     if not run.prompt_of(start).reflects:
         raise UserError(f"{start.name} writes whole summaries; set summarize.reflect to false, or change dpo.start.")
     attempts = own_summaries(run, models, start, questions, max(2, run.recipe.pairs.attempts))
-    return {
-        question: [one.model_copy(update={"name": "attempt"}) for one in own if one.listed]
-        for question, own in attempts.items()
-    }
+    return {question: [named("attempt", one) for one in own if one.listed] for question, own in attempts.items()}
 
 
 def _whole_summaries(run: Run, models: ModelManager, questions: Sequence[Question]) -> dict[Question, list[Summary]]:
@@ -192,8 +188,8 @@ def _whole_summaries(run: Run, models: ModelManager, questions: Sequence[Questio
         certain = written("greedy", single_answer_shares(answer.text))
         certain.text = certain.text if style == "shares" else answer.text
         certain.problem = read_summary(answer, "prose")[1]
-        found = [teacher.model_copy(update={"name": "teacher"}), certain]
-        found += [attempt.model_copy(update={"name": "attempt"}) for attempt in attempts.get(question, ())]
+        found = [named("teacher", teacher), certain]
+        found += [named("attempt", attempt) for attempt in attempts.get(question, ())]
         if shares := (None if teacher.problem else teacher.stated) or by_rule[question].stated:
             extra = unsampled_answer(question)
             changed = {
@@ -206,14 +202,6 @@ def _whole_summaries(run: Run, models: ModelManager, questions: Sequence[Questio
         return found
 
     return {question: candidates(question) for question in questions}
-
-
-_RULES = {
-    "within_margin": "the judge's scores lay within pairs.margin and the share scores were level",
-    "share_score_disagrees": "the share score contradicted the judge",
-    "corruption_preferred": "the judge preferred a corruption",
-    "invalid_preferred": "the judge preferred a summary that is unreadable or too long",
-}
 
 
 def pairs(run: Run) -> dict[str, Any]:

@@ -20,6 +20,9 @@ from reflectune.summaries.strategies import load_strategy
 
 log = logging.getLogger(__name__)
 
+_ENOUGH_TO_TELL = 32  # questions, before a stage gives up on a token limit
+_ENOUGH_CUT_OFF = 5  # answers, before a warning
+_PER_SAMPLED = 8  # a question has a few prefixes where it would have 50 samples, so a batch takes more questions
 ALL_SETS: tuple[SampleSet, ...] = ("greedy", "teacher", "conditioning", "held_out")
 JUDGE_SETS: tuple[SampleSet, ...] = ("conditioning", "held_out")  # which no summary ever sees
 
@@ -29,15 +32,15 @@ def swept_strategies(run: Run) -> list[str]:
     judged = "selfreflect" in run.recipe.sweep.columns
     if not judged and not run.share_scored:
         return []
-    names = [run.teacher]
-    # The true shares set a skill of 100%, whichever teacher wrote the targets.
-    names += ["exact"] * (run.share_scored and any(map(run.is_enumerated, run.evaluation_questions)))
-    names += ["tally"] * (judged and run.teacher != "exact") + [
-        *run.recipe.summarize.baselines,
-        "greedy",
-        "hedged_greedy",
-    ]
-    return list(dict.fromkeys(names + ["length"] * run.share_scored + ["borrowed"] + ["no_answer"] * judged))
+    wanted = {
+        run.teacher: True,
+        # The true shares set a skill of 100%, whichever teacher wrote the targets.
+        "exact": run.teacher == "exact" or (run.share_scored and any(map(run.is_enumerated, run.evaluation_questions))),
+        "tally": run.teacher == "tally" or (judged and run.teacher != "exact"),
+    }
+    names = [name for name in wanted if wanted[name]] + [*run.recipe.summarize.baselines, "greedy", "hedged_greedy"]
+    controls = {"length": run.share_scored, "borrowed": True, "no_answer": judged}
+    return list(dict.fromkeys(names + [name for name in controls if controls[name]]))
 
 
 def sample_plan(run: Run) -> Callable[[Question], Sequence[SampleSet]]:
@@ -54,13 +57,9 @@ def sample_plan(run: Run) -> Callable[[Question], Sequence[SampleSet]]:
         evaluated, enumerated = question.split != "train", exact and run.is_enumerated(question)
         teacher = not enumerated or (evaluated and sampled)
         judge = (question.key in run.judged_keys or not enumerated) if evaluated else question.key in ranked
-        return [*ALL_SETS[: 1 + teacher], *JUDGE_SETS * judge]
+        return [name for name, wanted in zip(ALL_SETS, (True, teacher, judge, judge), strict=True) if wanted]
 
     return sets_of
-
-
-_ENOUGH_TO_TELL = 32  # questions, before a stage gives up on a token limit
-_ENOUGH_CUT_OFF = 5  # answers, before a warning
 
 
 class CutOffWatch:
@@ -72,7 +71,6 @@ class CutOffWatch:
         self.questions = 0
 
     def see(self, finishes: Iterable[str], questions: int) -> None:
-        """Count a batch, and warn once."""
         self.finishes.update(finishes)
         self.questions += questions
         cut, total = self.finishes["length"], self.finishes.total()
@@ -144,15 +142,13 @@ def draw_samples(
     for question in questions:
         reasons = [reason for name in wanted(question) for reason in tables[name][key_of(question)].finish]
         finishes.update(reasons)
-        too_long += [question] * ("too_long" in reasons)
+        if "too_long" in reasons:
+            too_long.append(question)
     if too_long and len(too_long) == len(questions):
         raise UserError("Every prompt exceeds the policy's window; shorten the passages or sample.max_new_tokens.")
     if too_long and is_main():
-        log.warning(
-            "%d prompts exceed the policy's window and have no answers, such as %.80r.",
-            len(too_long),
-            too_long[0].question,
-        )
+        message = "%d prompts exceed the policy's window and have no answers, such as %.80r."
+        log.warning(message, len(too_long), too_long[0].question)
     if strict:
         _stop_if_mostly_cut_off(finishes, run)
     elif finishes["length"] > finishes["stop"] and is_main():
@@ -175,36 +171,24 @@ def _stop_if_mostly_cut_off(finishes: Counter[str], run: Run) -> None:
         )
 
 
-_PER_SAMPLED = 8  # a question has a few prefixes where it would have 50 samples, so a batch takes more questions
-
-
 def enumerate_likely(run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]) -> None:
     """Enumerate those of the questions that the run calls for. Their greedy answers come with it."""
     settings, likely, greedy = run.recipe.sample, run.likely(checkpoint), run.samples("greedy", checkpoint)
     wanted, watch = [question for question in questions if run.is_enumerated(question)], CutOffWatch(run, checkpoint)
 
     def work(batch: Sequence[Question]) -> None:
-        requests = [answer_request(one, settings) for one in batch]
-        found = enumerate_answers(
-            models.model(checkpoint.model, checkpoint.adapter), requests, settings.floor, run.rivals
-        )
-        keyed = [({"key": key_of(one), "question": one.text}, own) for one, own in zip(batch, found, strict=True)]
+        lm = models.model(checkpoint.model, checkpoint.adapter)
+        found = enumerate_answers(lm, [answer_request(one, settings) for one in batch], settings.floor, run.rivals)
+        records = [
+            Likely(key=key_of(one), question=one.text, unexplored=own.unexplored, **vars(own))
+            for one, own in zip(batch, found, strict=True)
+        ]
         greedy.add(
-            Samples(**about, answers=[own.greedy.text], finish=[own.greedy.finish])
-            for about, own in keyed
-            if about["key"] not in greedy
+            Samples(key=one.key, question=one.question, answers=[one.greedy.text], finish=[one.greedy.finish])
+            for one in records
+            if one.key not in greedy
         )
-        likely.add(
-            Likely(
-                **about,
-                answers=own.answers,
-                greedy=own.greedy,
-                cut_off=own.cut_off,
-                unexplored=own.unexplored,
-                leaves=own.leaves,
-            )
-            for about, own in keyed
-        )
+        likely.add(records)
         watch.see([own.greedy.finish for own in found], len(batch))
 
     def unfinished() -> list[Question]:

@@ -20,7 +20,7 @@ from reflectune.inference.manager import ModelManager
 from reflectune.store.calls import CachedGenerator
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.records import Summaries, fill_table, key_of, write_output
-from reflectune.store.run import Run
+from reflectune.store.run import Entailments, Run
 from reflectune.store.table import Record
 from reflectune.summaries.grouping import Weighted, weigh_samples
 from reflectune.summaries.one_pass import as_read, summary_request, write_summaries
@@ -28,8 +28,9 @@ from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.shares import Share, name_of, share_score, single_answer_shares, unreadable_score
 from reflectune.summaries.strategies import STRATEGIES, Summary, load_strategy
 
+Written = dict[Question, Summary]
 _PROBED_DEPTHS = (0.5, 0.75, 1)
-_STATES_BATCH = 256
+_BATCH = 256  # of passes that read a given answer
 
 
 class _States(Record):
@@ -48,24 +49,20 @@ class RunInputs:
 
     @cached_property
     def training(self) -> list[Question]:
-        """The training questions whose answers are known, and which the model could read."""
         run = self._run
         tables = ((one, self._likely if run.is_enumerated(one) else self._teacher) for one in run.questions.train)
         known = (one for one, table in tables if key_of(one) in table and key_of(one) in self._greedy)
         return [question for question in known if self.greedy(question).finish != "too_long"]
 
     def greedy(self, question: Question) -> Completion:
-        """The greedy answer."""
         return self._greedy[key_of(question)].completions[0]
 
     def samples(self, question: Question) -> list[Completion]:
-        """The teacher samples."""
         if key_of(question) not in self._teacher:
             raise UserError('A strategy reads samples that were not drawn; add "samples" to its needs.')
         return self._teacher[key_of(question)].completions
 
     def exact(self, question: Question) -> Weighted:
-        """The enumerated answers or, where there are none, the teacher samples."""
         if not self._run.is_enumerated(question):
             return weigh_samples(self.samples(question))
         return [(answer.text, answer.probability) for answer in self._likely[key_of(question)].answers]
@@ -77,11 +74,15 @@ class RunInputs:
         return [Leaf(layout.chat.tokenize(text), weight, text) for text, weight in self.exact(question)]
 
     def weighted(self, question: Question) -> Weighted:
-        """The answers that the run's teacher reads."""
         return self.exact(question) if self._run.teacher == "exact" else weigh_samples(self.samples(question))
 
+    def group_ahead(self, questions: Sequence[Question]) -> None:
+        """Make in large batches, shared among the processes, the NLI calls that grouping these answers takes."""
+        if self._run.grouping["nli"]:
+            answers = {one: [name_of(text) for text, _ in self.weighted(one) if text] for one in questions}
+            Entailments(self._run, self._models).fill(answers)
+
     def generate(self, requests: Sequence[Request], *, summarizer: bool = False) -> list[Completion]:
-        """The greedy reply to each request."""
         run, writer = self._run, self._target
         if summarizer:
             writer = Checkpoint("summarizer", self.settings.summarizer or run.recipe.policy)
@@ -89,11 +90,10 @@ class RunInputs:
         return [reply for (reply, *_) in cached.generate(requests)]
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
-        """The length of each text for the policy's tokenizer."""
         chat = load_chat(self._target.model, thinking=self._target.model.thinking)
         return [len(chat.tokenize(text)) for text in texts]
 
-    def states(self, questions: Sequence[Question]) -> "np.ndarray":
+    def states(self, questions: Sequence[Question]) -> np.ndarray:
         """The states of a few layers at each greedy answer's last token."""
         if self._target.model.server:
             raise UserError("A server gives no hidden states; leave the probe out of summarize.baselines.")
@@ -107,18 +107,14 @@ class RunInputs:
             replies, prompt = ForcedReplies(lm.chat), self._run.answer_prompt
             sequences = [replies.encode(answer_messages(one, prompt), self.greedy(one).text)[0] for one in batch]
             blocks = lm.model.config.get_text_config().num_hidden_layers
-            found = read_rows(
-                lm, sequences, [[-1]] * len(batch), sorted({max(1, round(blocks * at)) for at in _PROBED_DEPTHS})
-            )
+            layers = sorted({max(1, round(blocks * at)) for at in _PROBED_DEPTHS})
+            found = read_rows(lm, sequences, [[-1]] * len(batch), layers)
             packed = (base64.b64encode(states.half().cpu().numpy().tobytes()).decode() for states in found)
             return [_States(key=key(one), float16=text) for one, text in zip(batch, packed, strict=True)]
 
-        fill_table(f"states of {self._target.name}", table, questions, make, _STATES_BATCH, key)
+        fill_table(f"states of {self._target.name}", table, questions, make, _BATCH, key)
         rows = [np.frombuffer(base64.b64decode(table[key(one)].float16), np.float16) for one in questions]
         return np.array(rows, dtype=float)
-
-
-Written = dict[Question, Summary]
 
 
 def apply_strategy(run: Run, name: str, inputs: RunInputs, questions: Sequence[Question]) -> Written:
@@ -127,13 +123,16 @@ def apply_strategy(run: Run, name: str, inputs: RunInputs, questions: Sequence[Q
         summaries = load_strategy(name, run.recipe.plugins).summarize(questions, inputs)
         if len(summaries) != len(questions) or not all(isinstance(one, Summary) for one in summaries):
             raise UserError(f"The strategy {name} must return one Summary for each question; fix it.")
-    return {one: summary.model_copy(update={"name": name}) for one, summary in zip(questions, summaries, strict=True)}
+    return {one: named(name, summary) for one, summary in zip(questions, summaries, strict=True)}
 
 
 def write_targets(run: Run, models: ModelManager, questions: Sequence[Question]) -> Written:
-    """Return the teacher's summaries of training questions."""
-    targets = apply_strategy(run, run.teacher, RunInputs(run, models, run.base, for_training=True), questions)
-    write_output(run.written(run.teacher, training=True), (_record(one, [own]) for one, own in targets.items()))
+    inputs = RunInputs(run, models, run.base, for_training=True)
+    inputs.group_ahead(questions)
+    targets = apply_strategy(run, run.teacher, inputs, questions)
+    write_output(
+        run.written(run.teacher, training=True), (summaries_record(one, [own]) for one, own in targets.items())
+    )
     return targets
 
 
@@ -142,14 +141,15 @@ def write_baselines(
 ) -> dict[str, Written]:
     """Return the summaries of evaluation questions by strategy: the named ones, or all that the sweep shows."""
     inputs = RunInputs(run, models, target)
+    inputs.group_ahead(questions)
     written = {name: apply_strategy(run, name, inputs, questions) for name in names or swept_strategies(run)}
     teachers = [
         name for name in written if name == run.teacher or load_strategy(name, run.recipe.plugins).role == "teacher"
     ]
     for name in teachers:
-        write_output(run.written(name, target), (_record(one, [own]) for one, own in written[name].items()))
+        write_output(run.written(name, target), (summaries_record(one, [own]) for one, own in written[name].items()))
     others = [own for name, own in written.items() if name not in teachers]
-    write_output(run.controls(target), (_record(one, [own[one] for own in others]) for one in questions))
+    write_output(run.controls(target), (summaries_record(one, [own[one] for own in others]) for one in questions))
     return written
 
 
@@ -171,28 +171,22 @@ def own_summaries(
         return summary_request(question, prompt, answers.get(question), [None, *sampled])
 
     def summarize(batch: Sequence[Question]) -> list[Summaries]:
-        written = write_summaries(
-            models.backend(checkpoint, ["states"] if prompt.reflects else ()), prompt, [*map(request, batch)]
-        )
-        return [
-            Summaries(key=key(one), question=one.text, summaries=own) for one, own in zip(batch, written, strict=True)
-        ]
+        model = models.backend(checkpoint, ["states"] if prompt.reflects else ())
+        written = zip(batch, write_summaries(model, prompt, [*map(request, batch)]), strict=True)
+        return [Summaries(key=key(one), question=one.text, summaries=own) for one, own in written]
 
     table, size = run.one_pass("basic", checkpoint, attempts), run.recipe.summarize.batch_size
     fill_table(f"summaries of {checkpoint.name}", table, questions, summarize, size, key)
-    return {
-        question: [
-            as_read(one, prompt.style).model_copy(update={"name": "basic"}) for one in table[key(question)].summaries
-        ]
-        for question in questions
-    }
+    stored = {question: table[key(question)].summaries for question in questions}
+    return {question: [named("basic", as_read(one, prompt.style)) for one in own] for question, own in stored.items()}
 
 
-def _record(question: Question, summaries: list[Summary]) -> Summaries:
+def named(name: str, summary: Summary) -> Summary:
+    return summary.model_copy(update={"name": name})
+
+
+def summaries_record(question: Question, summaries: list[Summary]) -> Summaries:
     return Summaries(key=key_of(question), question=question.text, summaries=summaries)
-
-
-_FORCED_BATCH = 256
 
 
 class _Probability(Record):
@@ -212,11 +206,8 @@ class Truths:
 
     def __init__(self, run: Run, models: ModelManager, checkpoint: Checkpoint) -> None:
         self._run, self._models, self._checkpoint = run, models, checkpoint
-        self._grouper, self._likely, self._greedy = (
-            run.grouper(models),
-            run.likely(checkpoint),
-            run.samples("greedy", checkpoint),
-        )
+        self._grouper = run.grouper(models)
+        self._likely, self._greedy = run.likely(checkpoint), run.samples("greedy", checkpoint)
         self._unseen = [run.samples(name, checkpoint) for name in JUDGE_SETS if getattr(run.recipe.sample, name)]
         self._forced = run.table("samples/forced", _Probability, "sweep", **self._greedy.settings)
 
@@ -258,7 +249,7 @@ class Truths:
             return [_Probability(key=key_of(*one), probability=own) for one, own in zip(batch, found, strict=True)]
 
         if rare:
-            fill_table("rare answers", self._forced, rare, make, _FORCED_BATCH, lambda one: key_of(*one))
+            fill_table("rare answers", self._forced, rare, make, _BATCH, lambda one: key_of(*one))
 
     def match(self, question: Question, shares: Sequence[Share], *, forced: bool = True) -> Matched:
         """Group a summary's answers with the true ones. Without `forced`, an answer below the floor counts as 0."""

@@ -36,12 +36,27 @@ from reflectune.summaries.shares import name_of, write_summary
 
 log = logging.getLogger(__name__)
 
+# Mass that ends in no enumerated answer is spread over many rare ones, none of which is worth naming.
+_LOOSE_WEIGHT = 0.3
+_DIGIT_NOISE = 0.6  # of the logarithm of a share that is fed on, so that later shares cannot lean on a true earlier one
+_CHECKED = 1000  # questions
+_ENOUGH = 20  # questions, before a set's shares are called flat
+_FLAT = 5  # percentage points of standard deviation
+_STRONGER = "name a stronger summarize.summarizer.model, or set summarize.teacher to tally"
+_FIXES = {
+    "too_long": "lower sample.teacher or shorten the passages, so that the summarizer's prompt fits its window",
+    "cut_off": "raise summarize.max_new_tokens",
+    "empty": "raise sample.max_new_tokens if the answers were cut off, or name a stronger summarize.summarizer.model",
+    "unreadable": _STRONGER,
+    "invented": _STRONGER,
+}
+
 
 class RowWriter:
     """TRL applies the chat template itself, so control strings are escaped here, before they enter a row."""
 
     def __init__(self, run: Run) -> None:
-        self._chat = load_chat(run.recipe.policy, thinking=run.recipe.policy.thinking)
+        self.chat = load_chat(run.recipe.policy, thinking=run.recipe.policy.thinking)
         self._prompt = run.training_prompt
 
     def prompt_fields(self, question: Question, *about: object) -> dict[str, Any]:
@@ -49,24 +64,18 @@ class RowWriter:
         return {
             "key": key_of(question, *about),
             "text_key": question.text_key,
-            "prompt": self._chat.prepare(summary_messages(question, self._prompt)),
-            "chat_template_kwargs": self._chat.template_options,
+            "prompt": self.chat.prepare(summary_messages(question, self._prompt)),
+            "chat_template_kwargs": self.chat.template_options,
         }
 
     def reply(self, text: str) -> list[Message]:
-        """Return a summary as the assistant's turn."""
-        return self._chat.prepare([{"role": "assistant", "content": text}])
+        return self.chat.prepare([{"role": "assistant", "content": text}])
 
 
 def write_training_set(data: Table[R], rows: Iterable[R]) -> None:
     with main_first() as main:
         if main:
             data.write_whole(rows)
-
-
-# Mass that ends in no enumerated answer is spread over many rare ones, none of which is worth naming.
-_LOOSE_WEIGHT = 0.3
-_DIGIT_NOISE = 0.6  # of the logarithm of a share that is fed on, so that later shares cannot lean on a true earlier one
 
 
 def reflection_target(question: Question, inputs: RunInputs, layout: Layout) -> list[Listed]:
@@ -83,9 +92,7 @@ def reflection_target(question: Question, inputs: RunInputs, layout: Layout) -> 
     listed = [Listed(greedy, shares[group[greedy]], 0)]
     while len(listed) <= inputs.settings.alternatives:
         named, openings = {group[one.answer] for one in listed}, {layout.opening(one.answer) for one in listed}
-        leaves = [
-            leaf for leaf in leaves if group.get(leaf.text or "") not in named and _allowed(leaf, layout, openings)
-        ]
+        leaves = [one for one in leaves if group.get(one.text or "") not in named and _allowed(one, layout, openings)]
         whole = [leaf for leaf in leaves if leaf.text and not any(map(layout.ends_name, leaf.tokens))]
         if not whole:
             break
@@ -114,9 +121,8 @@ def soft_labels(name: Sequence[int], leaves: Sequence[Leaf], layout: Layout) -> 
                 continue
             # Every way to end adds to the share's bracket. Where one overwrote another, alternatives never stopped.
             ends = len(leaf.tokens) == depth or layout.ends_name(leaf.tokens[depth])
-            masses[layout.open[0] if ends else leaf.tokens[depth]] += leaf.probability * (
-                1 if leaf.text else _LOOSE_WEIGHT
-            )
+            weight = 1 if leaf.text else _LOOSE_WEIGHT
+            masses[layout.open[0] if ends else leaf.tokens[depth]] += weight * leaf.probability
         total = sum(masses.values())
         labels.append({token: float(f"{mass / total:.4g}") for token, mass in masses.items()})
     return labels
@@ -126,11 +132,6 @@ def _allowed(leaf: Leaf, layout: Layout, openings: set[str]) -> bool:
     """Tell whether decoding could write this leaf."""
     steps = (layout.allows(leaf.tokens[:depth], token, openings) for depth, token in enumerate(leaf.tokens))
     return bool(leaf.tokens) and all(steps)
-
-
-_CHECKED = 1000  # questions
-_ENOUGH = 20  # questions, before a set's shares are called flat
-_FLAT = 5  # percentage points of standard deviation
 
 
 def check_teacher(run: Run, models: ModelManager, targets: Written) -> dict[str, Any]:
@@ -149,13 +150,11 @@ def check_teacher(run: Run, models: ModelManager, targets: Written) -> dict[str,
     truths, inputs = Truths(run, models, run.base), RunInputs(run, models, run.base)
     inputs.share_scored = True
     checked = sorted((one for one in targets if truths.has(one)), key=lambda question: question.key)[:_CHECKED]
-    own, gains = [truths.score(one, targets[one], forced=False) for one in checked], {}
+    own, gains = {one: truths.score(one, targets[one], forced=False) for one in checked}, {}
     for control in ("hedged_greedy", "length") if checked else ():
         summaries = apply_strategy(run, control, inputs, checked)
-        gain = mean_difference(
-            [a - truths.score(one, summaries[one], forced=False) for a, one in zip(own, checked, strict=True)]
-        )
-        gains[control] = {"value": gain.value, "low": gain.low, "high": gain.high, "n": gain.n}
+        gain = mean_difference([own[one] - truths.score(one, summaries[one], forced=False) for one in checked])
+        gains[control] = vars(gain)
         if gain.low is None or gain.low <= 0:
             why = "its samples are too few to tell shares from noise; raise sample.teacher"
             if gain.n < _ENOUGH:
@@ -167,16 +166,6 @@ def check_teacher(run: Run, models: ModelManager, targets: Written) -> dict[str,
                 f"{control} control: {why}."
             )
     return {"gain_over": gains, "warnings": warnings}
-
-
-_STRONGER = "name a stronger summarize.summarizer.model, or set summarize.teacher to tally"
-_FIXES = {
-    "too_long": "lower sample.teacher or shorten the passages, so that the summarizer's prompt fits its window",
-    "cut_off": "raise summarize.max_new_tokens",
-    "empty": "raise sample.max_new_tokens if the answers were cut off, or name a stronger summarize.summarizer.model",
-    "unreadable": _STRONGER,
-    "invented": _STRONGER,
-}
 
 
 def summarize(run: Run) -> dict[str, Any]:
@@ -215,7 +204,7 @@ def _write_training_set(run: Run, models: ModelManager) -> dict[str, Any]:
 def _reflection_rows(run: Run, models: ModelManager, targets: Written) -> Iterator[SftRow]:
     """Yield each question's reflection or, for the shuffled control, the same with another question's shares."""
     writer, donors = RowWriter(run), donor_questions(targets)
-    inputs, layout = RunInputs(run, models, run.base), Layout(StopRules(load_chat(run.recipe.policy), None))
+    inputs, layout = RunInputs(run, models, run.base), Layout(StopRules(writer.chat, None))
     for question in targets:
         listed = reflection_target(question, inputs, layout)
         if run.recipe.summarize.shuffle_shares:
@@ -231,8 +220,6 @@ def _summary_rows(run: Run, models: ModelManager, targets: Written) -> Iterator[
         text = target.text
         if options.shuffle_shares:
             if not (shares := with_shares_of(target.stated or [], targets[donors[question]].stated or [])):
-                raise UserError(
-                    f"The teacher {run.teacher} states no shares to shuffle; unset summarize.shuffle_shares."
-                )
+                raise UserError(f"The teacher {run.teacher} states no shares; unset summarize.shuffle_shares.")
             text = write_summary(shares, options.style, fixed=run.teacher == "exact")
         yield SftRow(**writer.prompt_fields(question), completion=writer.reply(text))

@@ -32,8 +32,6 @@ _OTHER_STAGES = ("sample", "summarize", "pairs", "explain", "sweep", "report")  
 
 
 class Recipe(Settings):
-    """Everything that describes a run."""
-
     run_dir: str = "runs/default"
     variant: str = Field("main", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")
     seed: int = Field(0, ge=0, lt=2**32)

@@ -12,6 +12,28 @@ from reflectune.settings.protocol import AnswerFormat
 
 Use = Literal["auto", "train", "dev", "test", "eval"]
 ColumnNames = str | Annotated[list[str], Field(min_length=1)]
+Style = Literal["shares", "prose"]
+ScoreKind = Literal["neutral", "as_written"]
+Column = Literal["shares", "selfreflect", "accuracy", "confidence", "explanations"]
+Output = Literal[
+    "results.json", "headline.json", "calibration.json", "figures.csv", "tables.md", "tables.tex", "questions.jsonl"
+]
+Kind = Literal["words", "chain"]
+ESTIMATORS = Registry(
+    "confidence",
+    "(question: str, answer: str) -> float | None",
+    eagle="reflectune.confidence.eagle:Eagle",
+    adapter_eagle="reflectune.confidence.eagle:AdapterEagle",
+    self_consistency="reflectune.confidence.baselines:SelfConsistency",
+    p_true="reflectune.confidence.baselines:PTrue",
+    likelihood="reflectune.confidence.baselines:Likelihood",
+    csl="reflectune.confidence.baselines:Csl",
+    stated="reflectune.confidence.baselines:Stated",
+    sequence_probability="reflectune.confidence.baselines:SequenceProbability",
+    semantic_entropy="reflectune.confidence.baselines:SemanticEntropy",
+    answer_entropy="reflectune.confidence.baselines:AnswerEntropy",
+    probe="reflectune.confidence.baselines:Probe",
+)
 
 
 class Columns(Settings):
@@ -95,10 +117,6 @@ def _name_of(source: str) -> str:
     return name
 
 
-Style = Literal["shares", "prose"]
-ScoreKind = Literal["neutral", "as_written"]
-
-
 class AnswerPrompt(Settings):
     """How the policy is asked for a plain answer."""
 
@@ -180,12 +198,6 @@ class PairsSettings(Settings):
     balanced: bool = Field(True, exclude_if=bool)
 
 
-Column = Literal["shares", "selfreflect", "accuracy", "confidence", "explanations"]
-Output = Literal[
-    "results.json", "headline.json", "calibration.json", "figures.csv", "tables.md", "tables.tex", "questions.jsonl"
-]
-
-
 class SweepSettings(Settings):
     """Which checkpoints are evaluated, and on what."""
 
@@ -211,9 +223,6 @@ class SweepSettings(Settings):
     copies: dict[Output, str] = Field(default_factory=dict)  # where else to write some of the sweep's files
 
 
-Kind = Literal["words", "chain"]
-
-
 class ExplainSettings(Settings):
     """Whose explanations are probed, and how often."""
 
@@ -230,23 +239,6 @@ class ExplainSettings(Settings):
     chain_tokens: int = Field(320, ge=1)
     answer_tokens: int = Field(24, ge=1)  # of an early answer
     batch_size: int = Field(256, ge=1)  # prompts in one call, which encodes the example turns once
-
-
-ESTIMATORS = Registry(
-    "confidence",
-    "(question: str, answer: str) -> float | None",
-    eagle="reflectune.confidence.eagle:Eagle",
-    adapter_eagle="reflectune.confidence.eagle:AdapterEagle",
-    self_consistency="reflectune.confidence.baselines:SelfConsistency",
-    p_true="reflectune.confidence.baselines:PTrue",
-    likelihood="reflectune.confidence.baselines:Likelihood",
-    csl="reflectune.confidence.baselines:Csl",
-    stated="reflectune.confidence.baselines:Stated",
-    sequence_probability="reflectune.confidence.baselines:SequenceProbability",
-    semantic_entropy="reflectune.confidence.baselines:SemanticEntropy",
-    answer_entropy="reflectune.confidence.baselines:AnswerEntropy",
-    probe="reflectune.confidence.baselines:Probe",
-)
 
 
 class RatedExample(Settings):

@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from reflectune.common import UserError, digest
 from reflectune.confidence.calibrator import Calibrator
 from reflectune.confidence.estimator import Reflecting
-from reflectune.inference.identity import adapter_digest, local_folder, model_revision
+from reflectune.inference.identity import ADAPTER_FILES, adapter_digest, local_folder, model_revision
 from reflectune.inference.manager import ModelManager
 from reflectune.settings.models import DType, GeneratorSettings
 from reflectune.settings.stages import AnswerPrompt, SummaryPrompt
@@ -26,6 +26,13 @@ USAGE_FILE = "reflectune.json"
 CALIBRATION_FILE = "calibration.json"
 TRAINED_ON_FILE = "trained_on.json"
 ROWS_FILE = "rows.json"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrow|feather|xlsx|ya?ml|py|jinja)$", re.IGNORECASE)
+_PRIVATE_KEY = re.compile(r"server|copies|checkpoints|.*_dir|.*(hub|auth|access)_token|token|.*(api_key|secret).*")
+_PATH_KEY = re.compile(r"model|source|grader|start|deepspeed|resume_from_checkpoint|.*_(path|file|config)")
+_PROMPT_KEYS = ("instruction", "examples", "wording")  # which may well start with a slash, as /no_think does
+_ROOTED = re.compile(r"/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]")
+_START = re.compile(r'"start": "(\w+)"')  # in a trainer's own settings, and in those of its pairs
 
 
 class AdapterMetadata(BaseModel):
@@ -83,17 +90,14 @@ class Checkpoint:
 
     @property
     def adapter(self) -> Path | None:
-        """The adapter's folder, if it is one."""
         return self.folder if self.is_adapter else None
 
     @cached_property
     def adapter_digest(self) -> str | None:
-        """The digest of the adapter's content, if it is one."""
         return adapter_digest(self.adapter) if self.adapter else None
 
     @cached_property
     def usage(self) -> AdapterMetadata | None:
-        """Its usage file, if it has one."""
         return read_usage(self.folder) if self.folder else None
 
     @property
@@ -159,7 +163,6 @@ class TrainerFolder:
         return rows_digest is not None and path.is_file() and read_json(path) != {"digest": rows_digest}
 
     def snapshot(self, step: int) -> Path:
-        """The adapter after `step` steps."""
         return self.folder / f"step-{step}"
 
     def stored_settings(self) -> dict[str, Any] | None:
@@ -173,21 +176,12 @@ def trainer_of(folder: Path) -> str:
     return folder.name.partition("-seed")[0]
 
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrow|feather|xlsx|ya?ml|py|jinja)$", re.IGNORECASE)
-_PRIVATE_KEY = re.compile(r"server|copies|checkpoints|.*_dir|.*(hub|auth|access)_token|token|.*(api_key|secret).*")
-_PATH_KEY = re.compile(r"model|source|grader|start|deepspeed|resume_from_checkpoint|.*_(path|file|config)")
-_PROMPT_KEYS = ("instruction", "examples", "wording")  # which may well start with a slash, as /no_think does
-_ROOTED = re.compile(r"/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]")
-
-
 def is_commit(revision: str) -> bool:
     """Tell a Hub commit from the digest that stands for a local model's files."""
     return re.fullmatch(r"[0-9a-f]{40}", revision) is not None
 
 
 def is_hub_id(name: str) -> bool:
-    """Tell whether a name has the form `owner/name`."""
     return _HUB_ID.fullmatch(name) is not None
 
 
@@ -240,16 +234,13 @@ def calibration_in(folder: Path) -> Calibrator | None:
     return read_calibration(folder / CALIBRATION_FILE) if (folder / CALIBRATION_FILE).is_file() else None
 
 
-_START = re.compile(r'"start": "(\w+)"')  # in a trainer's own settings, and in those of its pairs
-
-
 def group_by_seed(run_folder: Path, checkpoints: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
     """Return the sets of two or more that had the same training up to the same step. Equal weights count once."""
 
     @cache
     def by_digest() -> dict[str | None, Path]:
         folders = [*run_folder.glob("adapters/*/*/final"), *run_folder.glob("adapters/*/*/step-*")]
-        return {adapter_digest(folder): folder for folder in folders if _is_whole(folder)}
+        return {adapter_digest(one): one for one in folders if all((one / name).is_file() for name in ADAPTER_FILES)}
 
     def without_seed(adapter: Path, later: frozenset[str] = frozenset()) -> str | None:
         settings = TrainerFolder(adapter.parent, {}).stored_settings()
@@ -267,7 +258,3 @@ def group_by_seed(run_folder: Path, checkpoints: Sequence[Checkpoint]) -> list[l
         if checkpoint.adapter and (training := without_seed(checkpoint.adapter.resolve())):
             groups.setdefault(training, {}).setdefault(checkpoint.adapter_digest, checkpoint)
     return [list(group.values()) for group in groups.values() if len(group) > 1]
-
-
-def _is_whole(folder: Path) -> bool:
-    return holds_adapter(folder) and (folder / "adapter_model.safetensors").is_file()

@@ -32,18 +32,15 @@ def replacing(path: Path, *, if_changed: bool = False) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a UTF-8 file."""
     with replacing(path) as file:
         file.write(text.encode())
 
 
 def write_json(path: Path, value: object) -> None:
-    """Replace a JSON file."""
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 
 
 def read_json(path: Path) -> Any:
-    """Read one of our own JSON files."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:

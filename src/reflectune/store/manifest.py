@@ -23,6 +23,11 @@ from reflectune.summaries.strategies import STRATEGIES
 
 Places = dict[str, list[str]]  # for each relative path: its way from the run folder, and its absolute path
 _PATH_KEYS = {"source", "model", "start", "checkpoints"}  # plug-ins are known by their form, under any key
+# Their results record their own settings. One sweep's choice of checkpoints must not become the next one's.
+_EVALUATING = ("sweep", "explain")
+_LIBRARIES = ("reflectune", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
+DEMO = Path(__file__).parents[1] / "data" / "builtin" / "demo.yaml"
+STARTER = DEMO.with_name("starter.yaml")
 
 
 def places_of(recipe: dict[str, Any], run_folder: Path) -> Places:
@@ -72,13 +77,7 @@ def _with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
     return value
 
 
-# Their results record their own settings. One sweep's choice of checkpoints must not become the next one's.
-_EVALUATING = ("sweep", "explain")
-_LIBRARIES = ("reflectune", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
-
-
 def is_run(folder: Path) -> bool:
-    """Tell whether a path is a run folder."""
     return (folder / MANIFEST_FILE).is_file()
 
 
@@ -128,10 +127,6 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-DEMO = Path(__file__).parents[1] / "data" / "builtin" / "demo.yaml"
-STARTER = DEMO.with_name("starter.yaml")
-
-
 def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Read a recipe file or a run folder's own recipe, and apply `section.key` overrides.
 
@@ -146,7 +141,9 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
     folder = Path(str(overrides.get("run_dir", values.setdefault("run_dir", f"runs/{path.stem}")))).expanduser()
     defaults = read_manifest(folder).get("defaults", {})
     if defaults and not config:
-        values = stored_recipe(folder, variant) | {"stages": Recipe().stages}
+        stored = stored_recipe(folder, variant) | {"stages": Recipe().stages}
+        if not own_questions or stored["questions"]["source"] not in ("demo", None):
+            values = stored
     recipe: Recipe = validated(Recipe, merged(defaults, with_overrides(values, overrides)))
     # A stored recipe may keep the options of a trainer that its last run left out of `stages`.
     kept = values.get("plugins", ()) if is_run(path) or defaults else ()

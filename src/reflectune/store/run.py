@@ -1,13 +1,13 @@
 """A run: a recipe and its folder. This module says what determines every table and adapter in it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from reflectune.common import UserError, digest
+from reflectune.common import UserError, digest, options_of
 from reflectune.data.question import Question
 from reflectune.data.read import QuestionPool, load_questions
 from reflectune.inference.identity import describe_model, model_revision, tokenizer_digest
@@ -20,13 +20,25 @@ from reflectune.settings.training import TRAINERS, trainer_name, trainer_setting
 from reflectune.store.checkpoints import AdapterMetadata, Checkpoint, TrainerFolder, holds_adapter, locate
 from reflectune.store.files import sole_writer
 from reflectune.store.manifest import read_manifest
-from reflectune.store.records import DpoRow, Likely, Samples, SampleSet, Score, SftRow, Summaries, TrainingRow, key_of
-from reflectune.store.table import R, Record, Table, differences
+from reflectune.store.records import (
+    DpoRow,
+    Likely,
+    Samples,
+    SampleSet,
+    Score,
+    SftRow,
+    Summaries,
+    TrainingRow,
+    fill_table,
+    key_of,
+)
+from reflectune.store.table import R, Record, Table, differences, main_first
 from reflectune.summaries import prompts
 from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.strategies import STRATEGIES
 
 Row = TrainingRow | Mapping[str, Any]
+_NLI_PAIRS = 1024  # in a batch
 _TRAINED_FIELDS = {"text_key", "prompt", "chat_template_kwargs", "completion", "chosen", "rejected"}
 _TRAINED_FIELDS |= {"listed", "chosen_listed", "rejected_listed"}
 
@@ -85,7 +97,7 @@ class Adapters:
         That is the variant's own folder, unless it has none and another folder holds the same training, finished.
         """
         seed = self.seeds(stage)[0] if seed is None else seed
-        name = trainer_name(stage) + f"-seed{seed}" * bool(trainer_settings(self._run.recipe, stage).seeds)
+        name = trainer_name(stage) + (f"-seed{seed}" if trainer_settings(self._run.recipe, stage).seeds else "")
         own = TrainerFolder(self._root / self._run.recipe.variant / name, self._training_settings(stage, seed))
         if own.stored_settings() is None:
             for folder in self._begun(stage):
@@ -133,7 +145,6 @@ class Adapters:
         return checkpoint
 
     def metadata(self, step: int | None = None) -> AdapterMetadata:
-        """Return the usage file of an adapter trained under this recipe."""
         policy = self._run.recipe.policy
         return AdapterMetadata(
             base_model=policy.model,
@@ -166,28 +177,50 @@ class _Entailment(Record):
     value: float
 
 
-# What this process has added to each table, which spares indexing the table again after every question.
-_added: WeakKeyDictionary[Table[_Entailment], dict[str, float]] = WeakKeyDictionary()
+class Entailments:
+    """The NLI verdicts that grouping asks for, cached by pair. The groups themselves are worked out afresh."""
 
+    def __init__(self, run: "Run", models: ModelManager) -> None:
+        self._run, self._models = run, models
 
-def cached_grouper(run: "Run", models: ModelManager) -> Grouper:
-    """Return the run's grouper. Processes may use it on any questions at any time: none waits for another."""
-    return Grouper(run.recipe.summarize.grouping, partial(_entailment, run, models))
+    @cached_property
+    def _table(self) -> Table[_Entailment]:
+        run = self._run
+        return run.table("summaries/entailment", _Entailment, "summarize", nli=run.describe(run.recipe.nli))
 
+    def fill(self, answers: Mapping[Question, Sequence[str]]) -> None:
+        """Group these answers in rounds: each question asks for its next pairs. Every process must call this."""
+        wanted: list[tuple[str, str]] = []
 
-def _entailment(run: "Run", models: ModelManager, pairs: list[tuple[str, str]]) -> list[float]:
-    table = run.table("summaries/entailment", _Entailment, "summarize", nli=run.describe(run.recipe.nli))
-    if table not in _added and (table.folder / "pending").exists():
-        with sole_writer(table.folder, wait=True):
-            table.merge()
-        table.refresh()
-    added, keys = _added.setdefault(table, {}), [digest(*pair) for pair in pairs]
-    if missing := {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in added and key not in table}:
-        values = dict(zip(missing, models.entailment(list(missing.values())), strict=True))
-        with sole_writer(table.folder, wait=True):  # a merge removes the folder of pending records
-            table.add(_Entailment(key=key, value=value) for key, value in values.items())
-        added.update(values)
-    return [added[key] if key in added else table[key].value for key in keys]
+        def stored(pairs: list[tuple[str, str]]) -> list[float]:
+            wanted.extend(pair for pair in pairs if digest(*pair) not in self._table)
+            return [self._table[digest(*pair)].value for pair in pairs]
+
+        while True:
+            with main_first():  # all must see the same verdicts, to want the same pairs
+                self._table.refresh()
+            for question, own in answers.items():
+                with suppress(KeyError):
+                    Grouper(self._run.recipe.summarize.grouping, stored).labels(question, own)
+            # With nothing wanted, this still merges what single calls have left.
+            fill_table("entailment", self._table, wanted, self._records, _NLI_PAIRS, lambda pair: digest(*pair))
+            if not wanted:
+                return
+            wanted.clear()
+
+    def __call__(self, pairs: list[tuple[str, str]]) -> list[float]:
+        """Return the verdicts on a few pairs. Any process may ask at any time: none waits for another."""
+        table, added = self._table, self._run.entailed
+        if missing := {pair for pair in pairs if pair not in added and digest(*pair) not in table}:
+            records = self._records(ordered := sorted(missing))
+            with sole_writer(table.folder, wait=True):  # a merge removes the folder of pending records
+                table.add(records)
+            added.update(zip(ordered, (record.value for record in records), strict=True))
+        return [added[pair] if pair in added else table[digest(*pair)].value for pair in pairs]
+
+    def _records(self, pairs: Sequence[tuple[str, str]]) -> list[_Entailment]:
+        values = self._models.entailment(list(pairs))
+        return [_Entailment(key=digest(*pair), value=value) for pair, value in zip(pairs, values, strict=True)]
 
 
 class Run:
@@ -204,11 +237,11 @@ class Run:
         self.summary_prompt = recipe.summarize.prompt
         self.adapters = Adapters(self)
         self.revisions: dict[str, str] = {}
+        self.entailed: dict[tuple[str, str], float] = {}  # by this process, which spares indexing their table again
         self._tables: dict[Path, Table[Any]] = {}
 
     @cached_property
     def questions(self) -> QuestionPool:
-        """The recipe's questions, by split."""
         return load_questions(self.recipe.questions)
 
     @cached_property
@@ -252,12 +285,10 @@ class Run:
 
     @property
     def reflects(self) -> bool:
-        """Whether adapters learn to continue the base model's answer, and not to write a whole summary."""
         return self.training_prompt.reflects
 
     @property
     def sft_loss(self) -> str:
-        """The name of the SFT loss, with `auto` resolved."""
         if self.recipe.sft.loss != "auto":
             return self.recipe.sft.loss
         return "share" if self.reflects and not self.recipe.sft.tunes_trl_loss else "cross_entropy"
@@ -269,7 +300,6 @@ class Run:
 
     @property
     def evaluation_questions(self) -> list[Question]:
-        """The development and test questions that the sweep looks at."""
         return [question for split in self.recipe.sweep.splits for question in getattr(self.questions, split)]
 
     @cached_property
@@ -344,8 +374,7 @@ class Run:
         return {"mode": mode, "nli": self.describe(self.recipe.nli) if uses_nli else None}
 
     def grouper(self, models: ModelManager) -> Grouper:
-        """Return what decides which answers are the same."""
-        return cached_grouper(self, models)
+        return Grouper(self.recipe.summarize.grouping, Entailments(self, models))
 
     def written(self, name: str, checkpoint: Checkpoint | None = None, training: bool = False) -> Table[Summaries]:
         """Where a strategy's summaries are written out. They are recomputed each time, and never read back."""
@@ -368,7 +397,7 @@ class Run:
             summarize["summarizer"] = self.describe(options.summarizer or self.recipe.policy)
             summarize |= {"max_new_tokens": options.max_new_tokens, "wording": prompts.SUMMARY_WORDING}
         else:
-            own = self.recipe.plugins.get(STRATEGIES.load(name).__name__, {})
+            own = options_of(name, self.recipe.plugins)
             summarize |= {"strategy": STRATEGIES.identity(name), "options": own}
         return {"samples": source.settings, "summarize": summarize}
 
@@ -425,7 +454,6 @@ class Run:
         return f"{len(keys)} ({digest(keys)})"
 
     def dpo_data(self) -> Table[DpoRow]:
-        """The DPO training set."""
         return self.table(
             "data/dpo",
             DpoRow,

@@ -1,7 +1,8 @@
 """Tables of JSON Lines records, each in a folder named by a fingerprint of all that determines its records.
 
-They meet in the launcher's key-value store and not in a process group. So waiting for a slow process has no
-time-out, and neither accelerate nor DeepSpeed is started for a stage that only runs inference.
+The processes of a launch share the work of filling them. They meet in the launcher's key-value store and not in a
+process group. So waiting for a slow process has no time-out, and neither accelerate nor DeepSpeed is started for a
+stage that only runs inference.
 """
 
 import functools
@@ -23,6 +24,9 @@ from pydantic import BaseModel, ValidationError
 from reflectune.common import UserError, digest
 from reflectune.console import progress
 from reflectune.store.files import read_json, replacing, sole_writer, write_json
+
+T = TypeVar("T")
+_meetings = itertools.count()
 
 
 class Record(BaseModel):
@@ -105,7 +109,9 @@ class Table(Generic[R]):
     def add(self, records: Iterable[R]) -> None:
         """Store one batch, all of it or none."""
         if records := list(records):
-            self._write(self.folder / "pending" / f"{uuid.uuid4().hex}.jsonl", records)
+            with replacing(self.folder / "pending" / f"{uuid.uuid4().hex}.jsonl") as file:
+                file.writelines(map(_line, records))
+                self._write_settings()
 
     def write_whole(self, records: Iterable[R]) -> None:
         """Store a table that is made in one go, such as a training set, with the digest that `require` checks.
@@ -189,11 +195,6 @@ class Table(Generic[R]):
             )
         raise UserError(f"{self._stem.parent.parent} has no {what} data yet; {fix}.")
 
-    def _write(self, path: Path, records: Iterable[R]) -> None:
-        with replacing(path) as file:
-            file.writelines(map(_line, records))
-            self._write_settings()
-
     def _write_settings(self) -> None:
         if not (self.folder / "settings.json").exists():
             write_json(self.folder / "settings.json", self.settings)
@@ -236,17 +237,11 @@ def _read(path: str, offset: int, length: int) -> bytes:
         os.close(descriptor)
 
 
-T = TypeVar("T")
-_meetings = itertools.count()
-
-
 def rank() -> int:
-    """Return this process's number in the launch."""
     return int(os.environ.get("RANK", 0))
 
 
 def world_size() -> int:
-    """Return the number of processes in the launch."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -256,7 +251,6 @@ def is_main() -> bool:
 
 
 def barrier() -> None:
-    """Wait until every process has come here."""
     if world_size() == 1:
         return
     key = _next_key()
@@ -277,14 +271,7 @@ def main_first() -> Iterator[bool]:
 
 def from_main(names: list[str]) -> list[str]:
     """Return the main process's list on every process."""
-    if world_size() == 1:
-        return names
-    key = _next_key()
-    with main_first() as main:
-        if main:
-            _store().set(key, json.dumps(names))
-    shared: list[str] = json.loads(_store().get(key))
-    return shared
+    return from_all(names)[0]
 
 
 def from_all(value: T) -> list[T]:
