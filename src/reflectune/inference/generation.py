@@ -1,7 +1,7 @@
 """What is asked of a model and what comes back, whether it runs here or behind a server. Free of torch."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal, Protocol
@@ -59,6 +59,13 @@ class Request:
     stop: Sequence[str] = ()  # a reply also ends before any of these strings
     sets: Sequence[str] = ()  # for each seed, its sample set, where replies of different sets must stay independent
     temperature: float = 1
+    # Local weights tell it the text so far after each token of each branch, and how it ended if it has. False ends the
+    # branch, as "length". It is called between passes, so it may wait while other threads use the model.
+    watch: Callable[[str, Finish | None], bool] | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.watch is None:  # stored replies are keyed by `vars(request)`
+            del vars(self)["watch"]
 
 
 @dataclass(frozen=True)

@@ -53,13 +53,15 @@ class StopRules:
             tokens, finish = tokens[:-1], "stop"
         elif len(tokens) >= request.max_new_tokens:
             finish = "length"
-        elif not request.stop:
+        elif not (request.stop or request.watch):
             return None
         # Stop strings are for the reply: they end neither a trace nor the blank lines after it.
         if (text := self._traces.read(tokens, ended=finish == "stop")) is None:
-            return Completion("", "length") if finish else None
-        if cuts := [text.index(stop) for stop in request.stop if stop and stop in text]:
+            text, finish = "", "length" if finish else None
+        elif cuts := [text.index(stop) for stop in request.stop if stop and stop in text]:
             text, finish = text[: min(cuts)], "stop"
+        if request.watch and not request.watch(text.lstrip(), finish):  # not stripped on the right: a stop may be "\n"
+            finish = finish or "length"
         return Completion(text.strip(), finish) if finish else None
 
     def _end_of_turn(self) -> int | None:
