@@ -165,6 +165,7 @@ class System(BaseModel):
     identity: dict[str, Any] | None = None  # the model's revision and the adapter's digest
     trained_on: int | None = None  # questions
     prose: bool = False  # it was not trained to state shares
+    reflects: bool = False  # it continues the base model's answer
     answers_from_base: bool = False  # so are its accuracy and its confidences, but for `adapter_eagle` and `stated`
     seeds: list[str] = []  # the checkpoints whose mean this is
 
@@ -208,6 +209,7 @@ class Outcome(BaseModel):
     gain: dict[ScoreKind, float | None] = {}  # the greedy answer's score less this one, against the same samples
     teacher_gain: dict[ScoreKind, float | None] = {}
     check: ShareCheck | None = None
+    true_percents: list[float] = Field([], exclude_if=lambda own: not own)  # of each answer that the summary names
     share_score: float | None = None
     share_gain: float | None = None  # over the hedged control
     teacher_share_gain: float | None = None  # that of the true shares
@@ -245,7 +247,9 @@ class Results(BaseModel):
     warnings: list[str]
     skipped: dict[str, str]
     best: str | None  # chosen on the development split, or named by `sweep.chosen`
-    runner_up: str | None
+    runner_up: str | None  # only where the development split chose
+    chosen_because: str = ""
+    more_questions: dict[str, float] = {}  # a recipe key and a value that give more test questions, where too few
     subject: str | None = None  # what the conclusion is about: the mean of the best training's seeds, else `best`
     split: str  # the one that is reported: test, unless the sweep left it out
     overall: str  # the set that stands for all: the only one, or "all"
