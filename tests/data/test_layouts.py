@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from reflectune.common import UserError
-from reflectune.data import text as limits
-from reflectune.data.read import QUICKSTART, as_json, load_questions, read_questions, source_files
+from reflectune.data.read import as_json, load_questions, read_questions
 from reflectune.settings.stages import QuestionSet, QuestionsSettings
 
 CASES = Path(__file__).parent.parent / "cases" / "questions"
@@ -44,13 +43,13 @@ def test_a_single_record_reads_the_same_alone_and_in_a_table(tmp_path, name, suf
     assert read(write(tmp_path / f"one{suffix}", [first]), name="x") == read(CASES / name, name="x")[:1]
 
 
-def test_squad_keeps_each_passage_in_all_its_forms_and_past_the_size_of_a_record(tmp_path, monkeypatch):
+def test_squad_keeps_each_passage_in_all_its_forms_and_past_the_size_of_a_record(tmp_path, lower_limit):
     whole, expected = json.loads((CASES / "squad.json").read_text()), read(CASES / "squad.json", name="x")
     assert [one.context.split()[0] for one in expected] == ["Tarnwick", "Tarnwick", "Velm"]
     assert read(write(tmp_path / "p.json", whole["data"][0]["paragraphs"]), name="x") == expected[:2]
     hub = [{"question": q.question, "context": q.context, "id": q.id, "answers": {"text": q.answers}} for q in expected]
     assert read(write(tmp_path / "hub.jsonl", hub), name="x") == expected
-    monkeypatch.setattr(limits, "RECORD_CHARS", 1000)
+    lower_limit("RECORD_CHARS", 1000)
     for head, tail in (({}, {"version": "1.1"}), ({"version": "v2.0"}, {})):
         assert read(write(tmp_path / "big.json", [head | {"data": whole["data"] * 5} | tail]), name="x") == expected * 5
 
@@ -69,7 +68,7 @@ def test_an_index_outranks_the_letter_only_in_mmlu_pro_since_others_may_count_fr
 
 def test_demo_names_the_built_in_questions_unless_a_folder_has_that_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert source_files(QuestionSet(source="demo")) == [QUICKSTART.parent / "demo.jsonl"]
+    assert (len(read("demo")), len(read("drills"))) == (600, 1500)
     (tmp_path / "demo").mkdir()
     write(tmp_path / "demo" / "q.jsonl", [{"question": "Mine?"}])
     assert [one.question for one in read("demo")] == ["Mine?"]

@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectune.common import UserError
-from reflectune.data import text as limits
 from reflectune.data.read import as_json, read_questions
 from reflectune.settings.stages import QuestionSet
 
@@ -145,19 +144,19 @@ def test_an_unclear_file_gets_one_line_with_the_place_and_the_cause(tmp_path, na
     ],
     ids=lambda value: value[:7],
 )
-def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name, content):
-    monkeypatch.setattr(limits, "RECORD_CHARS", 1000)
+def test_a_record_past_the_limit_is_refused(tmp_path, lower_limit, name, content):
+    lower_limit("RECORD_CHARS", 1000)
     with pytest.raises(UserError, match="limit of 1,000 characters"):
         read(tmp_path / name, content)
 
 
-def test_a_json_list_far_longer_than_the_record_limit_is_streamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "RECORD_CHARS", 100)
+def test_a_json_list_far_longer_than_the_record_limit_is_streamed(tmp_path, lower_limit):
+    lower_limit("RECORD_CHARS", 100)
     assert pairs(read(tmp_path / "a.json", json.dumps(OBJECTS * 50, indent=1))) == CLEAN * 50
 
 
-def test_a_workbook_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "WORKBOOK_BYTES", 1000)
+def test_a_workbook_past_the_limit_is_refused(tmp_path, lower_limit):
+    lower_limit("WORKBOOK_BYTES", 1000)
     with pytest.raises(UserError, match="limit of 1,000 bytes"):
         read(workbook(tmp_path / "a.xlsx", [["question"], ["A?"]]))
 

@@ -14,6 +14,9 @@ from reflectune.settings.protocol import AnswerFormat
 
 Split = Literal["train", "dev", "test"]
 OPTION_LETTERS = string.ascii_uppercase
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(["gpt", "chatgpt", "bing", "bard"], "assistant")}
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 @dataclass(frozen=True)
@@ -55,16 +58,6 @@ class Question:
         return f"{self.context}\n\n{self.text}" if self.context else self.text
 
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_SHAREGPT_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bing": "assistant",
-    "bard": "assistant",
-}
-
-
 def read_chat(messages: Any) -> tuple[Question, str | None]:
     """Return a chat's last user turn as a question, and the assistant's reply to it, if the chat ends with one.
 
@@ -85,6 +78,27 @@ def read_chat(messages: Any) -> tuple[Question, str | None]:
     return Question(dialogue[-1][1], system=system, history=tuple(dialogue[:-1])), reply
 
 
+def chat_turns(messages: Any) -> list[tuple[str, str]]:
+    """Return each message as (role, text), where the role is system, user or assistant."""
+    if not isinstance(messages, list | tuple) or not all(isinstance(message, dict) for message in messages):
+        raise UserError(f'{shown(messages)} is no list of messages; write [{{"role": "user", "content": "..."}}]')
+    turns = []
+    for number, message in enumerate(messages, 1):
+        role, content = message.get("role"), message.get("content")
+        if not isinstance(role, str) or role not in _ROLES:
+            raise UserError(f"message {number} has the role {shown(role)}; use system, user or assistant")
+        if message.get("tool_calls") or message.get("function_call"):
+            raise UserError(f"message {number} calls a tool, which is not supported; give text alone")
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        texts = [
+            part.get("text") if isinstance(part, dict) and part.get("type") in _TEXT_PARTS else 0 for part in parts
+        ]
+        if not all(isinstance(text, str) for text in texts):
+            raise UserError(f"the content of message {number} is {shown(content)}; give text, or a list of text parts")
+        turns.append((_ROLES[role], whole_text("\n".join(map(str, texts)).strip())))
+    return turns
+
+
 def messages_in(value: Any) -> Any:
     """Return a file's chat as OpenAI-style messages. It may be JSON in a cell, ShareGPT's turns, or pairs."""
     if isinstance(value, str) and value.lstrip().startswith("["):
@@ -92,39 +106,17 @@ def messages_in(value: Any) -> Any:
             value = json.loads(value)
         except (ValueError, RecursionError):
             raise UserError(f"the chat {shown(value)} is not valid JSON; write it with double quotes") from None
-    return [message for item in value for message in _as_messages(item)] if isinstance(value, list) else value
-
-
-def _as_messages(item: Any) -> list[Any]:
-    if isinstance(item, list) and len(item) == 2:  # a role and its content, or else a user's turn and the reply
-        roles = [item] if item[0] in list(_ROLES) else zip(("user", "assistant"), item, strict=True)
-        return [{"role": role, "content": content} for role, content in roles]
-    if not isinstance(item, dict):
-        return [item]
-    item = {column_key(name): value for name, value in item.items()}
-    role = column_key(item.get("role") or item.get("from"))
-    return [item | {"role": _SHAREGPT_ROLES.get(role, role), "content": item.get("content", item.get("value"))}]
-
-
-def chat_turns(messages: Any) -> list[tuple[str, str]]:
-    """Return each message as (role, text), where the role is system, user or assistant."""
-    if not isinstance(messages, list | tuple) or not all(isinstance(message, dict) for message in messages):
-        raise UserError(f'{shown(messages)} is no list of messages; write [{{"role": "user", "content": "..."}}]')
-    return [_turn(number, message) for number, message in enumerate(messages, 1)]
-
-
-def _turn(number: int, message: dict[str, Any]) -> tuple[str, str]:
-    role, content = message.get("role"), message.get("content")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise UserError(f"message {number} has the role {shown(role)}; use system, user or assistant")
-    if message.get("tool_calls") or message.get("function_call"):
-        raise UserError(f"message {number} calls a tool, which is not supported; give text alone")
-    texts = [_text_part(part) for part in content] if isinstance(content, list) else [content]
-    if not all(isinstance(text, str) for text in texts):
-        raise UserError(f"the content of message {number} is {shown(content)}; give text, or a list of text parts")
-    return _ROLES[role], whole_text("\n".join(map(str, texts)).strip())
-
-
-def _text_part(part: Any) -> Any:
-    is_text = isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text")
-    return part.get("text") if is_text else None
+    if not isinstance(value, list | tuple):
+        return value
+    messages = []
+    for item in value:
+        if isinstance(item, list | tuple) and len(item) == 2:  # a role and its content, or a user's turn and the reply
+            turns = [item] if item[0] in list(_ROLES) else zip(("user", "assistant"), item, strict=True)
+            messages += [{"role": role, "content": content} for role, content in turns]
+            continue
+        if isinstance(item, dict):
+            item = {column_key(name): part for name, part in item.items()}
+            role = column_key(item.get("role") or item.get("from"))
+            item |= {"role": _SHAREGPT_ROLES.get(role, role), "content": item.get("content", item.get("value"))}
+        messages.append(item)
+    return messages

@@ -1,10 +1,10 @@
-"""Read a file of records, whatever its kind."""
+"""Read a file of records, whatever its kind. JSON is streamed, so only a record's size has a limit."""
 
 import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
@@ -21,6 +21,56 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-or
 _VERSION = r'"version"\s*:\s*"[^"]{0,20}"\s*'
 _SQUAD_OPENING = re.compile(rf'\{{\s*(?:{_VERSION},\s*)?"data"\s*:\s*(?=\[\s*\{{\s*"(?:title|paragraphs)")')
 _SQUAD_CLOSING = re.compile(rf"(?:,\s*{_VERSION})?\}}")
+_OPEN, _COMMA, _CLOSE = re.compile(r"\["), re.compile(","), re.compile("]")
+
+
+def read_records(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
+    """Yield a file's rows in order. Its name says what kind of file it is."""
+    if path.suffix.lower() not in READERS:
+        raise UserError(f"cannot tell what kind of file {path} is; save it as one of {', '.join(READERS)}")
+    return READERS[path.suffix.lower()](path, wanted)
+
+
+def keyed(where: str, row: Any) -> Record:
+    """Check that a row is an object, and put its keys as `column_key` gives them."""
+    if not isinstance(row, dict):
+        raise UserError(f"{where}: expected an object with named fields, not {shown(row)}")
+    values = {column_key(name): value for name, value in row.items()}
+    if len(values) < len(row):
+        raise UserError(f"{where}: two of {shown(list(row))} differ only in case or spaces; keep one")
+    return Record(where, values)
+
+
+def read_objects(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
+    """Yield the rows of a JSON or JSON Lines file."""
+    records = read_json(path)
+    head = list(islice(records, 2))
+    if len(head) == 1 and isinstance(head[0].values, dict):
+        rows = _rows_inside(keyed(head[0].where, head[0].values).values, wanted)
+        if rows is not None:
+            head = [Record(f"{path}, record {number}", row) for number, row in enumerate(rows, 1)]
+    for where, row, _ in chain(head, records):
+        yield keyed(where, {wanted.line: row} if isinstance(row, str) and wanted.line else row)
+
+
+def _rows_inside(whole: dict[str, Any], wanted: ColumnSpec) -> list[Any] | None:
+    """Find the rows of a file that is one object: its one list of objects, or its columns of one length."""
+    numbers = next(iter(whole.values()), None)  # pandas writes each column as an object keyed by row number
+    if isinstance(numbers, dict) and all(map(str.isdigit, numbers)):
+        same = all(isinstance(column, dict) and column.keys() == numbers.keys() for column in whole.values())
+        return [{name: column[number] for name, column in whole.items()} for number in numbers] if same else None
+    lists = [value for value in whole.values() if isinstance(value, list)]
+    tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
+    for rows in tables:  # a chat's turns belong to one row, and so do the questions on one passage
+        names = set(map(column_key, rows[0]))
+        if {"role", "content"} <= names or {"from", "value"} <= names or ("context" in whole and "qas" in whole):
+            return None
+    main = [value for name, value in whole.items() if name in wanted.main]
+    if len(tables) == 1 and (not main or main[0] is tables[0]):
+        return tables[0]
+    if main and len(lists) == len(whole) and len({len(column) for column in lists}) == 1:
+        return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
+    return None
 
 
 def read_json(path: Path) -> Iterator[Record]:
@@ -28,32 +78,16 @@ def read_json(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
         stream = _Stream(path, file)
         while stream.peek():
-            wrapped = not stream.ended and stream.skip(_SQUAD_OPENING)
-            if not stream.take("["):
+            wrapped = not stream.ended and stream.take(_SQUAD_OPENING)
+            if not stream.take(_OPEN):
                 yield stream.record()
                 continue
-            while not stream.take("]"):
+            while not stream.take(_CLOSE):
                 yield stream.record()
-                if not stream.take(",") and stream.peek() != "]":
+                if not stream.take(_COMMA) and stream.peek() != "]":
                     raise UserError(f"{stream.where}: not valid JSON; a comma or the closing ] is missing")
-            if wrapped and not (stream.peek() and stream.skip(_SQUAD_CLOSING)):
+            if wrapped and not stream.take(_SQUAD_CLOSING):
                 raise UserError(f"{stream.where}: not valid JSON; the closing }} is missing")
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise UserError(f"the key {shown(key)} is given twice; keep one")
-    return values
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(NESTING):
-        inner = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    return bool(level)
 
 
 class _Stream:
@@ -64,7 +98,9 @@ class _Stream:
         self.text, self.at, self.line, self.ended = "", 0, 1, False
         # Decimal keeps 1.10 as it was written; pandas writes NaN for an empty cell.
         self.decoder = json.JSONDecoder(
-            object_pairs_hook=_object, parse_float=Decimal, parse_constant=lambda c: None if c == "NaN" else float(c)
+            object_pairs_hook=self._object,
+            parse_float=Decimal,
+            parse_constant=lambda name: None if name == "NaN" else float(name),
         )
 
     @property
@@ -80,13 +116,8 @@ class _Stream:
             more = self.file.read(RECORD_CHARS // 4)
             self.text, self.at, self.ended = self.text[self.at :] + more, 0, not more
 
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self.at += found
-        return found
-
-    def skip(self, pattern: re.Pattern[str]) -> bool:
-        if match := pattern.match(self.text, self.at):
+    def take(self, pattern: re.Pattern[str]) -> bool:
+        if match := self.peek() and pattern.match(self.text, self.at):
             self._advance(match.end())
         return bool(match)
 
@@ -105,23 +136,34 @@ class _Stream:
             raise too_deep(where) from None
         except (ValueError, ArithmeticError):
             raise UserError(f"{where}: a number is too large to read; put it in quotes") from None
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
         if end - start > RECORD_CHARS:
             raise too_long(where)
-        brackets = self.text.count("[", start, end) + self.text.count("{", start, end)
-        if brackets > NESTING and not isinstance(value, str) and _is_too_deep(value):
+        if self.text.count("[", start, end) + self.text.count("{", start, end) > NESTING and _depth(value) > NESTING:
             raise too_deep(where)
         self._advance(end)
         return Record(where, value)
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(values := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise UserError(f"{self.where}: the key {shown(key)} is given twice; keep one")
+        return values
 
     def _advance(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
         self.at = to
 
 
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
 def has_blocks(path: Path) -> bool:
-    """Tell whether a file has this layout. The dataset's own files have no suffix."""
+    """Tell whether a file has OpenTriviaQA's blocks of `#Q` and `^` lines. The dataset's own files have no suffix."""
     if path.suffix.lower() not in (".txt", ""):
         return False
     with open_text(path) as file:
@@ -132,10 +174,10 @@ def has_blocks(path: Path) -> bool:
 def read_blocks(path: Path) -> Iterator[Record]:
     """Yield a row of `question`, `choices` and `answer` for each block."""
     where, block, size = "", list[str](), 0
-    for number, line in enumerate((line.strip("\ufeff").strip() for line in text_lines(path)), 1):
+    for number, line in enumerate((line.strip("\ufeff").strip() for line in chain(text_lines(path), ["#Q"])), 1):
         if line.split(maxsplit=1)[:1] == ["#Q"]:
             if block:
-                yield _row(where, block)
+                yield _block_row(where, block)
             where, block, size = f"{path}, line {number}", [line[2:].strip()], 0
         elif line and block:
             block.append(line)
@@ -143,11 +185,9 @@ def read_blocks(path: Path) -> Iterator[Record]:
                 raise too_long(where)
         elif line:
             log.warning("%s, line %d stands above the first question and is not read: %s", path, number, shown(line))
-    if block:
-        yield _row(where, block)
 
 
-def _row(where: str, block: list[str]) -> Record:
+def _block_row(where: str, block: list[str]) -> Record:
     split = next((index for index, line in enumerate(block) if index and line.startswith("^")), None)
     if split is None:
         raise UserError(f"{where}: the question has no line that starts with ^; add one with the right answer")
@@ -158,69 +198,11 @@ def _row(where: str, block: list[str]) -> Record:
             raise UserError(f"{where}: {shown(line)} stands where choice {letter} or the next #Q should; correct it")
         choices[letter] = choice[1]
     # The answer is a choice's text, even where it looks like a letter.
-    right = [letter for letter, text in choices.items() if text == answer]
-    right = right or [
-        letter for letter, text in choices.items() if text.casefold().split() == answer.casefold().split()
-    ]
+    alike = [letter for letter, text in choices.items() if text.casefold().split() == answer.casefold().split()]
+    right = [letter for letter in alike if choices[letter] == answer] or alike
     if choices and not right:
         raise UserError(f"{where}: the answer {shown(answer)} is the text of no choice; correct one of them")
     return Record(where, {"question": "\n".join(block[:split]), "choices": choices, "answer": right or answer})
-
-
-def read_records(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
-    """Yield a file's rows in order. Its name says what kind of file it is."""
-    reader = READERS.get(path.suffix.lower())
-    if reader is None:
-        raise UserError(f"cannot tell what kind of file {path} is; save it as one of {', '.join(READERS)}")
-    return reader(path, wanted)
-
-
-def keyed(record: Record) -> Record:
-    """Check that a record is an object, and put its keys as `column_key` gives them."""
-    if not isinstance(record.values, dict):
-        raise UserError(f"{record.where}: expected an object with named fields, not {shown(record.values)}")
-    values = {column_key(name): value for name, value in record.values.items()}
-    if len(values) < len(record.values):
-        raise UserError(f"{record.where}: two of {shown(list(record.values))} differ only in case or spaces; keep one")
-    return Record(record.where, values)
-
-
-def read_objects(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
-    """Yield the objects of a JSON or JSON Lines file."""
-    records = read_json(path)
-    head = list(islice(records, 2))
-    if len(head) == 1 and isinstance(head[0].values, dict):
-        rows = _rows_inside(keyed(head[0]).values, wanted)
-        if rows is not None:
-            head = [Record(f"{path}, record {number}", row) for number, row in enumerate(rows, 1)]
-    for record in chain(head, records):
-        if isinstance(record.values, str) and wanted.line:
-            record = Record(record.where, {wanted.line: record.values})
-        yield keyed(record)
-
-
-def _rows_inside(whole: dict[str, Any], wanted: ColumnSpec) -> list[Any] | None:
-    """Find the rows of a file that is one object: its one list of objects, or its columns of one length."""
-    numbers = next(iter(whole.values()), None)  # pandas writes each column as an object keyed by row number
-    if isinstance(numbers, dict) and all(map(str.isdigit, numbers)):
-        same = all(isinstance(column, dict) and column.keys() == numbers.keys() for column in whole.values())
-        return [{name: column[number] for name, column in whole.items()} for number in numbers] if same else None
-    lists = [value for value in whole.values() if isinstance(value, list)]
-    tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
-    # A chat's turns belong to one row, and so do the questions on one passage.
-    if any(_is_turn(rows[0]) or ("context" in whole and rows is whole.get("qas")) for rows in tables):
-        return None
-    main = [value for name, value in whole.items() if name in wanted.main]
-    if len(tables) == 1 and (not main or main[0] is tables[0]):
-        return tables[0]
-    if main and len(lists) == len(whole) and len({len(column) for column in lists}) == 1:
-        return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
-    return None
-
-
-def _is_turn(row: dict[Any, Any]) -> bool:
-    names = set(map(column_key, row))
-    return {"role", "content"} <= names or {"from", "value"} <= names
 
 
 def _read_columnar(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
@@ -238,12 +220,12 @@ def _read_columnar(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
                 file.seek(0)
                 batches = pa.ipc.open_stream(file)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield keyed(Record(f"{path}, row {number}", row))
+                yield keyed(f"{path}, row {number}", row)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"cannot read {path} ({first_line(error)}); check the path, or save it again") from None
 
 
-READERS: dict[str, Callable[[Path, ColumnSpec], Iterator[Record]]] = {
+READERS = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], read_delimited),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], read_objects),
     **dict.fromkeys([".parquet", ".arrow", ".feather"], _read_columnar),

@@ -8,33 +8,23 @@ import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from itertools import islice
 from numbers import Number
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reflectune.common import UserError, first_line
-from reflectune.data.text import (
-    RECORD_CHARS,
-    WORKBOOK_BYTES,
-    Record,
-    UnreadableCell,
-    column_key,
-    open_text,
-    shown,
-    too_long,
-)
+from reflectune.data.text import RECORD_CHARS, Record, UnreadableCell, column_key, open_text, shown, too_long
 
 log = logging.getLogger(__name__)
 
+WORKBOOK_BYTES = 500_000_000  # unpacked
 HEAD_ROWS = 50  # how far down the header may stand
 _HEAD_CHARS = 250_000  # all that is searched for it, since the wrong separator can make one cell of the whole file
 Row = tuple[int, list[Any]]  # the row's number, from 1, and its cells
 
 
-@dataclass(frozen=True)
-class ColumnSpec:
+class ColumnSpec(NamedTuple):
     """What a reader looks for in a table. Names are as `column_key` gives them."""
 
     main: Collection[str]  # a header holds one of these
@@ -43,12 +33,8 @@ class ColumnSpec:
     headerless: Callable[[list[Any]], list[str] | None] = lambda cells: None  # names the columns of a known layout
     line: str | None = None  # the column that the lines of a .txt file fill, where it holds no table
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.main or name in self.others
 
-
-@dataclass(frozen=True)
-class Header:
+class _Header(NamedTuple):
     names: list[str]
     row: int
     known: int  # how many of the names are wanted; 0 where the row is already data
@@ -60,14 +46,18 @@ def read_delimited(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     suffix = path.suffix.lower()
     with open_text(path) as file:
         start = file.read(_HEAD_CHARS)
-    heads = {mark: _head(start, mark) for mark in (",;\t|" if suffix == ".csv" else "\t,;|")}
-    found = {separator: header for separator, head in heads.items() if (header := find_header(head, wanted))}
     plain = wanted.line is not None and suffix == ".txt"
-    if plain:  # a line that happens to read "question" is no header
-        found = {mark: head for mark, head in found.items() if head.known != 1 or head.row == heads[mark][0][0]}
+    found, first_rows = {}, []
+    for separator in ",;\t|" if suffix == ".csv" else "\t,;|":
+        rows = enumerate(csv.reader(io.StringIO(start), delimiter=separator, skipinitialspace=True), 1)
+        head = list(islice(((number, cells) for number, cells in rows if "".join(cells).strip()), HEAD_ROWS))
+        first_rows += [cells for _, cells in head[:1]]
+        header = _find_header(head, wanted)
+        if header and not (plain and header.known == 1 and header.row != head[0][0]):  # else a line reads "question"
+            found[separator] = header
     if found:
         separator = max(found, key=lambda mark: (found[mark].known, len(found[mark].names)))
-        yield from table_records(str(path), _text_rows(path, separator), found[separator], wanted)
+        yield from _records(str(path), _text_rows(path, separator), found[separator], wanted)
     elif plain:
         for number, line in enumerate(text_lines(path), 1):
             if "\t" in line.strip():
@@ -76,21 +66,16 @@ def read_delimited(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
                 yield Record(f"{path}, line {number}", {wanted.line: line})
     elif len(start) == _HEAD_CHARS and "\n" not in start.strip():
         raise _too_wide(str(path))
-    elif any(heads.values()):
-        raise no_header(path, max((head[0][1] for head in heads.values() if head), key=len), wanted)
+    elif first_rows:
+        raise _no_header(path, max(first_rows, key=len), wanted)
 
 
 def _too_wide(where: str) -> UserError:
     return UserError(f"{where}: the header runs past the limit of {_HEAD_CHARS:,} characters; remove unused columns")
 
 
-def no_header(path: Path, first_row: list[Any], wanted: ColumnSpec) -> UserError:
+def _no_header(path: Path, first_row: list[Any], wanted: ColumnSpec) -> UserError:
     return UserError(f"{path}: found no known header, and it starts with {shown(first_row)}; {wanted.cure}")
-
-
-def _head(start: str, separator: str) -> list[Row]:
-    rows = enumerate(csv.reader(io.StringIO(start), delimiter=separator, skipinitialspace=True), 1)
-    return list(islice(((number, cells) for number, cells in rows if "".join(cells).strip()), HEAD_ROWS))
 
 
 def text_lines(path: Path) -> Iterator[str]:
@@ -126,7 +111,7 @@ def _text_rows(path: Path, separator: str) -> Iterator[Row]:
         ) from None
 
 
-def find_header(head: list[Row], wanted: ColumnSpec) -> Header | None:
+def _find_header(head: list[Row], wanted: ColumnSpec) -> _Header | None:
     """Take the first of the rows with the most wanted names, so that a title that reads "Questions" loses."""
     candidates, widest = [], 0
     for number, cells in head:
@@ -134,22 +119,22 @@ def find_header(head: list[Row], wanted: ColumnSpec) -> Header | None:
         filled = sum(map(bool, names))
         opens_table = widest < max(filled, 2)  # else the rows above look like data, which must not be passed over
         if any(name in wanted.main for name in names):
-            known = sum(name in wanted for name in set(names))
+            known = len({*wanted.main, *wanted.others}.intersection(names))
             if known > 1 or opens_table:
-                candidates.append(Header(names, number, known))
+                candidates.append(_Header(names, number, known))
         elif opens_table and (layout := wanted.headerless(cells)):
-            candidates.append(Header(layout + [""] * (len(cells) - len(layout)), number, 0))
+            candidates.append(_Header(layout + [""] * (len(cells) - len(layout)), number, 0))
         widest = max(widest, filled)
     return max(candidates, key=lambda header: header.known, default=None)
 
 
-def table_records(file: str, rows: Iterable[Row], header: Header, wanted: ColumnSpec) -> Iterator[Record]:
+def _records(file: str, rows: Iterable[Row], header: _Header, wanted: ColumnSpec) -> Iterator[Record]:
     """Yield the rows under the header. Each that is passed over is logged."""
     names = header.names
-    for name in names:
-        if name in wanted and names.count(name) > 1:
-            raise UserError(f"{file}, row {header.row}: two columns are called {shown(name)}; rename one")
-    needed = max(index for index, name in enumerate(names) if name in wanted or (name and not header.known)) + 1
+    used = [name for name in names if name in wanted.main or name in wanted.others or (name and not header.known)]
+    if twice := [name for name in used if used.count(name) > 1]:
+        raise UserError(f"{file}, row {header.row}: two columns are called {shown(twice[0])}; rename one")
+    needed = names.index(used[-1]) + 1
     width = None
     for number, cells in rows:
         where = f"{file}, row {number}"
@@ -157,7 +142,7 @@ def table_records(file: str, rows: Iterable[Row], header: Header, wanted: Column
             raise _too_wide(where)
         if number < header.row:
             log.warning("%s stands above the table and is not read: %s", where, shown(cells))
-        elif header.known and column_key(cells[0]).lstrip("\ufeff") == names[0] and _same(cells[1:], names[1:]):
+        elif column_key(cells[0]).lstrip("\ufeff") == names[0] and list(map(column_key, cells[1:])) == names[1:]:
             if number > header.row:
                 log.warning("%s repeats the header and is not read", where)
         else:
@@ -171,10 +156,6 @@ def table_records(file: str, rows: Iterable[Row], header: Header, wanted: Column
                     "give each row the same number, with quotes round a cell that holds the separator or a line break"
                 )
             yield Record(where, dict(zip(names, cells, strict=False)), from_cells=True)
-
-
-def _same(cells: list[Any], names: list[str]) -> bool:
-    return [column_key(cell) for cell in cells] == names
 
 
 def read_workbook(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
@@ -193,15 +174,14 @@ def read_workbook(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
                 )
             titles = [sheet.title for sheet in values.worksheets]
             heads = {title: list(islice(_sheet_rows(values[title], formulas[title]), HEAD_ROWS)) for title in titles}
-            found = {title: header for title, head in heads.items() if (header := find_header(head, wanted))}
+            found = {title: header for title, head in heads.items() if (header := _find_header(head, wanted))}
             if not found:
-                raise no_header(path, next((head[0][1] for head in heads.values() if head), []), wanted)
+                raise _no_header(path, next((head[0][1] for head in heads.values() if head), []), wanted)
             if len(found) > 1:
                 raise UserError(f"{path}: the sheets {shown(list(found))} each hold such a table; save each alone")
             [(title, header)] = found.items()
-            width = len(header.names)
-            rows = _filled(_sheet_rows(values[title], formulas[title]), _merged(values[title]), width)
-            yield from table_records(str(path), rows, header, wanted)
+            rows = _unmerged(_sheet_rows(values[title], formulas[title]), values[title], len(header.names))
+            yield from _records(str(path), rows, header, wanted)
     except UserError:
         raise
     except Exception as error:  # a damaged workbook fails in zip, zlib, XML or openpyxl, each with its own errors
@@ -217,24 +197,21 @@ def _sheet_rows(values: Any, formulas: Any) -> Iterator[Row]:
             yield number, cells
 
 
-def _merged(sheet: Any) -> dict[tuple[int, int], int]:
-    """Map the row and column at the top of each merged range to its last row."""
+def _unmerged(rows: Iterator[Row], sheet: Any, width: int) -> Iterator[Row]:
+    """Give each row the header's width, and the value of any cell that is merged down into it, such as a passage."""
     from openpyxl.utils import range_boundaries
 
     with sheet._get_source() as source:  # openpyxl lists the ranges only where it holds every cell in memory
-        ranges = re.findall(rb'mergeCell ref="(\w+:\w+)"', source.read())
-    corners = (range_boundaries(cells.decode()) for cells in ranges)
-    return {(top, left - 1): bottom for left, top, _, bottom in corners}
-
-
-def _filled(rows: Iterator[Row], merged: dict[tuple[int, int], int], width: int) -> Iterator[Row]:
-    """Give each row the header's width, and the value of any cell that is merged down into it, such as a passage."""
+        ranges = [
+            range_boundaries(cells.decode()) for cells in re.findall(rb'mergeCell ref="(\w+:\w+)"', source.read())
+        ]
+    last_rows = {(top, left - 1): bottom for left, top, _, bottom in ranges}
     above: dict[int, tuple[int, Any]] = {}
     for number, cells in rows:
         cells = (cells + [""] * width)[:width]
         for column in range(width):
-            if (number, column) in merged:
-                above[column] = merged[number, column], cells[column]
+            if (number, column) in last_rows:
+                above[column] = last_rows[number, column], cells[column]
             elif column in above and number <= above[column][0]:
                 cells[column] = above[column][1]
         yield number, cells
@@ -248,9 +225,7 @@ def _cell(cell: Any, source: Any) -> Any:
     if cell.data_type == "e":
         return UnreadableCell(f"is the spreadsheet error {shown(value)}; correct it")
     if cell.data_type == "d":
-        return UnreadableCell(
-            f"is stored as the date {value}, not as typed; format the column as text and type it again"
-        )
+        return UnreadableCell(f"is stored as the date {value}; format the column as text and type it again")
     if type(value) in (int, float) and cell.number_format.endswith("0%"):
         return f"{value * 100:.15g}%"
     if type(value) is int and re.fullmatch("0+", cell.number_format):
@@ -264,8 +239,7 @@ def write_csv(path: str | Path, rows: Iterable[Mapping[str, object]]) -> None:
     # Without the byte-order mark, Excel reads UTF-8 in the system's own encoding.
     with Path(path).open("w", encoding="utf-8-sig", newline="") as file:
         if cells:
-            names = list(dict.fromkeys(name for row in cells for name in row))
-            writer = csv.DictWriter(file, names)
+            writer = csv.DictWriter(file, list(dict.fromkeys(name for row in cells for name in row)))
             writer.writeheader()
             writer.writerows(cells)
 

@@ -1,4 +1,4 @@
-"""Read which option a reply picks, or whether it says yes or no.
+"""Whether a reply announces, denies or takes back what it mentions, and so which option it picks.
 
 Each function looks at a bounded stretch round the mention, so that the time stays linear in the reply's length.
 """
@@ -87,20 +87,34 @@ _CONFIRMED = re.compile(
     rf"{_MARKS}(?:是?正确|が正解|です)"
 )
 
+_ALONE = re.compile(r"[\W_]*([A-Za-z])[\W_]*")
+_LETTER = re.compile(r"(?<![A-Za-z\dÀ-ž'°\\^-])(?<![A-Za-z]\.)[A-Za-z](?![A-Za-z\dÀ-ž+#]|['.-][A-Za-z\d])")
+# What follows an A or an I that is a letter, and not the article or the pronoun.
+_NO_NOUN = re.compile(r" ?(?:[^\w \"'$]|$)|[$\"']| (?:is|and|or|nor|because|since|as|seems|looks|fits|isn't)\b|[^ -~]")
+_LINK = re.compile(r"(?i)[\s*$()\[\]]*(,|/|&|、|[或和]|,? ?(?:or|and|nor)\b)(?: maybe| perhaps| option)?[\s*$()\[\]]*")
+_CONCLUDED = re.compile(
+    r"(?i)(?:\b(?:is|(?<!could )(?<!might )(?<!may )be|so|thus|hence|therefore|"
+    r"leaves?|leaving|say|guess|think|probably|definitely|really|(?:switch|chang)\w+ to)|'s|[是は])"
+    r"[\s,:*_$(\[]*(?:(?:only|option|us with)[\s*$(\[]+)*$"
+)
+_COMPARED = re.compile(r"\b(?:than|over) (?:option |the )?[*$(]*$")
+_SETTLED = re.compile(r"(?i)(?:[.!\n]|\bbut|\bso|\btherefore,?) ?it(?:'s| is| must be| has to be) [*$(]*$")
+_CLOSED = re.compile(r"[*_$)\]}]* ?(?:[.,;:!)\n。—–-]|$|because\b|since\b)|[*$]*[)\]]")
+
 
 def denied_before(text: str, start: int) -> bool:
     """Tell whether a mention stands in the scope of a negation, which ends with its clause."""
     before = text[max(start - _REACH, 0) : start]
     if _DENIED_BEFORE.before(text, start):
         return True
-    for negation in list(_NEGATION.finditer(before))[-1:] if _has_negation(text) else ():
-        between = re.sub(r"^, (?:in fact|actually|however|as [^,]+),", "", before[negation.end() :])
-        if _CLAUSE_END.search(between) or len(between.split()) > 7:
-            return False
-        # "The city that never sleeps is New York" denies nothing, but "I don't think it is New York" does.
-        doubted = _DOUBTED.match(between) or re.search(r"(?i)(?:say|that|doubt|way)$", negation[0])
-        return bool(doubted) or not re.search(r"(?i)(?:\b(?:is|was|are|were)|'s)\b", between)
-    return False
+    if not (negations := _has_negation(text) and list(_NEGATION.finditer(before))):
+        return False
+    between = re.sub(r"^, (?:in fact|actually|however|as [^,]+),", "", before[negations[-1].end() :])
+    if _CLAUSE_END.search(between) or len(between.split()) > 7:
+        return False
+    # "The city that never sleeps is New York" denies nothing, but "I don't think it is New York" does.
+    doubted = _DOUBTED.match(between) or re.search(r"(?i)(?:say|that|doubt|way)$", negations[-1][0])
+    return bool(doubted) or not re.search(r"(?i)(?:\b(?:is|was|are|were)|'s)\b", between)
 
 
 def denied(text: str, start: int, end: int) -> bool:
@@ -126,29 +140,12 @@ def last_retraction(text: str, before: int) -> int:
 
 def last_box(text: str) -> str | None:
     """Return what the last `\\boxed{}` holds, through nested braces."""
-    openings = list(re.finditer(r"\\(?:boxed|fbox) ?\{", text))
-    if not openings:
-        return None
-    depth, start = 1, openings[-1].end()
+    depth, start = 1, max((box.end() for box in re.finditer(r"\\(?:boxed|fbox) ?\{", text)), default=len(text))
     for brace in re.finditer("[{}]", text[start:]):
         depth += 1 if brace[0] == "{" else -1
         if not depth:
             return text[start : start + brace.start()]
     return None
-
-
-_ALONE = re.compile(r"[\W_]*([A-Za-z])[\W_]*")
-_LETTER = re.compile(r"(?<![A-Za-z\dÀ-ž'°\\^-])(?<![A-Za-z]\.)[A-Za-z](?![A-Za-z\dÀ-ž+#]|['.-][A-Za-z\d])")
-# What follows an A or an I that is a letter, and not the article or the pronoun.
-_NO_NOUN = re.compile(r" ?(?:[^\w \"'$]|$)|[$\"']| (?:is|and|or|nor|because|since|as|seems|looks|fits|isn't)\b|[^ -~]")
-_LINK = re.compile(r"(?i)[\s*$()\[\]]*(,|/|&|、|[或和]|,? ?(?:or|and|nor)\b)(?: maybe| perhaps| option)?[\s*$()\[\]]*")
-_CONCLUDED = re.compile(
-    r"(?i)(?:\b(?:is|(?<!could )(?<!might )(?<!may )be|so|thus|hence|therefore|"
-    r"leaves?|leaving|say|guess|think|probably|definitely|really|(?:switch|chang)\w+ to)|'s|[是は])"
-    r"[\s,:*_$(\[]*(?:(?:only|option|us with)[\s*$(\[]+)*$"
-)
-_SETTLED = re.compile(r"(?i)(?:[.!\n]|\bbut|\bso|\btherefore,?) ?it(?:'s| is| must be| has to be) [*$(]*$")
-_CLOSED = re.compile(r"[*_$)\]}]* ?(?:[.,;:!)\n。—–-]|$|because\b|since\b)|[*$]*[)\]]")
 
 
 @dataclass
@@ -180,9 +177,10 @@ def read_option(text: str, choices: Sequence[str]) -> str | None:
     mentions = _joined(plain, _mentions(plain, letters, choices))
     ruled_out = [one for one in mentions if denied(plain, one.start, one.end)]
     last_denial = {letter: one.start for one in ruled_out if one.by_letter for letter in one.letters}
-    standing = [one for one in mentions if all(last_denial.get(letter, -1) < one.start for letter in one.letters)]
     passed_over = {one.start for one in ruled_out}
-    standing = [one for one in standing if one.start not in passed_over and not _is_compared_with(plain, one)]
+    passed_over |= {one.start for one in mentions if _COMPARED.search(plain[max(one.start - 20, 0) : one.start])}
+    standing = [one for one in mentions if all(last_denial.get(letter, -1) < one.start for letter in one.letters)]
+    standing = [one for one in standing if one.start not in passed_over]
     if not standing:
         return None
     since = last_retraction(plain, standing[-1].start)
@@ -209,18 +207,9 @@ def _pick(text: str, mentions: list[_Mention], since: int) -> set[str]:
     for kind in (bold, lettered, mentions):
         if len(named := {letter for one in kind for letter in one.letters}) == 1:
             return named
-    last = mentions[-1]
-    return last.letters if re.search(r"(?:[.!]\s|\n)[\s*$(]*$", text[: last.start]) and _ends(text, last) else set()
-
-
-def _is_compared_with(text: str, mention: _Mention) -> bool:
-    return bool(
-        re.search(r"\b(?:than|over) (?:option |the )?[*$(]*$", text[max(mention.start - 20, 0) : mention.start])
-    )
-
-
-def _ends(text: str, mention: _Mention) -> bool:
-    return not re.search(r"\w", text[mention.end :]) and not re.search(r"\n\W*[A-Z][.)]", text[: mention.start])
+    before, after = text[: mentions[-1].start], text[mentions[-1].end :]
+    closes_alone = re.search(r"(?:[.!]\s|\n)[\s*$(]*$", before) and not re.search(r"\w", after)
+    return mentions[-1].letters if closes_alone and not re.search(r"\n\W*[A-Z][.)]", before) else set()
 
 
 def _mentions(text: str, letters: str, choices: Sequence[str]) -> list[_Mention]:

@@ -46,12 +46,29 @@ _DATE = re.compile(
     re.IGNORECASE,
 )
 
+ARTICLES = ("a", "an", "the")
+_HAN = "\u4e00-\u9fff"
+_UNSPACED = f"\u0e00-\u0eff\u3040-\u30ff{_HAN}"
+_LETTER = rf"(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])"  # \w lacks accents and Indic vowel signs
+_WORD = re.compile(
+    r"(?:(?<![A-Za-z\d-])-)?\d+(?:\.\d+)*(?:/\d+)?[A-Za-z]*"
+    r"|(?<![A-Za-z'])(?:(?:[A-Za-z]\. ?){1,8}[A-Za-z]\.|(?:[A-Za-z]\.){1,8}[A-Za-z]\b)"  # initials
+    r"|[\u30a1-\u30fa\u30fc]+"  # a run of katakana is one loanword
+    r"|[เ-ไເ-ໄ]?[ก-ฮກ-ຮ][ะ-ฺๅ็-๎ະ-ຽ່-ໍ]*"  # Thai and Lao: a consonant with its vowels and tone
+    rf"|[\u3041-\u309f{_HAN}]|&|{_LETTER}+(?:'{_LETTER}+)*(?:\+\+|#)?"
+)
+_KOREAN_ENDING = re.compile(
+    "(?:특별시|광역시|시)?(?:에서|에게|에|으로|로|과|와|의|을|를|까지|부터)?(?:[은는이가도만]|"
+    "입니다|이?(?:다|야|고|며|죠|지요|요|라고|라는|네요|랍니다)|이에요|예요|(?:이었|였)(?:다|습니다|어요)|인데요?|임|일)?"
+)
+# These mostly spell foreign names by sound, so next to one of them a name goes on: 印度 is not 印度尼西亚.
+_BY_SOUND = "尼斯尔亚拉兰纳罗维克巴塔坦洋"
+
 
 @lru_cache(maxsize=4096)
 def respell(text: str) -> str:
     """Return a text with plain characters, numbers in digits, and each date as `20 July 1969`. Case is kept."""
-    text = in_digits(plain_characters(text))
-    if not re.search(r"\d", text):
+    if not re.search(r"\d", text := in_digits(plain_characters(text))):
         return text
     text = re.sub(rf"(?<![\d.])(\d{{1,30}}(?:\.\d+)?)((?:{SCALE})+)", _scaled, text)
     text = re.sub(r"(?<![\d./])(\d{1,9}) (\d)/([2-9])(?![\d/])", _mixed, text)
@@ -77,7 +94,7 @@ def in_digits(text: str) -> str:
     """Write English number words in digits: "twenty-eight" is 28, "sixth" is 6th, and "two thirds" is 2/3."""
     if not _HAS_NUMBER_WORD.search(text.lower()):
         return text
-    spelt = re.sub(r"(?i)\b(half )?an? (?=dozen|hundred|thousand|[mb]illion|trillion)", _article, text)
+    spelt = re.sub(rf"(?i)\b(half )?an? (?=dozen|{_LARGE})", lambda match: "0.5 " if match[1] else "one ", text)
     spelt = re.sub(rf"(?i)(?<=\w) point((?: (?:{_SMALL})\b)+)", _decimals, spelt)
     spelt = _IN_WORDS.sub(_digits, _FRACTION.sub(_fraction, spelt))
     spelt = re.sub(r"(?i)(?<=\d) per ?cent\b", "%", spelt)
@@ -90,24 +107,20 @@ def plain_decimal(value: Decimal) -> str:
     return "0" if plain == "-0" else plain
 
 
-def _article(match: re.Match[str]) -> str:
-    return "0.5 " if match[1] else "one "
+def _before(match: re.Match[str], reach: int) -> str:
+    return match.string[max(match.start() - reach, 0) : match.start()]
 
 
 def _decimals(match: re.Match[str]) -> str:
-    if not re.search(rf"(?i)\b(?:{_SMALL}|{_LARGE})$", match.string[max(match.start() - 12, 0) : match.start()]):
+    if not re.search(rf"(?i)\b(?:{_SMALL}|{_LARGE})$", _before(match, 12)):
         return match[0]
     return "." + _number_in_words(match[1].strip().lower()).replace(" ", "")
 
 
 def _digits(match: re.Match[str]) -> str:
-    text, (start, end) = match.string, match.span()
-    if match[0].lower() == "one" and (
-        (match[0] == "one" and _PRONOUN_BEFORE.search(text[max(start - 24, 0) : start]))
-        or _PRONOUN_AFTER.match(text, end)
-    ):
-        return match[0]
-    return _number_in_words(match[0].lower()) if len(match[0]) < 200 else match[0]
+    is_pronoun = match[0] == "one" and _PRONOUN_BEFORE.search(_before(match, 24))
+    is_pronoun = is_pronoun or (match[0].lower() == "one" and _PRONOUN_AFTER.match(match.string, match.end()))
+    return match[0] if is_pronoun or len(match[0]) >= 200 else _number_in_words(match[0].lower())
 
 
 @lru_cache(maxsize=4096)
@@ -123,7 +136,7 @@ def _number_in_words(words: str) -> str:
 
 
 def _fraction(match: re.Match[str]) -> str:
-    mixed = re.search(rf"(?i)(?:\d|\b(?:{_SMALL})) $", match.string[max(match.start() - 12, 0) : match.start()])
+    mixed = re.search(rf"(?i)(?:\d|\b(?:{_SMALL})) $", _before(match, 12))
     if match[1] and not mixed:
         return match[0]
     fraction = f"{_number_in_words((match[3] or 'one').lower())}/{_PARTS[match[4].lower()]}"
@@ -153,26 +166,8 @@ def _date(match: re.Match[str]) -> str:
     has_year = bool(re.search(r"\d{4}", match[0]))
     if one.year == other.year and not has_year:  # "May 45" is no date
         return match[0]
-    return f"{one.day} " * (one.day == other.day) + MONTHS[one.month - 1] + f" {one.year}" * has_year
-
-
-ARTICLES = ("a", "an", "the")
-_HAN = "\u4e00-\u9fff"
-_UNSPACED = f"\u0e00-\u0eff\u3040-\u30ff{_HAN}"
-_LETTER = rf"(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])"  # \w lacks accents and Indic vowel signs
-_WORD = re.compile(
-    r"(?:(?<![A-Za-z\d-])-)?\d+(?:\.\d+)*(?:/\d+)?[A-Za-z]*"
-    r"|(?<![A-Za-z'])(?:(?:[A-Za-z]\. ?){1,8}[A-Za-z]\.|(?:[A-Za-z]\.){1,8}[A-Za-z]\b)"  # initials
-    r"|[\u30a1-\u30fa\u30fc]+"  # a run of katakana is one loanword
-    r"|[เ-ไເ-ໄ]?[ก-ฮກ-ຮ][ะ-ฺๅ็-๎ະ-ຽ່-ໍ]*"  # Thai and Lao: a consonant with its vowels and tone
-    rf"|[\u3041-\u309f{_HAN}]|&|{_LETTER}+(?:'{_LETTER}+)*(?:\+\+|#)?"
-)
-_KOREAN_ENDING = re.compile(
-    "(?:특별시|광역시|시)?(?:에서|에게|에|으로|로|과|와|의|을|를|까지|부터)?(?:[은는이가도만]|"
-    "입니다|이?(?:다|야|고|며|죠|지요|요|라고|라는|네요|랍니다)|이에요|예요|(?:이었|였)(?:다|습니다|어요)|인데요?|임|일)?"
-)
-# These mostly spell foreign names by sound, so next to one of them a name goes on: 印度 is not 印度尼西亚.
-_BY_SOUND = "尼斯尔亚拉兰纳罗维克巴塔坦洋"
+    day, year = one.day if one.day == other.day else "", one.year if has_year else ""
+    return f"{day} {MONTHS[one.month - 1]} {year}".strip()
 
 
 class Word(NamedTuple):
@@ -185,10 +180,14 @@ class Word(NamedTuple):
 
 def normalize_answer(text: str) -> str:
     """Drop case, accents, articles and outer punctuation. A text of nothing else keeps what it has."""
-    folded = " ".join(fold(text).replace("’", "'").split())
-    current = folded
+    current = folded = " ".join(_fold(text).replace("’", "'").split())
     while True:
-        parts = _strip_punctuation(current).split()
+        start, end = 0, len(current)
+        while start < end and _is_mark(current[start]) and not re.match(r"-?\.?\d", current[start : start + 3]):
+            start += 1  # but -5 is not 5
+        while start < end and _is_mark(current[end - 1]):
+            end -= 1
+        parts = current[start:end].split()
         # A closing "a" is a name, as in "vitamin A".
         shorter = " ".join([part for part in parts[:-1] if part not in ARTICLES] + parts[-1:])
         if shorter == current:
@@ -196,7 +195,11 @@ def normalize_answer(text: str) -> str:
         current = shorter
 
 
-def fold(text: str) -> str:
+def _is_mark(character: str) -> bool:
+    return character in " `" or (unicodedata.category(character)[0] == "P" and character not in "#%")
+
+
+def _fold(text: str) -> str:
     """Drop case and accents. Only one block of marks holds accents; others are vowels, or make another letter."""
     if text.isascii():
         return text.lower()
@@ -206,59 +209,37 @@ def fold(text: str) -> str:
 
 def locate_words(text: str) -> list[Word]:
     """Split a respelt text: "3.5" and "-4" are words, "U.S.A." is "usa", and articles are left out."""
-    found = [Word(_plain_word(match[0]), *match.span()) for match in _WORD.finditer(text)]
-    found = [word for word in found if word.text]
-    return [word for word in found[:-1] if not _is_article(word, text)] + found[-1:]
+    found = []
+    for match in _WORD.finditer(text):
+        word = _fold(match[0])
+        if not (word.isalnum() or word[:1].isdigit() or word[:1] == "-"):
+            word = "and" if word == "&" else re.sub(r"'s$|['. ]", "", word)
+        if word:
+            found.append(Word(word, *match.span()))
+    marks = tuple(".,;)")  # before one of these, "a" is a name
+    kept = [one for one in found[:-1] if one.text not in ARTICLES or (one.text == "a" and text[one.end] in marks)]
+    return kept + found[-1:]
 
 
 @lru_cache(maxsize=4096)
 def words(text: str) -> tuple[str, ...]:
-    """Return any text's words."""
     return tuple(word.text for word in locate_words(respell(text)))
 
 
 def occurrences(phrase: Sequence[str], found: Sequence[Word], text: str) -> Iterator[tuple[int, int]]:
     """Yield the spans of `text`, whose words are `found`, that hold `phrase` and are no part of a longer word."""
     for index in range(len(found) - len(phrase) + 1) if phrase else ():
-        first, last = found[index], found[index + len(phrase) - 1]
-        if not last.text.startswith(phrase[-1]) or any(
-            found[index + offset].text != word for offset, word in enumerate(phrase[:-1])
-        ):
-            continue
-        ending = last.text[len(phrase[-1]) :]
-        if (not ending or _KOREAN_ENDING.fullmatch(ending)) and not _goes_on(text, first.start, last.end):
-            yield first.start, last.end - len(ending)
+        start, last = found[index].start, found[index + len(phrase) - 1]
+        if last.text.startswith(phrase[-1]) and all(found[index + n].text == one for n, one in enumerate(phrase[:-1])):
+            ending = last.text[len(phrase[-1]) :]
+            if _KOREAN_ENDING.fullmatch(ending) and (text.isascii() or not _goes_on(text, start, last.end)):
+                yield start, last.end - len(ending)
 
 
 def _goes_on(text: str, start: int, end: int) -> bool:
     """Tell whether Chinese characters are likely part of a longer name, as 京都 is in 東京都."""
-    if text.isascii():
-        return False
     if start and re.fullmatch(f"[{_HAN}]{{2}}", text[start - 1 : start + 1]):
         in_japanese = re.search("[\u3041-\u309f]", text[max(start - 20, 0) : end + 20])
         if in_japanese or text[start - 1] in _BY_SOUND:
             return True
     return bool(re.fullmatch(f"[{_HAN}][{_BY_SOUND}]", text[end - 1 : end + 1]))
-
-
-def _is_article(word: Word, text: str) -> bool:
-    return word.text in ARTICLES and not (word.text == "a" and text[word.end : word.end + 1] in tuple(".,;)"))
-
-
-def _plain_word(word: str) -> str:
-    word = fold(word)
-    if word.isalnum() or word[:1].isdigit() or word[:1] == "-":
-        return word
-    return "and" if word == "&" else re.sub(r"'s$|['. ]", "", word)
-
-
-def _strip_punctuation(text: str) -> str:
-    def is_mark(character: str) -> bool:
-        return character in " `" or (unicodedata.category(character)[0] == "P" and character not in "#%")
-
-    start, end = 0, len(text)
-    while start < end and is_mark(text[start]) and not re.match(r"-?\.?\d", text[start : start + 3]):  # -5 is not 5
-        start += 1
-    while start < end and is_mark(text[end - 1]):
-        end -= 1
-    return text[start:end]

@@ -3,7 +3,7 @@
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise
@@ -15,31 +15,6 @@ from reflectune.data.answers.normalize import ARITHMETIC, SCALE, SCALES, in_digi
 # math-verify's own time-out is a signal, which works only in the main thread. These limits bound the time instead.
 _LONGEST, _MOST_BRACKETS, _LARGEST_EXPONENT = 80, 10, 400
 _PARSER = threading.Lock()
-
-
-@lru_cache(maxsize=4096)
-def latex_value(expression: str) -> Decimal | None:
-    """Return the real number that an expression of numbers stands for, or None."""
-    if len(expression) > _LONGEST or sum(map(expression.count, "({[")) > _MOST_BRACKETS or expression.count("^") > 3:
-        return None
-    import sympy
-    from math_verify import LatexExtractionConfig, parse
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that the time-out is off
-    with _PARSER:
-        found = parse(f"${expression}$", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None)
-    if not found or not isinstance(found[0], sympy.Expr) or found[0].free_symbols:
-        return None
-    try:
-        for part in sympy.postorder_traversal(found[0]):
-            if part.is_Pow and abs(part.exp.evalf()) > _LARGEST_EXPONENT:
-                return None
-        value = found[0].evalf(15 if found[0].has(sympy.Float) else 50)  # a decimal is parsed as a double
-        return Decimal(str(value)) if value.is_Number and abs(value) < 10**_LARGEST_EXPONENT else None
-    except (TypeError, ValueError, ArithmeticError):  # as after a division by zero
-        return None
-
-
 _DECIMAL = r"(?:\d++(?:\.\d++)?|(?<!\.)\.\d++)"
 _GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 _POWER = rf"\^(?:{_GROUP}|-?\d+|\(-?\d+\))"
@@ -89,11 +64,11 @@ def read_number(text: str, question: str = "") -> str | None:
     for part in filter(None, (marked, unchecked, text)):
         plain = _plain(part)
         in_words = in_digits(plain)
-        mentions = list(_mentions(plain, question))
+        mentions = _mentions(plain, question)
         if in_words != plain:  # "the two of them" is seldom the answer, so digits come first
             announced = any(stated(in_words, *match.span()) for match in _NUMBER.finditer(in_words))
             if announced or all(one.given or one.aside for one in mentions):
-                plain, mentions = in_words, list(_mentions(in_words, question))
+                plain, mentions = in_words, _mentions(in_words, question)
         if mentions:
             chosen = _choose(plain, mentions, question)
             return _value(chosen, question) if chosen else None
@@ -118,10 +93,9 @@ def _plain(text: str) -> str:
     return text
 
 
-def _mentions(text: str, question: str) -> Iterator[_Mention]:
-    for match in _NUMBER.finditer(text):
-        if not denied(text, *match.span()):
-            yield _Mention(match, match["digits"] in _numbers_in(question) and not match["below"])
+def _mentions(text: str, question: str) -> list[_Mention]:
+    standing = (match for match in _NUMBER.finditer(text) if not denied(text, *match.span()))
+    return [_Mention(match, match["digits"] in _numbers_in(question) and not match["below"]) for match in standing]
 
 
 @lru_cache(maxsize=256)
@@ -167,27 +141,44 @@ def _choose(text: str, mentions: list[_Mention], question: str) -> re.Match[str]
 
 
 def _value(match: re.Match[str], question: str) -> str | None:
-    value = _magnitude(match)
-    if value is None:
-        return None
-    for word in re.findall(r"[A-Za-z]+|[万亿億]", (match["scale"] or "").lower()):
-        if not re.search(
-            rf"(?i)\b(?:in|many(?: more)?) {word}s?\b", question
-        ):  # else it is the unit that was asked for
-            value = ARITHMETIC.multiply(value, (SCALES | _SHORT_SCALES).get(word, 1))
-    asked = match["percent"] and _ASKS_PERCENT.search(question) and not re.search(r"(?i)decimal|fraction", question)
-    return plain_decimal(value.copy_negate() if match["sign"] else value) + "%" * bool(match["percent"] and not asked)
-
-
-def _magnitude(match: re.Match[str]) -> Decimal | None:
+    # The commonest LaTeX by far is not worth importing a parser for.
+    simple = re.fullmatch(r"(?:(\d+) ?)?\\frac\{(\d+)\}\{([1-9]\d*)\}", match["latex"] or "")
+    whole, digits, below = simple.groups() if simple else match.group("whole", "digits", "below")
     if len(match[0]) > 1000:
         return None
-    whole, digits, below = match["whole"], match["digits"], match["below"]
-    if match["latex"]:
-        # The commonest LaTeX by far is not worth importing a parser for.
-        simple = re.fullmatch(r"(?:(\d+) ?)?\\frac\{(\d+)\}\{([1-9]\d*)\}", match["latex"])
-        if not simple:
-            return latex_value(re.sub(r"(?<=[\d ])[x*]", r"\\times ", match["latex"]))
-        whole, digits, below = simple.groups()
-    value = Decimal(f"{digits}e{match['exponent'] or 0}")
-    return ARITHMETIC.add(Decimal(whole or 0), ARITHMETIC.divide(value, Decimal(below))) if below else value
+    if digits:
+        value = Decimal(f"{digits}e{match['exponent'] or 0}")
+        value = ARITHMETIC.add(Decimal(whole or 0), ARITHMETIC.divide(value, Decimal(below))) if below else value
+    elif (parsed := _latex_value(re.sub(r"(?<=[\d ])[x*]", r"\\times ", match["latex"]))) is not None:
+        value = parsed
+    else:
+        return None
+    for word in re.findall(r"[A-Za-z]+|[万亿億]", (match["scale"] or "").lower()):
+        if not re.search(rf"(?i)\b(?:in|many(?: more)?) {word}s?\b", question):  # else it is the unit asked for
+            value = ARITHMETIC.multiply(value, (SCALES | _SHORT_SCALES).get(word, 1))
+    asked = match["percent"] and _ASKS_PERCENT.search(question) and not re.search(r"(?i)decimal|fraction", question)
+    number = plain_decimal(value.copy_negate() if match["sign"] else value)
+    return f"{number}%" if match["percent"] and not asked else number
+
+
+@lru_cache(maxsize=4096)
+def _latex_value(expression: str) -> Decimal | None:
+    """Return the real number that an expression of numbers stands for, or None."""
+    if len(expression) > _LONGEST or sum(map(expression.count, "({[")) > _MOST_BRACKETS or expression.count("^") > 3:
+        return None
+    import sympy
+    from math_verify import LatexExtractionConfig, parse
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that the time-out is off
+    with _PARSER:
+        found = parse(f"${expression}$", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None)
+    if not found or not isinstance(found[0], sympy.Expr) or found[0].free_symbols:
+        return None
+    try:
+        for part in sympy.postorder_traversal(found[0]):
+            if part.is_Pow and abs(part.exp.evalf()) > _LARGEST_EXPONENT:
+                return None
+        value = found[0].evalf(15 if found[0].has(sympy.Float) else 50)  # a decimal is parsed as a double
+        return Decimal(str(value)) if value.is_Number and abs(value) < 10**_LARGEST_EXPONENT else None
+    except (TypeError, ValueError, ArithmeticError):  # as after a division by zero
+        return None
