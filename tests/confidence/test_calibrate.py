@@ -8,7 +8,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from reflectune.common import UserError, digest
-from reflectune.confidence.calibrator import Conditions, fit_calibrator, out_of_fold, split_rows
+from reflectune.confidence.calibrator import Conditions, fit_calibrator, out_of_fold, raw_confidences, split_rows
 from reflectune.confidence.estimator import Evidence
 from reflectune.confidence.rater import OWN_MESSAGES, Rater
 from reflectune.data.question import Question
@@ -80,7 +80,8 @@ def test_a_probe_of_noise_looks_like_noise_though_it_fits_its_own_rows():
     correct = (rng.random(100) < 0.5).tolist()
     calibrator = fit_calibrator(evidence, correct, Conditions(), ["probe"])
     assert roc_auc_score(correct, [calibrator.confidences(one)["probe"] for one in evidence]) > 0.99
-    assert roc_auc_score(correct, [row["probe"] for row in out_of_fold(evidence, correct, ConfidenceSettings())]) < 0.65
+    crossed = map(raw_confidences, evidence, out_of_fold(evidence, correct, ConfidenceSettings()))
+    assert roc_auc_score(correct, [row["probe"] for row in crossed]) < 0.65
     assert "probe" in calibrator.uninformative
 
 

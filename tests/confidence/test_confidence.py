@@ -12,9 +12,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from reflectune.common import UserError
-from reflectune.confidence.baselines import Csl, PTrue, likelihood, p_true_and_heads
-from reflectune.confidence.eagle import Rating, ablations, by_layer, eagle_confidence, rate, self_eval
-from reflectune.confidence.estimator import Passes
+from reflectune.confidence.baselines import AnswerLogprobs, Csl, Likelihood, PTrue
+from reflectune.confidence.eagle import Eagle, EagleRecord, Rating, eagle_confidence, rate
+from reflectune.confidence.estimator import Evidence, Passes
+from reflectune.confidence.rater import OWN_MESSAGES
 from reflectune.data.question import Question
 from reflectune.inference.chat import Chat
 from reflectune.inference.engine.teacher_forcing import answer_logprobs
@@ -39,13 +40,23 @@ def judging_prompt(lm, pair):
     return prompt(lm, pair, "True?", ["true", "false"])
 
 
-def p_true(lm, pairs, settings):
-    passes = Passes(LocalBackend.of(lm), None, settings, None, None, frozenset())
-    return PTrue("p_true").estimate([(Question(question), answer) for question, answer in pairs], passes)
+def inputs(lm, pairs, settings, needs=()):
+    passes = Passes(LocalBackend(lambda _: lm), OWN_MESSAGES, settings, None, None, frozenset(needs))
+    return [(Question(question), answer) for question, answer in pairs], passes
+
+
+def p_true(lm, pairs, settings, needs=()):
+    return PTrue("p_true").estimate(*inputs(lm, pairs, settings, needs))
+
+
+def likelihoods(lm, pairs):
+    return Likelihood("likelihood").estimate(*inputs(lm, pairs, SETTINGS))
 
 
 def head_confidences(lm, pairs, logprobs, settings):
-    return p_true_and_heads(lm, pairs, logprobs, settings)[1]
+    items, passes = inputs(lm, pairs, settings, Csl.needs)
+    passes.cached("likelihood", None, items, lambda _: [AnswerLogprobs(logprobs=row) for row in logprobs])
+    return Csl("csl").features(items, passes)
 
 
 def csl(row, heads):
@@ -77,12 +88,13 @@ def test_likelihood_p_true_and_csl_equal_plain_passes_with_whole_attention_maps(
     lm = family(name)
     logprobs = logprobs_of(lm, PAIRS)
     alone = p_true(lm, PAIRS, SETTINGS)
-    truths, heads = p_true_and_heads(lm, PAIRS, logprobs, SETTINGS)
+    truths, heads = p_true(lm, PAIRS, SETTINGS, Csl.needs), head_confidences(lm, PAIRS, logprobs, SETTINGS)
+    means = likelihoods(lm, PAIRS)
     for row, (question, answer) in enumerate(PAIRS):
         asked, said = lm.chat.encode(chat_messages("", [], question)), lm.chat.tokenize(answer)
         expected = plain_logits(lm, asked + said).log_softmax(-1)[len(asked) - 1 : -1][range(len(said)), said]
         assert logprobs[row] == pytest.approx(expected.tolist(), abs=1e-4)
-        assert likelihood(logprobs[row]) == pytest.approx(expected.mean().exp().item(), rel=1e-3)
+        assert means[row] == pytest.approx(expected.mean().exp().item(), rel=1e-3)
 
         output = lm.model(torch.tensor([judging_prompt(lm, PAIRS[row])]), output_attentions=True)
         truth = output.logits[0, -1, lm.chat.tokenize("tf")].softmax(-1)[0].item()
@@ -176,7 +188,7 @@ def test_what_is_empty_or_past_the_window_has_no_confidence_and_is_counted(caplo
     pairs = [("Why? " * 40, "No"), ("Why?", ""), PAIRS[0]]
     logprobs = logprobs_of(lm, pairs)
     assert logprobs[:2] == [None, []]
-    for found in ([likelihood(row) for row in logprobs], head_confidences(lm, pairs, logprobs, SETTINGS)):
+    for found in (likelihoods(lm, pairs), head_confidences(lm, pairs, logprobs, SETTINGS)):
         assert [value is None for value in found] == [True, True, False]
     for found in (rate(lm, pairs, EAGLE), p_true(lm, pairs, SETTINGS)):
         assert [value is None for value in found] == [True, False, False]
@@ -196,9 +208,11 @@ def test_the_estimators_agree_with_hand_arithmetic():
     rating = Rating(np.log([[1, 1, 98], [1, 1, 98], [8, 1, 1], [1, 27, 1], [1, 1, 8]]).tolist(), 1.0)
     # Of five blocks, the third to the fifth count: their geometric means are 2, 3 and 2.
     assert eagle_confidence(rating, EagleSettings()) == pytest.approx((0.5 * 3 + 2) / 7)
-    assert ablations(rating, EagleSettings()) == pytest.approx({"eagle_argmax": 0.5, "last_layer": 0.85})
-    assert self_eval(rating) == 1
-    assert by_layer(rating) == pytest.approx([0.985, 0.985, 0.15, 0.5, 0.85])
+    (items, passes), found = inputs(None, PAIRS[:1], SETTINGS), Evidence()
+    passes.cached = lambda *_, **__: [EagleRecord(rating=rating)]
+    Eagle("eagle").measure(items, passes, [found])
+    assert found.raw == pytest.approx({"eagle": 0.5, "eagle_argmax": 0.5, "last_layer": 0.85, "self_eval": 1})
+    assert found.layers == pytest.approx([0.985, 0.985, 0.15, 0.5, 0.85])
     assert eagle_confidence(rating, EagleSettings(layers=[-1])) == pytest.approx(0.85)
     weighted = EagleSettings(layers=[3, 5], layer_weights=[2, 1])
     assert eagle_confidence(rating, weighted) == pytest.approx((0.5 + 2) / 7)
@@ -233,7 +247,8 @@ def test_a_real_model_writes_its_digit_where_eagle_reads_and_prefers_the_right_a
     pairs = [("What is the capital of France?", f"The capital of France is {city}.") for city in ("Paris", "Oslo")]
     assert all(rating.digit_mass > 0.5 for rating in rate(smol, pairs, EagleSettings()))
     logprobs = logprobs_of(smol, pairs)
-    assert likelihood(logprobs[0]) > 2 * likelihood(logprobs[1])
+    right, wrong = likelihoods(smol, pairs)
+    assert right > 2 * wrong
     right, wrong = head_confidences(smol, pairs, logprobs, ConfidenceSettings())
     assert len(right) == 30 * 9
     assert csl(right, []) > csl(wrong, [])

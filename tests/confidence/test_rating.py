@@ -77,8 +77,9 @@ def test_likelihood_is_read_under_the_rows_own_messages_in_either_layout(model, 
 def test_every_registered_confidence_rates_a_log_and_its_calibration_applies(model, tmp_path):
     rows = labelled(60)
     options = ("--max-new-tokens", 4, "--samples", 4, "--confidence.answer_floor", 0.1, *SHORT)
-    lines = rate(model, tmp_path, rows, "--confidences", ",".join(set(ESTIMATORS.names) - {"stated"}), *options)
-    assert all(0 <= line[name] <= 1 for line in lines for name in set(ESTIMATORS.names) - {"stated"})
+    names = sorted(set(ESTIMATORS.names) - {"stated", "adapter_eagle"})
+    lines = rate(model, tmp_path, rows, "--confidences", ",".join(names), *options)
+    assert all(0 <= line[name] <= 1 for line in lines for name in names)
     assert all((line["probe"] > 0.5) == line["correct"] for line in lines)
 
     write(tmp_path / "out.jsonl", lines[::-1])

@@ -1,12 +1,12 @@
-import json
 import math
-from dataclasses import asdict, astuple
+from dataclasses import astuple
 from itertools import permutations
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 from scipy import stats
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
@@ -172,7 +172,8 @@ def test_a_combined_map_ignores_a_constant_and_survives_json():
     fitted = fit_logistic([[c, 0.1] for c in confidence] + [[None, 0.9]], [*correct, True])
     assert fitted([0.7, 0.9]) == pytest.approx(fit_logistic([[c] for c in confidence], correct)([0.7]))
     assert fitted([None, 0.1]) is None
-    assert LogisticMap(**json.loads(json.dumps(asdict(fitted)))) == fitted
+    stored = TypeAdapter(LogisticMap)
+    assert stored.validate_json(stored.dump_json(fitted)) == fitted
 
 
 def test_one_class_or_too_few_rows_give_no_map():

@@ -1,4 +1,7 @@
-"""The commands that work on a log of answers: `grade`, `confidence` and `calibrate`."""
+"""The commands that work on a log of answers: `grade`, `confidence` and `calibrate`.
+
+What needs torch is imported once the arguments and the files have been checked.
+"""
 
 import json
 import logging
@@ -8,28 +11,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
+from reflectune.cli.answers import names_in
 from reflectune.cli.stages import read_overrides
 from reflectune.common import UserError
 from reflectune.settings.protocol import AnswerFormat
-from reflectune.settings.recipe import validated, with_overrides
-
-if TYPE_CHECKING:
-    pass
-
-from reflectune.cli.answers import names_in
+from reflectune.settings.recipe import Recipe, validated, with_overrides
 
 log = logging.getLogger(__name__)
 
+_BATCH = 256  # replies that are graded together
+
 
 def add_confidence(commands: Any) -> None:
-    """Add `reflectune confidence`."""
     summary = "rate answers that a model has already given"
     command = commands.add_parser("confidence", help=summary, description=summary)
-    command.epilog = (
-        "Other settings are those of a recipe, such as --confidence.eagle.layers [-1] or --server.kind llama.cpp."
-    )
+    command.epilog = "Other settings are a recipe's, such as --confidence.eagle.layers [-1] or --server.kind llama.cpp."
     add = command.add_argument
     add("--model", required=True, metavar="MODEL", help="the model that gave the answers: a folder or a Hub id")
     add("--answers", required=True, metavar="FILE", help="rows of messages, or of question and response")
@@ -48,9 +46,7 @@ def add_confidence(commands: Any) -> None:
 
 
 def _confidence(arguments: Namespace, rest: Sequence[str]) -> None:
-    from reflectune.cli.stages import read_overrides
     from reflectune.data.logs import read_answer_log
-    from reflectune.settings.recipe import Recipe
 
     names, overrides = None if arguments.confidences is None else names_in(arguments.confidences), read_overrides(rest)
     if unknown := [key for key in overrides if not key.startswith(("confidence.", "server."))]:
@@ -72,7 +68,6 @@ def _confidence(arguments: Namespace, rest: Sequence[str]) -> None:
 
 
 def add_calibrate(commands: Any) -> None:
-    """Add `reflectune calibrate`."""
     summary = "compare rated answers' confidences, and fit a map and a threshold for abstaining"
     command = commands.add_parser("calibrate", help=summary, description=summary)
     add = command.add_argument
@@ -86,8 +81,6 @@ def add_calibrate(commands: Any) -> None:
 
 
 def _calibrate(arguments: Namespace, rest: Sequence[str]) -> None:
-    from reflectune.cli.stages import read_overrides
-
     read_overrides(rest, allowed="nothing")
     rated, output = Path(arguments.rated).expanduser(), Path(arguments.output).expanduser()
     grades = Path(arguments.grades).expanduser() if arguments.grades else None
@@ -98,20 +91,15 @@ def _calibrate(arguments: Namespace, rest: Sequence[str]) -> None:
     calibrate(rated, output, grades, names_in(arguments.confidences) or None, arguments.risk, arguments.delta)
 
 
-_BATCH = 256
-
-
 def add_grade(commands: Any) -> None:
-    """Add `reflectune grade`."""
-    grade = commands.add_parser("grade", help="grade replies that were made elsewhere")
-    grade.add_argument(
-        "--answers", required=True, metavar="FILE", help="rows of question, answers, reply; format and choices if any"
-    )
-    grade.add_argument("--output", metavar="OUT.jsonl", help="default: standard output")
-    grade.add_argument("--format", choices=get_args(AnswerFormat), help="for the rows that name none")
-    grade.add_argument("--grader", metavar="NAME", help="a built-in or file.py:function (default: the format's rule)")
-    grade.add_argument("--model", metavar="MODEL", help="a model to grade the replies that the rules cannot decide")
-    grade.set_defaults(handler=_grade)
+    command = commands.add_parser("grade", help="grade replies that were made elsewhere")
+    add = command.add_argument
+    add("--answers", required=True, metavar="FILE", help="rows of question, answers, reply; format and choices if any")
+    add("--output", metavar="OUT.jsonl", help="default: standard output")
+    add("--format", choices=get_args(AnswerFormat), help="for the rows that name none")
+    add("--grader", metavar="NAME", help="a built-in or file.py:function (default: the format's rule)")
+    add("--model", metavar="MODEL", help="a model to grade the replies that the rules cannot decide")
+    command.set_defaults(handler=_grade)
 
 
 def _grade(arguments: Namespace, rest: Sequence[str]) -> None:
@@ -146,15 +134,9 @@ def _graded(arguments: Namespace) -> Iterator[dict[str, Any]]:
         replies = [finish_reply(reply, "stop", thinking=False).text for _, reply in batch]
         grades = grade_replies([question for question, _ in batch], replies, generator=model)
         for (question, reply), grade in zip(batch, grades, strict=True):
-            yield {
-                **({"id": question.id} if question.id else {}),
-                "question": question.question,
-                "reply": reply,
-                "answer": grade.read,
-                "correct": grade.correct,
-                "undecided": grade.undecided,
-                **({"by_model": grade.by_model} if model else {}),
-            }
+            line: dict[str, Any] = {"id": question.id} if question.id else {}
+            line |= {"question": question.question, "reply": reply, "answer": grade.read, "correct": grade.correct}
+            yield line | {"undecided": grade.undecided} | ({"by_model": grade.by_model} if model else {})
 
 
 def _model(name: str) -> Callable[[], Any]:

@@ -1,69 +1,47 @@
-"""The confidences that EAGLE is compared with: likelihood, agreement, entropy, a linear probe, P(true) and CSL.
-
-Both rate the question, so they are the same for any answer to it.
-"""
+"""The confidences that EAGLE is compared with: likelihood, agreement, entropy, a linear probe, P(true) and CSL."""
 
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
 from pydantic import BaseModel
-from scipy.special import expit, softmax
+from scipy.special import entr, expit, softmax
+from scipy.stats import rankdata
 
 from reflectune.common import UserError
-from reflectune.confidence.eagle import VERDICTS, true_or_false_chat
+from reflectune.confidence.eagle import CHUNK, judging_chat
 from reflectune.confidence.estimator import Estimator, FittedEstimator, Item, Passes, as_pairs, unanswered
-from reflectune.data.question import Question
 from reflectune.inference.engine.sampler import enumerate_answers
 from reflectune.inference.engine.teacher_forcing import (
     ForcedReplies,
     fitting_chunks,
-    head_logits,
     last_tokens,
     read_rows,
     shared_length,
 )
 from reflectune.inference.generation import Enumeration, Message
-from reflectune.inference.loading import LanguageModel
+from reflectune.inference.loading import LanguageModel, head_logits
 from reflectune.settings.stages import ConfidenceSettings, EagleSettings
 from reflectune.stats.calibration import fit_table
-from reflectune.stats.intervals import resampled_ranks
 from reflectune.summaries.grouping import Grouper, Weighted, group_answers
 from reflectune.summaries.prompts import answer_request
-from reflectune.summaries.shares import name_of
+from reflectune.summaries.shares import Share, name_of
 
 log = logging.getLogger(__name__)
 
+VERDICTS = ("true", "false")
+_PRIOR_VARIANCE = 4  # of the probe's logit, were the states independent. There are usually more of them than labels.
+
 
 class AnswerLogprobs(BaseModel):
-    """The log-probabilities of an answer's tokens."""
-
     logprobs: list[float] | None
 
 
-class Likelihood(Estimator):
-    """The geometric mean of the tokens' probabilities."""
-
-    needs = frozenset({"logprobs"})
-
-    def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
-        return [*map(likelihood, token_logprobs(items, passes))]
-
-
-class SequenceProbability(Estimator):
-    """The product of the tokens' probabilities, so that a longer answer has less."""
-
-    needs = frozenset({"logprobs"})
-
-    def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
-        return [min(1.0, math.exp(sum(row))) if row else None for row in token_logprobs(items, passes)]
-
-
 def token_logprobs(items: Sequence[Item], passes: Passes) -> list[list[float] | None]:
-    """Return the log-probabilities of each answer under the chat that it was given to."""
+    """Return the log-probabilities of each answer's tokens, under the chat that it was given to."""
 
     def read(batch: Sequence[Item]) -> list[AnswerLogprobs]:
         rows = passes.backend.logprobs(passes.prompts(batch), [answer for _, answer in batch])
@@ -72,9 +50,20 @@ def token_logprobs(items: Sequence[Item], passes: Passes) -> list[list[float] | 
     return [record.logprobs for record in passes.cached("likelihood", AnswerLogprobs, items, read)]
 
 
-def likelihood(logprobs: Sequence[float] | None) -> float | None:
-    """Return the geometric mean of an answer's token probabilities."""
-    return min(1.0, math.exp(fmean(logprobs))) if logprobs else None
+class Likelihood(Estimator):
+    """The geometric mean of the tokens' probabilities."""
+
+    needs = frozenset({"logprobs"})
+
+    def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
+        return [min(1.0, math.exp(fmean(row))) if row else None for row in token_logprobs(items, passes)]
+
+
+class SequenceProbability(Likelihood):
+    """Their product, so that a longer answer has less."""
+
+    def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
+        return [min(1.0, math.exp(sum(row))) if row else None for row in token_logprobs(items, passes)]
 
 
 class SelfConsistency(Estimator):
@@ -84,7 +73,7 @@ class SelfConsistency(Estimator):
 
     def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
         return [
-            _share(item, [(sample.text, 1 / len(samples)) for sample in samples], passes.grouper)
+            _share(item, [(sample, 1 / len(samples)) for sample in samples], passes.grouper)
             for item, samples in zip(items, passes.samples(items), strict=True)
         ]
 
@@ -101,7 +90,7 @@ class Stated(Estimator):
         ]
 
 
-def _share(item: Item, shares: Sequence[tuple[str, float]], grouper: Grouper) -> float | None:
+def _share(item: Item, shares: Weighted, grouper: Grouper) -> float | None:
     if not shares:
         return None
     question, answer = item
@@ -115,17 +104,14 @@ class SemanticEntropy(Estimator):
     needs = frozenset({"samples"})
 
     def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
-        def confidence(question: Question, answers: list[str]) -> float | None:
-            counts = Counter(passes.grouper.labels(question, answers)).values() if answers else ()
-            return math.exp(-_entropy(count / len(answers) for count in counts)) if answers else None
-
-        drawn = zip(items, passes.samples(items), strict=True)
-        return [confidence(question, [name_of(one.text) for one in samples]) for (question, _), samples in drawn]
+        found: list[float | None] = []
+        for (question, _), samples in zip(items, passes.samples(items), strict=True):
+            counts = Counter(passes.grouper.labels(question, [*map(name_of, samples)])).values()
+            found.append(math.exp(-sum(entr(count / len(samples)) for count in counts)) if samples else None)
+        return found
 
 
 class EnumerationRecord(BaseModel):
-    """A question's likely answers."""
-
     enumeration: Enumeration
 
 
@@ -135,45 +121,34 @@ class AnswerEntropy(Estimator):
     needs = frozenset({"states", "enumeration"})
 
     def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
-        floor, limit = passes.settings.answer_floor, passes.prompt.max_new_tokens
+        floor, limit, known = passes.settings.answer_floor, passes.prompt.max_new_tokens, dict(passes.enumerated)
 
         def search(batch: Sequence[Item]) -> list[EnumerationRecord]:
             requests = [answer_request(question, passes.prompt) for question, _ in batch]
             found = enumerate_answers(passes.backend.states(), requests, floor)
             return [EnumerationRecord(enumeration=one) for one in found]
 
-        def confidence(question: Question, likely: Weighted) -> float:
-            shares = [share.percent / 100 for share in group_answers(question, likely, passes.grouper)]
+        def confidence(groups: Sequence[Share]) -> float:
+            shares = [group.percent / 100 for group in groups]
             rest = 1 - sum(shares)
-            return min(1.0, math.exp(-_entropy(shares) + (rest * math.log(min(rest, floor)) if rest > 0 else 0)))
+            return min(1.0, math.exp(-entr(shares).sum() + (rest * math.log(min(rest, floor)) if rest > 0 else 0)))
 
-        known, unknown = (
-            dict(passes.enumerated),
-            [item for item in unanswered(items) if item[0] not in passes.enumerated],
-        )
+        unknown = [item for item in unanswered(items) if item[0] not in known]
         records = passes.cached("enumeration", EnumerationRecord, unknown, search, floor=floor, limit=limit)
         for (question, _), record in zip(unknown, records, strict=True):
             if record.enumeration.greedy.finish != "too_long":
                 known[question] = record.enumeration.weighted
-        return [confidence(question, known[question]) if question in known else None for question, _ in items]
-
-
-def _entropy(probabilities: Iterable[float]) -> float:
-    return -sum(probability * math.log(probability) for probability in probabilities if probability > 0)
-
-
-_CHUNK = 256
-_PRIOR_VARIANCE = 4  # of the logit, were the states independent. There are usually more of them than labels.
+        return [
+            confidence(group_answers(one, known[one], passes.grouper)) if one in known else None for one, _ in items
+        ]
 
 
 class StateRecord(BaseModel):
-    """The state after an answer."""
-
-    state: list[float] | None
+    state: list[float] | None  # None: past the context length
 
 
 class Probe(FittedEstimator):
-    """A logistic regression of correctness on that state. Its parameters are the weights, then the bias."""
+    """A logistic regression on a block's state at the answer's last token. Parameters: the weights, then the bias."""
 
     needs = frozenset({"states"})
 
@@ -181,8 +156,16 @@ class Probe(FittedEstimator):
         layer = passes.settings.probe_layer
 
         def read(batch: Sequence[Item]) -> list[StateRecord]:
-            states = states_after(passes.backend.states(), passes.prompts(batch), [one for _, one in batch], layer)
-            return [StateRecord(state=state) for state in states]
+            lm = passes.backend.states()
+            block = layer or math.ceil(2 * lm.model.config.get_text_config().num_hidden_layers / 3)
+            replies, chats = ForcedReplies(lm.chat), zip(passes.prompts(batch), batch, strict=True)
+            sequences = [replies.encode(prompt, answer.strip())[0] for prompt, (_, answer) in chats]
+            found = [StateRecord(state=None) for _ in batch]
+            for rows in fitting_chunks(lm.window, sequences, CHUNK):
+                states = read_rows(lm, [sequences[row] for row in rows], [[-1]] * len(rows), [block])
+                for row, state in zip(rows, states, strict=True):  # five digits are a third of the size as JSON
+                    found[row].state = [float(f"{value:.5g}") for value in state[0, 0].tolist()]
+            return found
 
         return [record.state for record in passes.cached("states", StateRecord, items, read, layer=layer)]
 
@@ -196,45 +179,82 @@ class Probe(FittedEstimator):
         return float(expit(features @ parameters[:-1] + parameters[-1])) if parameters else None
 
 
-def states_after(
-    lm: "LanguageModel", prompts: Sequence[Sequence[Message]], answers: Sequence[str], layer: int | None
-) -> list[list[float] | None]:
-    """Return a block's state, under the final norm, at each answer's last token. None: past the context length."""
-    layer = layer or -(-2 * lm.model.config.get_text_config().num_hidden_layers // 3)
+class PTrueRecord(BaseModel):
+    p_true: float | None = None  # None: past the context length
+    heads: list[float] | None = None  # every attention head's CSL, layer after layer
+
+
+class PTrue(Estimator):
+    """The probability of "true" against "false", asked whether the answer is right."""
+
+    needs = frozenset({"logprobs"})
+
+    def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
+        return [record.p_true for record in _true_or_false(items, passes)]
+
+
+class Csl(FittedEstimator):
+    """Likelihood under the attention of P(true)'s prompt. Parameters: the heads that count; without labels, all do."""
+
+    needs = frozenset({"logprobs", "states", "attention"})
+    needs_labels = False
+
+    def features(self, items: Sequence[Item], passes: Passes) -> list[list[float] | None]:
+        return [record.heads for record in _true_or_false(items, passes)]
+
+    def fit(self, features: np.ndarray, correct: np.ndarray, settings: ConfidenceSettings) -> list[float]:
+        """Return the heads with the best AUROC, which rises with the sum of the right answers' ranks."""
+        return np.argsort(-(correct @ rankdata(features, axis=0)), kind="stable")[: settings.csl_heads].tolist()
+
+    def apply(self, features: np.ndarray, parameters: Sequence[float]) -> float | None:
+        """Return the confidence under the heads' mean weights, which is the geometric mean of their own."""
+        if not all(0 <= head < len(features) for head in parameters):
+            raise UserError("The calibration's CSL heads are those of another model; calibrate again for this one.")
+        chosen = features[[int(head) for head in parameters]] if parameters else features
+        return min(1.0, float(np.exp(np.log(chosen).mean()))) if chosen.all() else 0.0
+
+
+def _true_or_false(items: Sequence[Item], passes: Passes) -> list[PTrueRecord]:
+    """Ask whether each answer is right. Where an estimator needs the attention, one pass reads both."""
+    settings, eagle, with_heads = passes.settings, passes.settings.eagle, "attention" in passes.needs
+    logprobs = dict(zip(items, token_logprobs(items, passes), strict=True)) if with_heads else {}
+
+    def ask(batch: Sequence[Item]) -> list[PTrueRecord]:
+        pairs = as_pairs(batch)
+        if with_heads:
+            return _with_attention(passes.backend.states(), pairs, [logprobs[item] for item in batch], settings)
+        rows = passes.backend.option_logprobs([_verdict_chat(pair, settings) for pair in pairs], VERDICTS)
+        return [PTrueRecord(p_true=float(softmax(row)[0]) if row else None) for row in rows]
+
+    # An empty pair does not show where each field stands, so the template counts too, unless examples show that.
+    shown = eagle.user == EagleSettings().user or any(one.question != one.answer for one in eagle.examples)
+    prompt, template = _verdict_chat(("", ""), settings), {} if shown else {"user": eagle.user}
+    return passes.cached("p_true", PTrueRecord, items, ask, prompt=prompt, heads=with_heads, **template)
+
+
+def _verdict_chat(pair: tuple[str, str], settings: ConfidenceSettings) -> list[Message]:
+    return judging_chat(settings.p_true_system, settings.eagle, pair, *VERDICTS)
+
+
+def _with_attention(
+    lm: LanguageModel, pairs: list[tuple[str, str]], logprobs: list[list[float] | None], settings: ConfidenceSettings
+) -> list[PTrueRecord]:
     replies = ForcedReplies(lm.chat)
-    sequences = [replies.encode(prompt, answer.strip())[0] for prompt, answer in zip(prompts, answers, strict=True)]
-    found: list[list[float] | None] = [None] * len(sequences)
-    for rows in fitting_chunks(lm.window, sequences, _CHUNK):
-        states = read_rows(lm, [sequences[row] for row in rows], [[-1]] * len(rows), [layer])
-        for row, state in zip(rows, states, strict=True):
-            found[row] = [float(f"{value:.5g}") for value in state[0, 0].tolist()]  # a third of the size as JSON
-    return found
-
-
-Logprobs = Sequence[Sequence[float] | None]
-
-
-def p_true_and_heads(
-    lm: "LanguageModel", pairs: Sequence[tuple[str, str]], logprobs: Logprobs, settings: ConfidenceSettings
-) -> tuple[list[float | None], list[list[float] | None]]:
-    """Return P(true), and every head's CSL, layer after layer. None: no `logprobs`, or past the context length."""
-    if len(pairs) != len(logprobs):
-        raise ValueError("each pair needs its log-probabilities")
-    replies = ForcedReplies(lm.chat)
-    prompts = [replies.before_options(true_or_false_chat(pair, settings), VERDICTS) for pair in pairs]
-    tokens = replies.options(VERDICTS)
-    truths: list[float | None] = [None] * len(pairs)
-    heads: list[list[float] | None] = [None] * len(pairs)
-    for rows in fitting_chunks(lm.window, prompts, _CHUNK):
+    prompts = [replies.before_options(_verdict_chat(pair, settings), VERDICTS) for pair in pairs]
+    verdicts, found = replies.options(VERDICTS), [PTrueRecord() for _ in pairs]
+    for rows in fitting_chunks(lm.window, prompts, CHUNK):
         for index, last in last_tokens(lm, [prompts[row] for row in rows]):
             row = rows[index]
-            truths[row] = float(softmax(head_logits(lm, last.state[None], tokens)[0].tolist())[0])
-            if (values := logprobs[row]) and len(last.attention) and lm.chat.tokenizer.is_fast:
+            found[row].p_true = float(softmax(head_logits(lm, last.state[None], verdicts)[0].tolist())[0])
+            if logprobs[row] and len(last.attention) and lm.chat.tokenizer.is_fast:
                 shares = _alignment(replies, pairs[row], settings)[: last.attention.shape[1]]
-                heads[row] = _weighted(last.attention[:, : len(shares)].double().numpy() @ shares, values)
-    if any(truth is not None and values for truth, values in zip(truths, logprobs, strict=True)) and not any(heads):
+                weights = last.attention[:, : len(shares)].double().numpy() @ shares  # [heads, answer tokens]
+                weights[weights.sum(axis=1) == 0] = 1  # a head whose window ends short of the answer favours no token
+                found[row].heads = np.exp(weights @ logprobs[row] / weights.sum(axis=1)).tolist()
+    read = [one for one, values in zip(found, logprobs, strict=True) if values and one.p_true is not None]
+    if read and not any(one.heads for one in read):
         log.warning("CSL is left out: it needs a model with attention, and a tokenizer that gives character offsets.")
-    return truths, heads
+    return found
 
 
 def _alignment(replies: ForcedReplies, pair: tuple[str, str], settings: ConfidenceSettings) -> np.ndarray:
@@ -243,78 +263,8 @@ def _alignment(replies: ForcedReplies, pair: tuple[str, str], settings: Confiden
     An answer that opened a reply follows a space in the judging prompt, so its tokens there can be other ones.
     """
     question, answer = pair
-    text, *probes = (replies.chat.render(true_or_false_chat((question, said), settings)) for said in (answer, "a", "b"))
+    text, *probes = (replies.chat.render(_verdict_chat((question, said), settings)) for said in (answer, "a", "b"))
     judged = np.array(replies.offsets(text, origin=shared_length(probes)))
     written = np.array(replies.spans(answer.strip())).clip(min=0)
     overlap = (np.minimum(judged[:, 1:], written[:, 1]) - np.maximum(judged[:, :1], written[:, 0])).clip(min=0)
     return overlap / overlap.sum(axis=1, keepdims=True).clip(min=1)
-
-
-def _weighted(attention: np.ndarray, logprobs: Sequence[float]) -> list[float]:
-    """Return each head's confidence from its attention to the answer: [heads, answer tokens]."""
-    if attention.shape[1] != len(logprobs):
-        raise ValueError("the log-probabilities are not those of this answer under this tokenizer")
-    attention[attention.sum(axis=1) == 0] = 1  # a head whose window ends short of the answer favours no token
-    weights = attention / attention.sum(axis=1, keepdims=True)
-    return [float(value) for value in np.exp(weights @ np.array(logprobs))]
-
-
-class PTrueRecord(BaseModel):
-    """What the true-or-false prompt gives: P(true), and each attention head's CSL."""
-
-    p_true: float | None
-    heads: list[float] | None
-
-
-class PTrue(Estimator):
-    """The probability of "true"."""
-
-    needs = frozenset({"logprobs"})
-
-    def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
-        return [record.p_true for record in true_or_false(items, passes)]
-
-
-def true_or_false(items: Sequence[Item], passes: Passes) -> list[PTrueRecord]:
-    """Ask whether each answer is right. Where an estimator needs the attention, one pass reads both."""
-    settings, with_heads = passes.settings, "attention" in passes.needs
-    logprobs = dict(zip(items, token_logprobs(items, passes), strict=True)) if with_heads else {}
-
-    def ask(batch: Sequence[Item]) -> list[PTrueRecord]:
-        pairs = as_pairs(batch)
-        if with_heads:
-            found = p_true_and_heads(passes.backend.states(), pairs, [logprobs[item] for item in batch], settings)
-            return [PTrueRecord(p_true=truth, heads=heads) for truth, heads in zip(*found, strict=True)]
-        rows = passes.backend.option_logprobs([true_or_false_chat(pair, settings) for pair in pairs], VERDICTS)
-        return [PTrueRecord(p_true=float(softmax(row)[0]) if row else None, heads=None) for row in rows]
-
-    # An empty pair does not show where each field stands, so the template counts too, unless examples show that.
-    shown = settings.eagle.user == EagleSettings().user or any(
-        one.question != one.answer for one in settings.eagle.examples
-    )
-    template = {} if shown else {"user": settings.eagle.user}
-    prompt = true_or_false_chat(("", ""), settings)
-    return passes.cached("p_true", PTrueRecord, items, ask, prompt=prompt, heads=with_heads, **template)
-
-
-class Csl(FittedEstimator):
-    """Its features are each head's own CSL, and its parameters the heads that count; without labels, all do."""
-
-    needs = frozenset({"logprobs", "states", "attention"})
-    needs_labels = False
-
-    def features(self, items: Sequence[Item], passes: Passes) -> list[list[float] | None]:
-        return [record.heads for record in true_or_false(items, passes)]
-
-    def fit(self, features: np.ndarray, correct: np.ndarray, settings: ConfidenceSettings) -> list[float]:
-        """Return the heads with the best AUROC, best first."""
-        ones = np.ones((1, len(correct)))
-        rank_sums = np.array([resampled_ranks(head)(ones)[0] @ correct for head in features.T])  # AUROC rises with it
-        return np.argsort(-rank_sums, kind="stable")[: settings.csl_heads].tolist()
-
-    def apply(self, features: np.ndarray, parameters: Sequence[float]) -> float | None:
-        """Return the confidence under the heads' mean weights, which is the geometric mean of their own."""
-        if not all(0 <= head < len(features) for head in parameters):
-            raise UserError("The calibration's CSL heads are those of another model; calibrate again for this one.")
-        chosen = features[[int(head) for head in parameters]] if parameters else features
-        return min(1.0, float(np.exp(np.log(chosen).mean()))) if chosen.all() else 0.0

@@ -1,6 +1,7 @@
 """The calibration file: fit a map for each confidence, pick among them, and apply the result."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import Literal, Self
 
 import numpy as np
@@ -19,6 +20,12 @@ from reflectune.stats.calibration import (
     stratified_folds,
 )
 
+Columns = dict[str, list[float | None]]  # confidences by name
+Parameters = dict[str, list[float]]  # of CSL and the probe
+_MOST_FITTED_ON = 1000  # of a split: a map has few parameters, and a threshold gains from every row
+_LEAST_READ = 0.9  # of the answers that have any confidence, for one to be picked
+_COSTLY = frozenset({"samples", "enumeration"})
+
 
 class Abstention(BaseModel):
     """With probability 1 - `delta`, at most `risk` of the answers from `threshold` up are wrong."""
@@ -30,7 +37,6 @@ class Abstention(BaseModel):
     tested_on: int
 
     def abstains(self, confidence: float | None) -> bool:
-        """Tell whether an answer is outside the guarantee."""
         return self.threshold is None or confidence is None or confidence < self.threshold
 
 
@@ -55,7 +61,7 @@ class Calibrator(Conditions):
     combined: LogisticMap | None
     combines: list[str] = []  # the confidences that cross-validation picked
     headline: Literal["combined", "eagle"] = "combined"  # the map that gives an answer's one confidence
-    parameters: dict[str, list[float]] = {}  # of CSL and the probe
+    parameters: Parameters = {}
     uninformative: list[str] = []  # the maps, `combined` among them, that are not shown to beat a constant
     abstention: Abstention | None = None  # a threshold on `combined`
 
@@ -70,7 +76,7 @@ class Calibrator(Conditions):
     @property
     def inputs(self) -> list[str]:
         """The confidences that the headline and `combined` are computed from."""
-        return self.combines if self.combined else ["eagle"] * ("eagle" in self.platt)
+        return self.combines if self.combined else [name for name in self.platt if name == "eagle"]
 
     def confidences(self, evidence: Evidence) -> dict[str, float | None]:
         """Return each raw confidence, each as `<name>_calibrated` where it has a map, `combined` and `base_rate`."""
@@ -93,7 +99,7 @@ class Calibrator(Conditions):
         return self.model_copy(update={"platt": platt, "uninformative": uninformative})
 
 
-def raw_confidences(evidence: Evidence, parameters: dict[str, list[float]]) -> dict[str, float | None]:
+def raw_confidences(evidence: Evidence, parameters: Parameters) -> dict[str, float | None]:
     """Return the confidences before any map, with those that need parameters."""
     raw = dict(evidence.raw)
     for name, features in evidence.features.items():
@@ -102,17 +108,10 @@ def raw_confidences(evidence: Evidence, parameters: dict[str, list[float]]) -> d
 
 
 def fitted_estimator(name: str) -> FittedEstimator:
-    """Return a built-in that has parameters."""
     estimator = load_estimator(name) if name in ESTIMATORS else None
     if not isinstance(estimator, FittedEstimator):
         raise UserError(f"{name!r} is no confidence that has parameters; rate the answers again.")
     return estimator
-
-
-Columns = dict[str, list[float | None]]  # confidences by name
-_MOST_FITTED_ON = 1000  # of a split: a map has few parameters, and a threshold gains from every row
-_LEAST_READ = 0.9  # of the answers that have any confidence, for one to be picked
-_COSTLY = frozenset({"samples", "enumeration"})
 
 
 def fit_calibrator(
@@ -120,16 +119,19 @@ def fit_calibrator(
 ) -> Calibrator:
     """Fit everything, and pick among `candidates`. With too few answers, or with one outcome, there are no maps."""
     parameters = fit_parameters(evidence, correct, conditions.settings)
-    columns = as_columns(out_of_fold(evidence, correct, conditions.settings))
+    columns = as_columns([*map(raw_confidences, evidence, out_of_fold(evidence, correct, conditions.settings))])
     maps = {name: fit_logistic([[value] for value in column], correct) for name, column in columns.items()}
     platt = {name: one for name, one in maps.items() if one}
     # Out-of-fold values of a useless fit tend to fall as the outcome rises, which a map must not learn from.
     backwards = [name for name in platt if name in parameters and platt[name].weights[0] <= 0]
-    constant = cross_validated_errors([], correct)
-    useless = [name for name in platt if name in backwards or not beats(_errors(columns, [name], correct), constant)]
-    combines = _pick({name: columns[name] for name in platt if name in candidates and name not in backwards}, correct)
+
+    def errors(*names: str) -> np.ndarray:
+        return cross_validated_errors(tuple(tuple(columns[name]) for name in names), tuple(correct))
+
+    useless = [name for name in platt if name in backwards or not beats(errors(name), errors())]
+    combines = _pick({name: columns[name] for name in platt if name in candidates and name not in backwards}, errors)
     combined = fit_logistic([*zip(*(columns[name] for name in combines), strict=True)], correct)
-    if combined and not beats(_errors(columns, combines, correct), constant):
+    if combined and not beats(errors(*combines), errors()):
         useless.append("combined")
     return Calibrator(
         **dict(conditions),
@@ -144,30 +146,40 @@ def fit_calibrator(
     )
 
 
-def fit_parameters(
-    evidence: Sequence[Evidence], correct: Sequence[bool], settings: ConfidenceSettings
-) -> dict[str, list[float]]:
+def _pick(columns: Columns, errors: Callable[..., np.ndarray]) -> list[str]:
+    """Return the best one, two, three or all. Those that need further answers must clearly add something."""
+    read = {name: sum(value is not None for value in column) for name, column in columns.items()}
+    usable = [name for name in sorted(columns) if read[name] >= _LEAST_READ * max(read.values())]
+
+    def best(names: list[str]) -> list[str]:
+        ranked = sorted(names, key=lambda name: errors(name).mean().round(12))
+        return min((ranked[:size] for size in (1, 2, 3, None)), key=lambda some: errors(*some).mean().round(12))
+
+    cheap = best([name for name in usable if name not in ESTIMATORS or not load_estimator(name).needs & _COSTLY])
+    overall = best(usable)
+    return overall if beats(errors(*overall), errors(*cheap)) or not cheap else cheap
+
+
+def fit_parameters(evidence: Sequence[Evidence], correct: Sequence[bool], settings: ConfidenceSettings) -> Parameters:
     """Fit each confidence that has parameters, where its answers hold both outcomes."""
     parameters = {}
     for name in evidence[0].features if evidence else ():
-        known = [
-            (row, flag) for one, flag in zip(evidence, correct, strict=True) if (row := one.features[name]) is not None
-        ]
-        if len({flag for _, flag in known}) == 2:
-            features, outcomes = np.array([row for row, _ in known]), np.array([flag for _, flag in known], float)
+        known = [one.features[name] is not None for one in evidence]
+        outcomes = np.array(correct, float)[known]
+        if len(set(outcomes)) == 2:
+            features = np.array([one.features[name] for one in compress(evidence, known)])
             parameters[name] = fitted_estimator(name).fit(features, outcomes, settings)
     return {name: values for name, values in parameters.items() if values}
 
 
 def out_of_fold(
     evidence: Sequence[Evidence], correct: Sequence[bool], settings: ConfidenceSettings
-) -> list[dict[str, float | None]]:
-    """Return each answer's raw confidences, under parameters that were fitted without its label."""
-    folds, parameters = stratified_folds(correct), []
-    for fold in range(FOLDS):
-        others = np.flatnonzero(folds != fold).tolist()
-        parameters.append(fit_parameters([evidence[row] for row in others], [correct[row] for row in others], settings))
-    return [raw_confidences(one, parameters[fold]) for one, fold in zip(evidence, folds, strict=True)]
+) -> list[Parameters]:
+    """Return for each answer the parameters that were fitted without its label."""
+    folds = stratified_folds(correct)
+    others = [folds != fold for fold in range(FOLDS)]
+    fits = [fit_parameters([*compress(evidence, rows)], [*compress(correct, rows)], settings) for rows in others]
+    return [fits[fold] for fold in folds]
 
 
 def split_rows(count: int, seed: int) -> tuple[list[int], list[int]]:
@@ -198,27 +210,4 @@ def worse_than_constant(calibrator: Calibrator, columns: Columns, correct: Seque
 
 
 def as_columns(rows: Sequence[dict[str, float | None]]) -> Columns:
-    """Turn rows of confidences into columns."""
     return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
-
-
-def _pick(columns: Columns, correct: Sequence[bool]) -> list[str]:
-    """Return the best one, two, three or all. Those that need further answers must clearly add something."""
-    read = {name: sum(value is not None for value in column) for name, column in columns.items()}
-    usable = [name for name in sorted(columns) if read[name] >= _LEAST_READ * max(read.values())]
-
-    def error(names: list[str]) -> float:
-        return round(float(_errors(columns, names, correct).mean()), 12)
-
-    def best(names: list[str]) -> list[str]:
-        ranked = sorted(names, key=lambda name: error([name]))
-        return min((ranked[:size] for size in (1, 2, 3, None)), key=error)
-
-    cheap = best([name for name in usable if name not in ESTIMATORS or not load_estimator(name).needs & _COSTLY])
-    overall = best(usable)
-    clearly_better = beats(_errors(columns, overall, correct), _errors(columns, cheap, correct))
-    return overall if clearly_better or not cheap else cheap
-
-
-def _errors(columns: Columns, names: Sequence[str], correct: Sequence[bool]) -> np.ndarray:
-    return cross_validated_errors([columns[name] for name in names], correct)

@@ -1,9 +1,10 @@
 """EAGLE (arXiv 2509.01564): the score that a model expects to give its own answer, read from several layers.
 
-`rate` is the costly pass. The other functions are arithmetic on a stored `Rating`.
+The costly pass stores every layer's digit logits as a `Rating`, so a change of layers is only arithmetic.
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -22,34 +23,13 @@ from reflectune.inference.engine.teacher_forcing import ForcedReplies, fitting_c
 from reflectune.inference.generation import Message, Request, chat_messages
 from reflectune.inference.loading import LanguageModel, head_logits
 from reflectune.settings.protocol import fill
-from reflectune.settings.stages import ConfidenceSettings, EagleSettings
+from reflectune.settings.stages import EagleSettings
 from reflectune.summaries.prompts import answer_messages
 
 log = logging.getLogger(__name__)
 
-VERDICTS = ("true", "false")
-
-
-def rating_chat(pair: tuple[str, str], settings: EagleSettings) -> list[Message]:
-    """Return the chat that asks for an answer's score."""
-    return _chat(fill(settings.system, max_score=settings.max_score), settings, pair, str(settings.max_score), "0")
-
-
-def true_or_false_chat(pair: tuple[str, str], settings: ConfidenceSettings) -> list[Message]:
-    """Return the chat that asks whether an answer is right."""
-    return _chat(settings.p_true_system, settings.eagle, pair, *VERDICTS)
-
-
-def _chat(system: str, settings: EagleSettings, pair: tuple[str, str], right: str, wrong: str) -> list[Message]:
-    def turn(question: str, answer: str) -> str:
-        return fill(settings.user, question=question, answer=answer.strip(), max_score=settings.max_score)
-
-    examples = [(turn(shown.question, shown.answer), right if shown.correct else wrong) for shown in settings.examples]
-    return chat_messages(system, examples, turn(*pair))
-
-
 LOW_DIGIT_MASS = 0.5
-_CHUNK = 256  # prompts whose states, and whose logits over the vocabulary, are held at once
+CHUNK = 256  # prompts whose states, and whose logits over the vocabulary, are held at once
 
 
 @dataclass(frozen=True)
@@ -61,13 +41,11 @@ class Rating:
 
 
 class EagleRecord(BaseModel):
-    """Every layer's digit logits, from which EAGLE and its ablations follow."""
-
     rating: Rating | None
 
 
 class Eagle(Estimator):
-    """EAGLE. Its pass also gives `self_eval`, two ablations and each layer's own score."""
+    """EAGLE. Its pass also gives each layer's own score, and the paper's three ablations."""
 
     needs = frozenset({"states"})
 
@@ -80,9 +58,11 @@ class Eagle(Estimator):
         prompt = settings.model_dump(exclude={"layers", "layer_weights"})
         for one, record in zip(evidence, passes.cached("eagle", EagleRecord, items, ask, eagle=prompt), strict=True):
             if rating := record.rating:
-                one.raw |= {self.name: eagle_confidence(rating, settings), **ablations(rating, settings)}
-                one.raw["self_eval"] = self_eval(rating)
-                one.layers, one.digit_mass = by_layer(rating), rating.digit_mass
+                logits = np.array(rating.digit_logits)
+                pooled = _layer_weights(len(logits), settings) @ logits
+                one.layers, one.digit_mass = [*map(_expected, logits)], rating.digit_mass
+                one.raw |= {self.name: _expected(pooled), "eagle_argmax": _most_likely(pooled)}
+                one.raw |= {"last_layer": one.layers[-1], "self_eval": _most_likely(logits[-1])}
 
 
 class AdapterEagle(Estimator):
@@ -105,12 +85,22 @@ class AdapterEagle(Estimator):
         return [eagle_confidence(one.rating, passes.settings.eagle) if one.rating else None for one in records]
 
 
+def judging_chat(system: str, settings: EagleSettings, pair: tuple[str, str], right: str, wrong: str) -> list[Message]:
+    """Return the chat that asks about a question and its answer. Its example turns reply `right` or `wrong`."""
+
+    def turn(question: str, answer: str) -> str:
+        return fill(settings.user, question=question, answer=answer.strip(), max_score=settings.max_score)
+
+    examples = [(turn(shown.question, shown.answer), right if shown.correct else wrong) for shown in settings.examples]
+    return chat_messages(system, examples, turn(*pair))
+
+
 def rate(lm: LanguageModel, pairs: Sequence[tuple[str, str]], settings: EagleSettings) -> list[Rating | None]:
     """Ask for a score for each question and answer. None: the prompt exceeds the context length."""
-    depth = lm.model.config.get_text_config().num_hidden_layers
-    _layer_weights(depth, settings)  # refuse a layer that the model lacks before the work, not after it
+    _layer_weights(lm.model.config.get_text_config().num_hidden_layers, settings)  # refuse a bad layer before the work
     replies, digits = ForcedReplies(lm.chat), [str(score) for score in range(settings.max_score + 1)]
-    prompts = [replies.before_options(rating_chat(pair, settings), digits) for pair in pairs]
+    system = fill(settings.system, max_score=settings.max_score)
+    prompts = [replies.before_options(judging_chat(system, settings, pair, digits[-1], "0"), digits) for pair in pairs]
     ratings = _read_digits(lm, prompts, replies.options(digits))
     masses = [rating.digit_mass for rating in ratings if rating]
     if masses and fmean(masses) < LOW_DIGIT_MASS:
@@ -122,34 +112,13 @@ def _read_digits(lm: LanguageModel, prompts: Sequence[list[int]], digits: list[i
     """Read every block's logits for the digit that follows each prompt."""
     blocks = range(1, lm.model.config.get_text_config().num_hidden_layers + 1)
     ratings: list[Rating | None] = [None] * len(prompts)
-    for rows in fitting_chunks(lm.window, prompts, _CHUNK):
-        states = torch.cat(
-            read_rows(lm, [prompts[row] for row in rows], [[-1]] * len(rows), blocks)
-        )  # [prompts, blocks, hidden]
+    for rows in fitting_chunks(lm.window, prompts, CHUNK):
+        chunk = [prompts[row] for row in rows]
+        states = torch.cat(read_rows(lm, chunk, [[-1]] * len(rows), blocks))  # [prompts, blocks, hidden]
         masses = head_logits(lm, states[:, -1]).softmax(-1)[:, digits].sum(-1).tolist()
         for row, digit_logits, mass in zip(rows, head_logits(lm, states, digits).tolist(), masses, strict=True):
             ratings[row] = Rating(digit_logits, mass)
     return ratings
-
-
-def eagle_confidence(rating: Rating, settings: EagleSettings) -> float:
-    """Return the expected score under the chosen layers' mean logits, from 0 to 1."""
-    return _expected(_pooled(rating, settings))
-
-
-def self_eval(rating: Rating) -> float:
-    """Return the score that the model would write, from 0 to 1."""
-    return _most_likely(rating.digit_logits[-1])
-
-
-def ablations(rating: Rating, settings: EagleSettings) -> dict[str, float]:
-    """Return the two methods between EAGLE and `self_eval`: the layers without the expectation, and the reverse."""
-    return {"eagle_argmax": _most_likely(_pooled(rating, settings)), "last_layer": _expected(rating.digit_logits[-1])}
-
-
-def by_layer(rating: Rating) -> list[float]:
-    """Return each block's own expected score, from the first block."""
-    return [_expected(logits) for logits in rating.digit_logits]
 
 
 @cache  # once for a model, not for every batch
@@ -157,9 +126,14 @@ def _warn_of_few_digits(model: str) -> None:
     log.warning("%s seldom rates an answer with a digit, so EAGLE may be noise.", model or "The model")
 
 
+def eagle_confidence(rating: Rating, settings: EagleSettings) -> float:
+    """Return the expected score under the chosen layers' mean logits, from 0 to 1."""
+    return _expected(_layer_weights(len(rating.digit_logits), settings) @ rating.digit_logits)
+
+
 def _layer_weights(depth: int, settings: EagleSettings) -> np.ndarray:
     """Return every block's weight, summing to 1: [depth]."""
-    layers = settings.layers or range(-(-3 * depth // 5), depth + 1)  # ceil(0.6 L), free of rounding
+    layers = settings.layers or range(math.ceil(3 * depth / 5), depth + 1)
     weights = np.zeros(depth)
     for layer, weight in zip(layers, settings.layer_weights or [1.0] * len(layers), strict=True):
         if abs(layer) > depth:
@@ -168,13 +142,9 @@ def _layer_weights(depth: int, settings: EagleSettings) -> np.ndarray:
     return weights / weights.sum()
 
 
-def _pooled(rating: Rating, settings: EagleSettings) -> list[float]:
-    return list(_layer_weights(len(rating.digit_logits), settings) @ np.array(rating.digit_logits))
-
-
-def _expected(logits: Sequence[float]) -> float:
+def _expected(logits: np.ndarray) -> float:
     return min(float(softmax(logits) @ np.linspace(0, 1, len(logits))), 1.0)
 
 
-def _most_likely(logits: Sequence[float]) -> float:
-    return int(np.argmax(logits)) / (len(logits) - 1)
+def _most_likely(logits: np.ndarray) -> float:
+    return int(logits.argmax()) / (len(logits) - 1)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
@@ -21,27 +21,20 @@ from reflectune.summaries.shares import Share
 Item = tuple[Question, str]  # a question, and the answer that is rated
 M = TypeVar("M", bound=BaseModel)
 Make = Callable[[Sequence[Item]], Sequence[M]]
-BACKEND_NEEDS = frozenset({"logprobs", "next_tokens", "states"})
+BACKEND_NEEDS = frozenset({"logprobs", "states"})
 
 
-class Cache(Protocol):
-    """Keeps the results of one model's calls under one answer prompt."""
-
-    def __call__(self, name: str, record: type[M], items: Sequence[Item], make: Make[M], /, **settings: Any) -> list[M]:
-        """Return each item's record, calling `make` on batches of those that lack one. `settings` determine it."""
-        ...
-
-
-class MemoryCache:
-    """A cache for one list of answers."""
+class Cache:
+    """Keeps the results of one model's calls under one answer prompt, in memory. `TableCache` keeps them on disk."""
 
     def __init__(self, batch_size: int = 256) -> None:
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self._kept: dict[str, dict[Item, Any]] = {}
 
     def __call__(self, name: str, record: type[M], items: Sequence[Item], make: Make[M], /, **settings: Any) -> list[M]:
+        """Return each item's record, calling `make` on batches of those that lack one. `settings` determine it."""
         kept = self._kept.setdefault(f"{name} {settings}", {})
-        missing, size = [item for item in dict.fromkeys(items) if item not in kept], self._batch_size
+        missing, size = [item for item in dict.fromkeys(items) if item not in kept], self.batch_size
         batches = [missing[start : start + size] for start in range(0, len(missing), size)]
         for batch in progress(name, batches, shown=len(batches) > 1):
             kept.update(zip(batch, make(batch), strict=True))
@@ -49,8 +42,6 @@ class MemoryCache:
 
 
 class SamplesRecord(BaseModel):
-    """Other answers to the same question."""
-
     samples: list[Completion]
 
 
@@ -73,7 +64,7 @@ class Passes:
     sampling: SamplingSettings
     grouper: Grouper
     needs: frozenset[str]  # of all the estimators in use, so that one pass can serve two
-    cached: Cache = field(default_factory=MemoryCache)
+    cached: Cache = field(default_factory=Cache)
     stated: Mapping[Question, Sequence[Share] | None] = field(default_factory=dict)  # by the model's own summaries
     drawn: Mapping[Question, list[Completion]] | None = None  # samples that the caller has already
     enumerated: Mapping[Question, Weighted] = field(default_factory=dict)  # and likely answers, down to `answer_floor`
@@ -83,23 +74,24 @@ class Passes:
         """Return the chats that the answers were given to."""
         return [answer_messages(question, self.prompt) for question, _ in items]
 
-    def samples(self, items: Sequence[Item]) -> list[list[Completion]]:
+    def samples(self, items: Sequence[Item]) -> list[list[str]]:
         """Return samples of each question's answer; none where its prompt exceeds the context length."""
+        count, seed = self.sampling.samples, self.sampling.seed
 
         def draw(batch: Sequence[Item]) -> list[SamplesRecord]:
-            requests = [answer_request(question, self.prompt, self._seeds(question)) for question, _ in batch]
+            # The seeds of a run's teacher samples, so that a sweep's calibration meets the samples it was fitted on.
+            requests = [
+                answer_request(one, self.prompt, [seed_of(seed, one.key, "teacher", index) for index in range(count)])
+                for one, _ in batch
+            ]
             return [SamplesRecord(samples=replies) for replies in self.backend.generate(requests)]
 
         if self.drawn is None:
-            drawing = {"count": self.sampling.samples, "seed": self.sampling.seed, "limit": self.prompt.max_new_tokens}
+            drawing = {"count": count, "seed": seed, "limit": self.prompt.max_new_tokens}
             found = [one.samples for one in self.cached("samples", SamplesRecord, unanswered(items), draw, **drawing)]
         else:
             found = [self.drawn[question] for question, _ in items]
-        return [[sample for sample in samples if sample.finish != "too_long"] for samples in found]
-
-    def _seeds(self, question: Question) -> list[int | None]:
-        """Those of a run's teacher samples, so that a sweep's calibration meets the samples that it was fitted on."""
-        return [seed_of(self.sampling.seed, question.key, "teacher", index) for index in range(self.sampling.samples)]
+        return [[sample.text for sample in samples if sample.finish != "too_long"] for samples in found]
 
 
 def unanswered(items: Sequence[Item]) -> list[Item]:
@@ -141,7 +133,6 @@ class Estimator:
         raise NotImplementedError
 
     def measure(self, items: Sequence[Item], passes: Passes, evidence: Sequence[Evidence]) -> None:
-        """Write into each item's evidence."""
         for one, value in zip(evidence, self.estimate(items, passes), strict=True):
             one.raw[self.name] = value
 
@@ -170,8 +161,6 @@ class FittedEstimator(Estimator):
 
 
 class PluginRecord(BaseModel):
-    """What a user's confidence returned."""
-
     confidence: float | None
 
 
@@ -186,32 +175,26 @@ class _Plugin(Estimator):
     def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
         def call(batch: Sequence[Item]) -> list[PluginRecord]:
             if not hasattr(self._plugin, "estimate"):
-                return [self._checked(self._call_function(*item), item) for item in batch]
+                return [self._checked(self._call_function(*item), item[0]) for item in batch]
             with ESTIMATORS.calling(self.name):
                 values = list(self._plugin.estimate(batch, passes.backend))
             if len(values) != len(batch):
-                raise UserError(
-                    f"The confidence {self.name} gave {len(values)} values for {len(batch)} answers; fix it."
-                )
-            return [*map(self._checked, values, batch)]
+                raise UserError(f"{self.name} gave {len(values)} values for {len(batch)} answers; give one for each.")
+            return [self._checked(value, question) for value, (question, _) in zip(values, batch, strict=True)]
 
         options = {"options": self._options} if self._options else {}
         records = passes.cached("plugin", PluginRecord, items, call, source=ESTIMATORS.identity(self.name), **options)
         return [record.confidence for record in records]
 
-    def _call_function(self, question: Any, answer: str) -> object:
+    def _call_function(self, question: Question, answer: str) -> object:
         with ESTIMATORS.calling(self.name, question.question):
             return self._plugin(question.text_with_context, answer)
 
-    def _checked(self, value: object, item: Item) -> PluginRecord:
-        if value is None:
-            return PluginRecord(confidence=None)
-        if not isinstance(value, Real | np.bool_) or not 0 <= float(value) <= 1:
-            raise UserError(
-                f"The confidence {self.name} gave {value!r:.40} for {item[0].question[:60]!r}; "
-                "return a number from 0 to 1, or None."
-            )
-        return PluginRecord(confidence=float(value))
+    def _checked(self, value: Any, question: Question) -> PluginRecord:
+        if value is not None and not (isinstance(value, Real | np.bool_) and 0 <= float(value) <= 1):
+            cure = "return a number from 0 to 1, or None"
+            raise UserError(f"The confidence {self.name} gave {value!r:.40} for {question.question[:60]!r}; {cure}.")
+        return PluginRecord(confidence=None if value is None else float(value))
 
 
 def load_estimator(name: str, plugins: Plugins | None = None) -> Estimator:
@@ -220,7 +203,6 @@ def load_estimator(name: str, plugins: Plugins | None = None) -> Estimator:
 
 
 def needs_of(estimators: Sequence[Estimator]) -> frozenset[str]:
-    """Return all that these estimators need."""
     return frozenset(need for estimator in estimators for need in estimator.needs)
 
 

@@ -15,7 +15,6 @@ from reflectune.confidence.estimator import (
     Cache,
     Evidence,
     Item,
-    MemoryCache,
     Passes,
     Reflecting,
     gather_evidence,
@@ -35,6 +34,7 @@ log = logging.getLogger(__name__)
 OWN_MESSAGES = AnswerPrompt(instruction="", examples=False)  # adds nothing to a question's own chat
 Stated = Sequence[Sequence[Share] | None] | None
 Ending = tuple[Finish, int]  # how an answer ended, and the token limit that it was written under
+_UNCALIBRATED = "The confidence is uncalibrated: it is no probability. A sweep or `reflectune calibrate` fits one."
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Rater:
             sampling,
             Grouper(sampling.grouping, nli.entailment),
             self.needs,
-            cache or MemoryCache(),
+            cache or Cache(),
             {question: shares for (question, _), shares in zip(items, stated or (), strict=False)},
             reflecting=self._reflecting,
         )
@@ -98,19 +98,17 @@ class Rater:
         calibrator = self._calibrator
         values = calibrator.confidences(evidence) if calibrator else raw_confidences(evidence, {})
         if calibrator and calibrator.inputs:
-            headline = calibrator.headline
-            used = calibrator.inputs if headline == "combined" else [headline]
-            confidence = values.get(headline if headline == "combined" else f"{headline}_calibrated")
-            doubt = _doubt(calibrator)
+            eagle = calibrator.headline == "eagle"
+            used, doubt = ["eagle"] if eagle else calibrator.inputs, _doubt(calibrator)
+            confidence = values.get("eagle_calibrated" if eagle else "combined")
         else:
-            used = self.names[:1]
+            used, doubt = self.names[:1], _UNCALIBRATED
             confidence = values[used[0]] if used else None
-            doubt = "The confidence is uncalibrated: it is no probability. A sweep or `reflectune calibrate` fits one."
-        notes = []
-        if confidence is not None:
-            notes += [doubt] if doubt else []
-        elif used:
-            notes.append(_why_missing(item[1], [name for name in used if values.get(name) is None]))
+        notes = [doubt] if doubt and confidence is not None else []
+        if used and not item[1].strip():
+            notes.append("The model gave no answer, so there is no confidence.")
+        elif unread := " and ".join(name for name in used if values.get(name) is None):
+            notes.append(f"There is no confidence, since {unread} could not be read, as past the context length.")
         if evidence.digit_mass is not None and evidence.digit_mass < LOW_DIGIT_MASS:
             notes.append("The model seldom rates an answer with a digit, so EAGLE may be noise.")
         abstain = calibrator.abstention.abstains(confidence) if calibrator and calibrator.abstention else None
@@ -166,14 +164,7 @@ def _doubt(calibrator: Calibrator) -> str:
     """Say why the calibration's confidence cannot be called calibrated, if it cannot."""
     if calibrator.headline in calibrator.uninformative:
         return "The confidence is not calibrated: its map was no better than a constant on the labelled answers."
-    if calibrator.headline == "eagle" and (
-        "eagle" not in calibrator.platt or calibrator.platt["eagle"].weights[0] <= 0
-    ):
+    eagle = calibrator.platt.get("eagle")
+    if calibrator.headline == "eagle" and not (eagle and eagle.weights[0] > 0):
         return "EAGLE was no higher for right answers than for wrong ones when it was calibrated."
     return ""
-
-
-def _why_missing(answer: str, unread: list[str]) -> str:
-    if not answer.strip():
-        return "The model gave no answer, so there is no confidence."
-    return f"There is no confidence, since {' and '.join(unread)} could not be read, as past the context length."

@@ -75,14 +75,13 @@ def _labelled_rows(rated: Path, grades: Path | None) -> list[Row]:
         try:
             if not isinstance(row, dict):
                 raise UserError(f"expected an object, not {shown(row)}; give the output of `reflectune confidence`")
-            line: Row = {
-                name: _confidence(name, value) for name, value in row.items() if name in ESTIMATORS or ":" in name
-            }
+            line: Row = {name: _confidence(name, row[name]) for name in row if name in ESTIMATORS or ":" in name}
             line["id"] = row_id(row.get("id"))
             line["correct"] = graded.get(str(line["id"]), read_verdict(row.get("correct")))
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        rows += [line] * (line["correct"] is not None)
+        if line["correct"] is not None:
+            rows.append(line)
     if not rows:
         raise UserError(f"No row of {rated} has a grade; add `correct` to the log, or give a file of them as --grades.")
     return sorted(rows, key=lambda row: digest(row["id"]))
@@ -112,7 +111,7 @@ def _read_grades(path: Path) -> dict[str, bool | None]:
 def _evidence(rated: Path, rows: Sequence[Row], names: Sequence[str] | None) -> list[Evidence]:
     """A confidence that was itself fitted on these labels is fitted again, or it would know the threshold's rows."""
     present = list(dict.fromkeys(name for row in rows for name in row if name not in ("id", "correct")))
-    if missing := [name for name in names or () if name not in present] or ["confidence"] * (not present):
+    if missing := [name for name in names or present or ["confidence"] if name not in present]:
         raise UserError(f"{rated} has no {missing[0]}; rate the answers with `reflectune confidence` first.")
     evidence = [Evidence() for _ in rows]
     for name in names or present:
@@ -144,15 +143,12 @@ def _table(calibrator: Calibrator, names: Sequence[str], columns: Columns, corre
     rows = []
     for name in (*names, "combined", "base_rate"):
         raw = calibration(columns[name], correct)
-        mapped = calibration(columns[f"{name}_calibrated"], correct) if name in calibrator.platt else raw
-        has_map = name in calibrator.platt or name not in names
-        cells = [
-            interval(one, 100)
-            for one in (raw.auroc, raw.prr, *((mapped.brier, mapped.ece) if has_map else (None, None)))
-        ]
-        rows.append(
-            [name, *cells, f"{raw.coverage:.0%}", "no better than a constant" * (name in calibrator.uninformative)]
-        )
+        mapped = raw if name not in names else None
+        if name in calibrator.platt:
+            mapped = calibration(columns[f"{name}_calibrated"], correct)
+        figures = (raw.auroc, raw.prr, *((mapped.brier, mapped.ece) if mapped else (None, None)))
+        remark = "no better than a constant" if name in calibrator.uninformative else ""
+        rows.append([name, *(interval(one, 100) for one in figures), f"{raw.coverage:.0%}", remark])
     header = ["confidence", "AUROC", "rejection ratio", "Brier", "ECE", "read", ""]
     note = f"Brier and ECE are after each one's map, fitted on {calibrator.fitted_on} other rows. With 95% intervals."
     return TextTable(f"Confidences of {len(correct)} held-out answers, in percent", header, rows, note)

@@ -10,15 +10,7 @@ from pydantic import BaseModel
 
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator, Conditions, fit_parameters, out_of_fold, raw_confidences
-from reflectune.confidence.estimator import (
-    BACKEND_NEEDS,
-    Cache,
-    Evidence,
-    FittedEstimator,
-    Item,
-    MemoryCache,
-    unanswered,
-)
+from reflectune.confidence.estimator import BACKEND_NEEDS, Cache, Evidence, FittedEstimator, Item, unanswered
 from reflectune.confidence.rater import OWN_MESSAGES, Rater, identify
 from reflectune.data.logs import LoggedAnswer, logged_answers
 from reflectune.inference.identity import describe_model
@@ -27,10 +19,10 @@ from reflectune.serving.opening import model_options, open_checkpoint
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.recipe import validated
 from reflectune.settings.stages import ESTIMATORS, SummaryPrompt
-from reflectune.store.calls import folder_of, pass_cache, write_ratings
+from reflectune.store.calls import TableCache, folder_of, write_ratings
 from reflectune.store.checkpoints import Checkpoint, read_calibration
 from reflectune.store.files import sole_writer
-from reflectune.store.table import is_main, main_first
+from reflectune.store.table import Table, is_main, main_first
 from reflectune.summaries.one_pass import as_read, reflection_requests, summary_request, write_summaries
 from reflectune.summaries.prompts import SUMMARY_WORDING
 from reflectune.summaries.shares import Share
@@ -44,8 +36,6 @@ _BATCH = 32
 
 
 class SummaryRecord(BaseModel):
-    """A one-pass summary, as it was written."""
-
     written: Summary
 
 
@@ -63,13 +53,11 @@ class LogRater:
         self._checkpoint, self._answerer, self._calibrator = checkpoint, answerer, calibrator
         self._models, self._lock = ModelManager(NliSettings()), threading.Lock()
         served = answerer.model.server is not None
-        if confidences is None:
-            confidences = (
-                [] if calibrator and calibrator.inputs else ["likelihood", "p_true", *["eagle"] * (not served)]
-            )
+        if confidences is None and not (calibrator and calibrator.inputs):
+            confidences = ["likelihood", "p_true"] if served else ["likelihood", "p_true", "eagle"]
         self._prompt = (calibrator.prompt if calibrator else None) or conditions.prompt or OWN_MESSAGES
         reflecting = checkpoint.reflecting(self._models)
-        self._rater = Rater(self._models, answerer, self._prompt, confidences, calibrator, conditions, reflecting)
+        self._rater = Rater(self._models, answerer, self._prompt, confidences or (), calibrator, conditions, reflecting)
         if calibrator and calibrator.prompt is None:
             log.warning("This calibration was fitted under a run's answer prompt, so it may not hold for a log.")
         for estimator in self._rater.estimators if served else ():
@@ -83,14 +71,18 @@ class LogRater:
         `context`. With a calibration there are also `confidence`, `calibrated` and `abstain`.
         """
         with self._lock:
-            return self._rate(logged_answers(rows), MemoryCache(_BATCH))[0]
+            return self._rate(logged_answers(rows), Cache(_BATCH))[0]
 
     def rate_into(self, logged: Sequence[LoggedAnswer], output: Path, batch_size: int = _BATCH) -> None:
         """Write the same as JSON Lines, keeping each batch's passes, and sharing them among a launch's processes."""
         model = identify(self._answerer.model, self._answerer.adapter)
         prompt = self._prompt.model_dump(exclude={"max_new_tokens"})
-        cache = pass_cache(output, batch_size, model=describe_model(self._answerer.model, model), prompt=prompt)
-        rows, evidence = self._rate(logged, cache)
+        shared = {"model": describe_model(self._answerer.model, model), "prompt": prompt}
+
+        def table_of(name: str, record: Any, **settings: Any) -> Table[Any]:
+            return Table(folder_of(output) / name, record, shared | settings, "confidence")
+
+        rows, evidence = self._rate(logged, TableCache(table_of, batch_size))
         plugins = {name: ESTIMATORS.identity(name) for name in self._rater.names if name not in ESTIMATORS}
         conditions = self._rater.conditions.model_copy(
             update={"model": model, "prompt": self._prompt, "plugins": plugins}
@@ -140,11 +132,9 @@ class LogRater:
         own = [Evidence(features={name: one.features[name] for name in names}) for one in evidence]
         labelled = [number for number, row in enumerate(logged) if row.correct is not None]
         known = [own[number] for number in labelled], [bool(logged[number].correct) for number in labelled]
-        parameters, crossed = (
-            fit_parameters(*known, settings),
-            dict(zip(labelled, out_of_fold(*known, settings), strict=True)),
-        )
-        return [crossed.get(number) or raw_confidences(one, parameters) for number, one in enumerate(own)]
+        overall = fit_parameters(*known, settings)
+        crossed = dict(zip(labelled, out_of_fold(*known, settings), strict=True))
+        return [raw_confidences(one, crossed.get(number, overall)) for number, one in enumerate(own)]
 
     def _stated(self, items: Sequence[Item], cache: Cache) -> list[list[Share] | None]:
         checkpoint = self._checkpoint

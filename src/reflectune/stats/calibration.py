@@ -1,10 +1,4 @@
-"""Confidences against outcomes: their metrics, the maps that calibrate them, and a threshold to abstain under.
-
-Each candidate threshold gets an exact binomial test of "more than `risk` of what it accepts is wrong". They are tested
-from the strictest down by the fallback procedure (Wiens 2003): `delta` is shared among a few starting points, a test
-that passes hands its share on, and one that fails loses it. Candidates come from the confidences' ranks, never from
-the labels.
-"""
+"""Confidences against outcomes: their metrics, the maps that calibrate them, and a threshold to abstain under."""
 
 import logging
 import math
@@ -18,19 +12,18 @@ from scipy.special import bdtr, expit
 from sklearn.linear_model import LogisticRegression
 
 from reflectune.common import UserError
-from reflectune.stats.intervals import (
-    MANY_ROWS,
-    Estimate,
-    complete_rows,
-    is_constant,
-    resampled_ranks,
-    weighted_bootstrap,
-)
+from reflectune.stats.intervals import MANY_ROWS, Estimate, complete_rows, resampled_ranks, weighted_bootstrap
 
 log = logging.getLogger(__name__)
 
 BINS = 10
 _FLOOR_DRAWS = 1000
+MIN_ROWS = 10  # to fit a map
+FOLDS = 5
+# Standard errors. Cross-validated gains of a useless map lie below 0, so this lets about one in 500 through.
+_CLEAR_GAIN = 1.28
+_MOST_STARTS = 5
+_STEP = 1.04  # each candidate accepts this many times the rows of the one before
 
 Confidences = Sequence[float | None]
 _Statistic = Callable[[np.ndarray], np.ndarray]  # weights [resamples, n] to values [resamples]
@@ -78,7 +71,7 @@ class RiskPoint:
 
 def calibration(confidence: Confidences, correct: Sequence[bool], seed: int = 0) -> Calibration:
     """Measure confidences against outcomes. A None confidence is missing, and lowers the coverage."""
-    c, y = checked(correct, confidence)
+    c, y = _checked(correct, confidence)
     n, graded = len(c), sum(flag is not None for flag in correct)
     if n > MANY_ROWS:  # in order, the ranks of a resample are read from memory in one sweep
         order = np.lexsort((y, -c))
@@ -87,7 +80,7 @@ def calibration(confidence: Confidences, correct: Sequence[bool], seed: int = 0)
     def estimate(name: str, metric: Callable[[np.ndarray, np.ndarray], _Statistic], *, ranks: bool = False) -> Estimate:
         if n > MANY_ROWS:
             log.info("Resampling %d rows for the interval of %s.", n, name)
-        found = weighted_bootstrap(metric(c, y), n, seed=seed, constant=ranks and is_constant(c))
+        found = weighted_bootstrap(metric(c, y), n, seed=seed, constant=ranks and len(set(c)) == 1)
         if found.low is None or found.high is None:
             return found
         return replace(found, low=found.low if metric is _prr else max(found.low, 0.0), high=min(found.high, 1.0))
@@ -107,7 +100,7 @@ def paired_calibration(
     a: Confidences, b: Confidences, correct: Sequence[bool], seed: int = 0, *, b_correct: Sequence[bool] | None = None
 ) -> CalibrationDifference:
     """Measure `a` less `b`, both on the same resamples. `b_correct` holds the outcomes of another model's answers."""
-    first, second, z, y = checked(correct, a, b, correct if b_correct is None else b_correct)
+    first, second, z, y = _checked(correct, a, b, correct if b_correct is None else b_correct)
 
     def difference(metric: Callable[[np.ndarray, np.ndarray], _Statistic]) -> Estimate:
         of_a, of_b = metric(first, y), metric(second, z)
@@ -121,26 +114,26 @@ def paired_calibration(
 
 def auroc(confidence: Confidences, correct: Sequence[bool], seed: int = 0) -> Estimate:
     """Estimate the chance that a right answer has more confidence than a wrong one, ties counting half."""
-    c, y = checked(correct, confidence)
-    return weighted_bootstrap(_auroc(c, y), len(c), seed=seed, constant=is_constant(c))
+    c, y = _checked(correct, confidence)
+    return weighted_bootstrap(_auroc(c, y), len(c), seed=seed, constant=len(set(c)) == 1)
 
 
 def reliability(confidence: Confidences, correct: Sequence[bool]) -> list[Bin]:
     """Return the bins of ECE that hold a question, from low confidence to high."""
-    c, y = checked(correct, confidence)
+    c, y = _checked(correct, confidence)
     return [Bin(float(c[rows].mean()), float(y[rows].mean()), int(rows.sum())) for rows in _bins(c).T if rows.any()]
 
 
 def risk_coverage(confidence: Confidences, correct: Sequence[bool]) -> list[RiskPoint]:
     """Return a point for each distinct confidence, from the highest. Tied questions enter together."""
-    c, y = checked(correct, confidence)
+    c, y = _checked(correct, confidence)
     levels, level = np.unique(-c, return_inverse=True)
     answered, wrong = np.bincount(level).cumsum(), np.bincount(level, 1 - y).cumsum()
     points = zip(answered, wrong, levels, strict=True)
     return [RiskPoint(float(count / len(c)), float(errors / count), float(-low)) for count, errors, low in points]
 
 
-def checked(correct: Sequence[bool], *confidences: Confidences) -> list[np.ndarray]:
+def _checked(correct: Sequence[bool], *confidences: Confidences) -> list[np.ndarray]:
     """Return each column of confidences and then the outcomes, over the rows that have them all."""
     for column in confidences:
         if len(column) != len(correct):
@@ -208,21 +201,12 @@ def _ece_floor(c: np.ndarray, seed: int) -> float:
     return float(np.abs(((rng.random((draws, len(c))) < c) - c) @ bins).sum(axis=1).mean() / len(c))
 
 
-MIN_ROWS = 10
-FOLDS = 5
-# Standard errors. Cross-validated gains of a useless map lie below 0, so this lets about one in 500 through.
-_CLEAR_GAIN = 1.28
-
-
 @dataclass(frozen=True)
 class LogisticMap:
-    """`sigmoid(weights . features + bias)`. `dataclasses.asdict` stores it, and `LogisticMap(**stored)` restores it."""
+    """`sigmoid(weights . features + bias)`."""
 
     weights: tuple[float, ...]
     bias: float
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "weights", tuple(self.weights))  # JSON gives back a list
 
     def __call__(self, features: Sequence[float | None]) -> float | None:
         """Return the calibrated confidence, or None where a feature is missing."""
@@ -252,19 +236,15 @@ def fit_table(table: np.ndarray, outcomes: np.ndarray, variance: float = 1.0) ->
 
 
 def stratified_folds(correct: Sequence[bool]) -> np.ndarray:
-    """Return each row's fold: the right and the wrong rows are each dealt out in turn."""
+    """Deal out the right and the wrong rows in turn. Unlike `StratifiedKFold`, this takes any number of either."""
     folds = np.empty(len(correct), int)
     folds[np.argsort(np.array(correct, bool), kind="stable")] = np.arange(len(correct)) % FOLDS
     return folds
 
 
-def cross_validated_errors(columns: Sequence[Sequence[float | None]], correct: Sequence[bool]) -> np.ndarray:
+@lru_cache(maxsize=256)  # the pick asks again, and so do checkpoints that share their answers
+def cross_validated_errors(columns: tuple[tuple[float | None, ...], ...], correct: tuple[bool, ...]) -> np.ndarray:
     """Return each row's squared error under a map of the other folds; where it has none, under their accuracy."""
-    return _errors(tuple(map(tuple, columns)), tuple(correct))
-
-
-@lru_cache(maxsize=256)  # checkpoints that share their answers ask for the same
-def _errors(columns: tuple[tuple[float | None, ...], ...], correct: tuple[bool, ...]) -> np.ndarray:
     outcomes, folds = np.array(correct, float), stratified_folds(correct)
     table = np.array(columns, float).reshape(len(columns), len(correct)).T  # None becomes NaN
     whole, predicted = ~np.isnan(table).any(axis=1), np.zeros(len(correct))
@@ -282,10 +262,6 @@ def beats(errors: np.ndarray, others: np.ndarray) -> bool:
     return len(gains) > 1 and bool(gains.mean() > max(1e-9, _CLEAR_GAIN * gains.std(ddof=1) / np.sqrt(len(gains))))
 
 
-_MOST_STARTS = 5
-_STEP = 1.04  # each candidate accepts this many times the rows of the one before
-
-
 def fewest_labels(risk: float, delta: float) -> int:
     """Return how many accepted answers, all of them right, it takes to vouch for a risk."""
     for name, value in (("risk", risk), ("delta", delta)):
@@ -295,9 +271,14 @@ def fewest_labels(risk: float, delta: float) -> int:
 
 
 def lowest_safe_threshold(confidence: Confidences, correct: Sequence[bool], risk: float, delta: float) -> float | None:
-    """Return the lowest confidence that passes its test, or None. A row without a confidence is never accepted."""
+    """Return the lowest confidence that passes its test, or None. A row without a confidence is never accepted.
+
+    Each candidate gets an exact binomial test of "more than `risk` of what it accepts is wrong". They are tested from
+    the strictest down by the fallback procedure (Wiens 2003): `delta` is shared among a few starting points, a test
+    that passes hands its share on, and one that fails loses it. Candidates come from ranks, never from the labels.
+    """
     fewest = fewest_labels(risk, delta)
-    c, y = checked(correct, confidence)
+    c, y = _checked(correct, confidence)
     n = len(c)
     if n < fewest:
         return None

@@ -1,4 +1,4 @@
-"""95% intervals from a seeded bootstrap over rows.
+"""95% intervals from a seeded bootstrap over rows, and the measures of how far two explanations agree.
 
 A resample is a row of weights, the number of times that each row was drawn, so a statistic sees many resamples at once.
 """
@@ -12,6 +12,7 @@ from statistics import fmean
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
+from scipy.stats import binomtest
 
 RESAMPLES = 1000
 # Even the whole range of five values misses their median 6% of the time, so no resampling of them gives 95%.
@@ -21,6 +22,7 @@ _CHUNK = 500_000  # weights held at once
 _Z = 1.959964
 MANY_ROWS = 20_000  # past this, a few resamples give a standard error, where percentiles would take a thousand
 _FEWEST_RESAMPLES = 40
+ENTAILED = 0.5  # the least probability that counts as entailment
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,12 @@ def weighted_bootstrap(
     return Estimate(value, min(float(low), value), max(float(high), value), n)
 
 
+@lru_cache(maxsize=64)  # 32 MB up to 500,000 rows; a sweep asks for the same few sizes thousands of times
+def _weights(n: int, seed: int, start: int, count: int) -> np.ndarray:
+    drawn = np.random.default_rng([seed, start]).integers(n, size=(count, n)) + n * np.arange(count)[:, None]
+    return np.bincount(drawn.ravel(), minlength=count * n).reshape(count, n).astype(np.uint8)
+
+
 def mean(values: Sequence[float | None], seed: int = 0) -> Estimate:
     """Estimate the mean of the values that are not None."""
     (column,) = complete_rows(values)
@@ -79,8 +87,7 @@ def proportion(flags: Sequence[bool | None], seed: int = 0) -> Estimate:
     share, n = estimate.value, estimate.n
     if share is None or n < 2:
         return estimate
-    centre, reach = share + _Z**2 / (2 * n), _Z * math.sqrt(share * (1 - share) / n + (_Z / (2 * n)) ** 2)
-    wilson = ((centre + side * reach) / (1 + _Z**2 / n) for side in (-1, 1))  # scipy.stats takes a second to import
+    wilson = binomtest(round(share * n), n).proportion_ci(method="wilson")
     ends = [float(end) for end in (*wilson, share, estimate.low, estimate.high) if end is not None]
     return replace(estimate, low=max(0.0, min(ends)), high=min(1.0, max(ends)))
 
@@ -134,11 +141,6 @@ def complete_rows(*columns: Sequence[float | None]) -> list[np.ndarray]:
     return list(table)
 
 
-def is_constant(column: np.ndarray) -> bool:
-    """Tell whether all values are equal."""
-    return bool((column == column[:1]).all())
-
-
 def resampled_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """Return a map from weights [resamples, n] to each row's rank less the mean rank. Ties share their mean rank."""
     order = np.argsort(column)
@@ -154,12 +156,6 @@ def resampled_ranks(column: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     return ranks
 
 
-@lru_cache(maxsize=64)  # 32 MB up to 500,000 rows; a sweep asks for the same few sizes thousands of times
-def _weights(n: int, seed: int, start: int, count: int) -> np.ndarray:
-    drawn = np.random.default_rng([seed, start]).integers(n, size=(count, n)) + n * np.arange(count)[:, None]
-    return np.bincount(drawn.ravel(), minlength=count * n).reshape(count, n).astype(np.uint8)
-
-
 def gap_closed(gains: Sequence[float | None], teacher_gains: Sequence[float | None], seed: int = 0) -> Estimate:
     """Estimate the mean gain over greedy as a share of the teacher's: 0 is greedy, 1 is sampling.
 
@@ -170,9 +166,7 @@ def gap_closed(gains: Sequence[float | None], teacher_gains: Sequence[float | No
     if low is None or low <= 0:
         return Estimate(None, None, None, len(own))
     constant = not own.any() or bool((own == teacher).all())
-    return weighted_bootstrap(
-        lambda weights: (weights @ own) / (weights @ teacher), len(own), seed=seed, constant=constant
-    )
+    return weighted_bootstrap(lambda w: (w @ own) / (w @ teacher), len(own), seed=seed, constant=constant)
 
 
 def spearman_within(
@@ -196,9 +190,6 @@ def spearman_within(
         return total / len(numbers)
 
     return weighted_bootstrap(mean_correlation, len(first), seed=seed)
-
-
-ENTAILED = 0.5  # the least probability that counts as entailment
 
 
 def rank_agreement(a: Sequence[str], b: Sequence[str], k: int = 3) -> float | None:

@@ -1,14 +1,14 @@
 """Model calls that are kept under what was asked: replies, grades, explanations, scores and confidences' passes.
 
 Parsing and arithmetic are redone from these tables each time. So a changed setting costs only the model calls that
-it changes, and no figure can be stale.
+it changes, and no figure can be stale. Every process of a launch must make the same calls.
 """
 
 import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from reflectune.common import UserError, digest
 from reflectune.confidence.calibrator import Conditions
-from reflectune.confidence.estimator import Evidence, Item, M, Make
+from reflectune.confidence.estimator import Cache, Evidence, Item, M, Make
 from reflectune.data.question import Question
 from reflectune.explanations.probing import Models, study
 from reflectune.inference.engine.teacher_forcing import answer_logprobs
@@ -36,6 +36,10 @@ from reflectune.store.table import Record, Table, is_main, run_sharded
 
 log = logging.getLogger(__name__)
 
+_PAIRS = 1024  # NLI pairs in a batch: enough to sort by length, and under a minute of a CPU to redo after a crash
+_SCORED = 8  # questions in a batch: enough to fill the judge's passes, and little to redo after a crash
+_CONDITIONS = "conditions.json"
+
 
 class _Replies(Record):
     replies: list[Completion]
@@ -53,7 +57,7 @@ class CachedGenerator:
     batch_size: int
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        """Return each request's replies. Every process of a launch must make the same call."""
+        """Return each request's replies."""
         if not requests:
             return []
 
@@ -67,7 +71,8 @@ class CachedGenerator:
 
 
 def _key(request: Request) -> str:
-    return digest({name: value for name, value in vars(request).items() if (name, value) != ("temperature", 1)})
+    asked = {name: value for name, value in vars(request).items() if name != "watch"}  # which only listens
+    return digest({name: value for name, value in asked.items() if (name, value) != ("temperature", 1)})
 
 
 class Verdict(Record):
@@ -84,16 +89,14 @@ class Verdict(Record):
 def grade_answers(
     run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
 ) -> dict[Question, Verdict]:
-    """Return the grade of each greedy answer. Every process of a launch must make the same call."""
-    greedy, judge = run.samples("greedy", checkpoint), run.recipe.judge
-    model = run.recipe.grader or GeneratorSettings(**judge.model_dump(include=set(ModelSettings.model_fields)))
+    """Return the grade of each greedy answer."""
+    greedy, model = run.samples("greedy", checkpoint), _grader(run)
     replies = {question: greedy[key_of(question)].completions[0] for question in questions}
     asked = [question for question, reply in replies.items() if reply.finish != "too_long"]
     texts, size = [replies[question].text for question in asked], run.recipe.sweep.batch_size
-    grader = CachedGenerator(run, models, Checkpoint("the grader", model), "grades/replies", "sweep", size)
-    grades = dict(
-        zip(asked, grade_replies(asked, texts, generator=lambda: grader, plugins=run.recipe.plugins), strict=True)
-    )
+    grader = CachedGenerator(run, models, model, "grades/replies", "sweep", size)
+    graded = grade_replies(asked, texts, generator=lambda: grader, plugins=run.recipe.plugins)
+    grades = dict(zip(asked, graded, strict=True))
     found = {
         question: Verdict(
             key=key_of(question, reply.text, question.answers),
@@ -104,13 +107,15 @@ def grade_answers(
         for question, reply in replies.items()
     }
     for name in sorted({grader_name(question) for question in questions}):
-        by_model = run.describe(model) if name in ("model", "rules_then_model") else None
+        by_model = run.describe(model.model) if name in ("model", "rules_then_model") else None
         table = run.table("grades/verdicts", Verdict, "sweep", grader=grader_identity(name), model=by_model)
         write_output(table, (verdict for question, verdict in found.items() if grader_name(question) == name))
     return found
 
 
-_PAIRS = 1024  # NLI pairs in a batch: enough to sort by length, and under a minute of a CPU to redo after a crash
+def _grader(run: Run) -> Checkpoint:
+    judge = run.recipe.judge.model_dump(include=set(ModelSettings.model_fields))
+    return Checkpoint("the grader", run.recipe.grader or GeneratorSettings(**judge))
 
 
 class _Number(Record):
@@ -120,20 +125,35 @@ class _Number(Record):
 def explain_questions(
     run: Run, manager: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
 ) -> dict[str, Explained]:
-    """Return each question's record by `question.key`. Every process of a launch must make the same call."""
-    recipe = run.recipe
-    # An adapter never paraphrases, so all checkpoints meet the same paraphrases.
-    paraphraser = Checkpoint("the paraphraser", recipe.explain.paraphraser or recipe.policy)
-    models = Models(
-        policy=_writer(run, manager, checkpoint),
-        paraphraser=_writer(run, manager, paraphraser),
-        entails=partial(_entailment, run, manager),
-        logprobs=None if checkpoint.model.server else partial(_logprobs, run, manager, _without_thinking(checkpoint)),
-    )
-    found = study(models, questions, recipe.explain, recipe.seed)
+    """Return each question's record by `question.key`."""
+    recipe, size = run.recipe, run.recipe.explain.batch_size
 
-    judge = GeneratorSettings(**recipe.judge.model_dump(include=set(ModelSettings.model_fields)))
-    grader = _writer(run, manager, Checkpoint("the grader", recipe.grader or judge))
+    def writer(one: Checkpoint) -> CachedGenerator:
+        # A pre-filled reply leaves no room for a trace, and a hidden one would defeat early answering.
+        direct = replace(one, model=one.model.model_copy(update={"thinking": False}))
+        return CachedGenerator(run, manager, direct, "explanations/replies", "explain", size)
+
+    def entails(pairs: Sequence[tuple[str, str]]) -> list[float]:
+        if not pairs:
+            return []
+        table = run.table("explanations/entailment", _Number, "explain", nli=run.describe(recipe.nli))
+        return _numbers("entailment", table, pairs, manager.entailment, _PAIRS)
+
+    def logprobs(trials: Sequence[tuple[list[Message], str]]) -> list[float | None]:
+        def totals(batch: list[tuple[list[Message], str]]) -> list[float | None]:
+            lm = manager.model(checkpoint.model, checkpoint.adapter)
+            found = answer_logprobs(lm, [prompt for prompt, _ in batch], [answer for _, answer in batch])
+            return [sum(row) if row else None for row in found]
+
+        table = run.table("explanations/logprobs", _Number, "explain", model=run.identity(policy.checkpoint))
+        return _numbers("erasure", table, trials, totals, size)
+
+    policy, grader = writer(checkpoint), writer(_grader(run))
+    # An adapter never paraphrases, so all checkpoints meet the same paraphrases.
+    paraphraser = writer(Checkpoint("the paraphraser", recipe.explain.paraphraser or recipe.policy))
+    erasure = None if checkpoint.model.server else logprobs
+    models = Models(policy=policy, paraphraser=paraphraser, entails=entails, logprobs=erasure)
+    found = study(models, questions, recipe.explain, recipe.seed)
     answered = [
         (question, reference)
         for question in questions
@@ -147,58 +167,21 @@ def explain_questions(
     return {key: Explained(key=key, **dict(explanation)) for key, explanation in found.items()}
 
 
-def _writer(run: Run, manager: ModelManager, checkpoint: Checkpoint) -> CachedGenerator:
-    size = run.recipe.explain.batch_size
-    return CachedGenerator(run, manager, _without_thinking(checkpoint), "explanations/replies", "explain", size)
+def _numbers(label: str, table: Table[_Number], calls: Sequence[Any], compute: Callable, size: int) -> list[Any]:
+    """Return each call's number, and `compute` those that the table lacks."""
 
+    def make(batch: Sequence[Any]) -> list[_Number]:
+        return [_Number(key=digest(*call), value=value) for call, value in zip(batch, compute([*batch]), strict=True)]
 
-def _entailment(run: Run, manager: ModelManager, pairs: Sequence[tuple[str, str]]) -> list[float]:
-    if not pairs:
-        return []
-    table = run.table("explanations/entailment", _Number, "explain", nli=run.describe(run.recipe.nli))
-
-    def make(batch: Sequence[tuple[str, str]]) -> list[_Number]:
-        values = manager.entailment(list(batch))
-        return [_Number(key=_digest_of(pair), value=value) for pair, value in zip(batch, values, strict=True)]
-
-    fill_table("entailment", table, pairs, make, _PAIRS, _digest_of)
-    return [value for pair in pairs if (value := table[_digest_of(pair)].value) is not None]
-
-
-def _logprobs(
-    run: Run, manager: ModelManager, checkpoint: Checkpoint, trials: Sequence[tuple[list[Message], str]]
-) -> list[float | None]:
-    table = run.table("explanations/logprobs", _Number, "explain", model=run.identity(checkpoint))
-
-    def make(batch: Sequence[tuple[list[Message], str]]) -> list[_Number]:
-        lm = manager.model(checkpoint.model, checkpoint.adapter)
-        found = answer_logprobs(lm, [prompt for prompt, _ in batch], [answer for _, answer in batch])
-        return [
-            _Number(key=_digest_of(one), value=sum(own) if own else None) for one, own in zip(batch, found, strict=True)
-        ]
-
-    fill_table("erasure", table, trials, make, run.recipe.explain.batch_size, _digest_of)
-    return [table[_digest_of(trial)].value for trial in trials]
-
-
-def _digest_of(parts: Sequence[object]) -> str:
-    return digest(*parts)
-
-
-def _without_thinking(checkpoint: Checkpoint) -> Checkpoint:
-    """A pre-filled reply leaves no room for a trace, and a hidden one would defeat early answering."""
-    return replace(checkpoint, model=checkpoint.model.model_copy(update={"thinking": False}))
-
-
-_BATCH_SIZE = 8  # questions: enough to fill the judge's passes, and little to redo after a crash
+    fill_table(label, table, calls, make, size, lambda call: digest(*call))
+    return [table[digest(*call)].value for call in calls]
 
 
 class Scores:
     """SelfReflect scores against one checkpoint's samples."""
 
     def __init__(self, run: Run, target: Checkpoint, kinds: Sequence[ScoreKind]) -> None:
-        self._run = run
-        self._kinds = kinds
+        self._run, self._kinds = run, kinds
         self._table = run.scores(target)
         self._greedy = run.samples("greedy", target)
         self._conditioning = run.samples("conditioning", target)
@@ -209,46 +192,25 @@ class Scores:
         self, models: ModelManager, questions: Sequence[Question], summaries_of: Callable[[Question], Sequence[Summary]]
     ) -> None:
         """Score all of a question's new texts together, so that its reference is computed once."""
-
-        def texts(question: Question) -> list[str]:
-            judged = [
-                (kind, self.judged_text(question, one, kind)) for kind in self._kinds for one in summaries_of(question)
-            ]
-            own = [text for _, text in judged if text is not None]
-            # The fallbacks are scored only for a summary that has no score of its own.
-            failed = any(
-                self._table[key].score is None for text in own if (key := self._key(question, text)) in self._table
-            )
-            lacking = [kind for kind, text in judged if text is None or failed]
-            return list(
-                dict.fromkeys(
-                    own + [text for kind in dict.fromkeys(lacking) for text in self._fallbacks(question, kind)]
-                )
-            )
+        recipe = self._run.recipe
 
         def new_texts(question: Question) -> list[str]:
-            return [text for text in texts(question) if self._key(question, text) not in self._table]
+            texts = self._texts(question, summaries_of(question))
+            return [text for text in texts if self._key(question, text) not in self._table]
+
+        def task_of(question: Question) -> ScoreTask:
+            conditioning, held_out = self._samples(question)
+            return ScoreTask(question.text, conditioning, held_out, new_texts(question))
 
         def work(batch: Sequence[Question]) -> None:
-            tasks = [
-                ScoreTask(
-                    question.text,
-                    self._conditioning[key_of(question)].answers,
-                    self._held_out[key_of(question)].answers,
-                    new_texts(question),
-                )
-                for question in batch
-            ]
-            recipe = self._run.recipe
-            judge = models.model(recipe.judge)
-            dtype = str(judge.model.dtype).removeprefix("torch.")
+            tasks, judge = [*map(task_of, batch)], models.model(recipe.judge)
             results = selfreflect(judge, tasks, recipe.judge, seed=recipe.seed)
             self._table.add(
                 Score(
                     key=self._key(question, text),
                     text=text,
                     score=score,
-                    dtype=dtype,
+                    dtype=str(judge.model.dtype).removeprefix("torch."),
                     clozes=result.clozes,
                     clozes_scored=result.clozes_scored,
                     too_long=score is None and result.clozes > 0,
@@ -257,30 +219,35 @@ class Scores:
                 for text, score in zip(task.summaries, result.scores, strict=True)
             )
 
-        def unfinished() -> list[Question]:
-            return [question for question in questions if new_texts(question)]
+        def is_too_long(question: Question) -> bool:
+            return any(self._score(question, text).too_long for text in self._texts(question, summaries_of(question)))
 
         for _ in range(2):  # the first round may find a summary too long, which then needs the fallbacks
-            run_sharded("scores", [self._table], unfinished, work, _BATCH_SIZE)
-        if is_main():
-            too_long = [
-                one for one in questions if any(self._table[self._key(one, text)].too_long for text in texts(one))
-            ]
-            if too_long:
-                message = "%d questions have a context past the judge's window, which is not scored, such as %.80r."
-                log.warning(message, len(too_long), too_long[0].question)
+            run_sharded("scores", [self._table], lambda: [*filter(new_texts, questions)], work, _SCORED)
+        if is_main() and (too_long := [*filter(is_too_long, questions)]):
+            message = "%d questions have a context past the judge's window, which is not scored, such as %.80r."
+            log.warning(message, len(too_long), too_long[0].question)
 
     def of(self, question: Question, summary: Summary, kind: ScoreKind) -> float | None:
         """Return a computed score, or `None` where the question has none for any summary."""
         text = self.judged_text(question, summary, kind)
-        if text is not None and (own := self._table[self._key(question, text)].score) is not None:
+        if text is not None and (own := self._score(question, text).score) is not None:
             return own
-        fallbacks = self._fallbacks(question, kind)
-        return score_or_worse(None, [self._table[self._key(question, text)].score for text in fallbacks])
+        return score_or_worse(None, [self._score(question, text).score for text in self._fallbacks(question, kind)])
 
     def judged_text(self, question: Question, summary: Summary, kind: ScoreKind) -> str | None:
         """Return what the judge is shown of a summary, or `None` where that takes shares and it states none."""
         return self._input(question, kind).text(summary.text, summary.stated)
+
+    def _texts(self, question: Question, summaries: Sequence[Summary]) -> list[str]:
+        """Return what is to be scored. The fallbacks are, only where a summary has no score of its own."""
+        judged = [(kind, self.judged_text(question, one, kind)) for kind in self._kinds for one in summaries]
+        own = [text for _, text in judged if text is not None]
+        failed = any(
+            self._table[key].score is None for text in own if (key := self._key(question, text)) in self._table
+        )
+        lacking = dict.fromkeys(kind for kind, text in judged if text is None or failed)
+        return list(dict.fromkeys(own + [text for kind in lacking for text in self._fallbacks(question, kind)]))
 
     def _fallbacks(self, question: Question, kind: ScoreKind) -> list[str]:
         return self._input(question, kind).fallbacks(self._greedy[key_of(question)].answers[0])
@@ -289,16 +256,21 @@ class Scores:
         recipe = self._run.recipe
         return JudgeInput(kind, question.text, recipe.sample.conditioning, recipe.judge.wording)
 
+    def _samples(self, question: Question) -> list[list[str]]:
+        return [table[key_of(question)].answers for table in (self._conditioning, self._held_out)]
+
+    def _score(self, question: Question, text: str) -> Score:
+        return self._table[self._key(question, text)]
+
     def _key(self, question: Question, text: str) -> str:
         """Key a score by the content of the samples too, so that a redrawn sample reaches it."""
         if question not in self._sample_digests:
-            tables = (self._conditioning, self._held_out)
-            self._sample_digests[question] = digest([table[key_of(question)].answers for table in tables])
+            self._sample_digests[question] = digest(self._samples(question))
         return key_of(question, text, self._sample_digests[question])
 
 
 @dataclass(frozen=True)
-class TableCache:
+class TableCache(Cache):
     """A `Cache` that resumes, shows progress, and shares the work among the processes of a launch."""
 
     table_of: Callable[..., Table[Any]]  # takes a pass's name, its record type and its settings
@@ -309,14 +281,11 @@ class TableCache:
         stored = _with_key(record)
         table = self.table_of(name, stored, **settings)
 
-        def key(item: Item) -> str:
-            return key_of(*item)
-
         def records(batch: Sequence[Item]) -> list[Any]:
             return [stored(key=key_of(*item), **dict(one)) for item, one in zip(batch, make(batch), strict=True)]
 
-        fill_table(name + self.label, table, items, records, self.batch_size, key)
-        return [table[key(item)] for item in items]
+        fill_table(name + self.label, table, items, records, self.batch_size, lambda item: key_of(*item))
+        return [table[key_of(*item)] for item in items]
 
 
 @cache
@@ -324,21 +293,9 @@ def _with_key(record: type) -> Any:
     return type(record.__name__, (record, Record), {"__module__": __name__})
 
 
-_CONDITIONS = "conditions.json"
-
-
 def folder_of(output: Path) -> Path:
-    """Return the folder that goes with an output."""
+    """Return the folder beside a rated log, which keeps its passes."""
     return output.with_name(f"{output.name}.cache")
-
-
-def pass_cache(output: Path, batch_size: int, **shared: Any) -> TableCache:
-    """Return the cache of an output's passes. `shared` determines all of them."""
-
-    def table_of(name: str, record: Any, **settings: Any) -> Table[Any]:
-        return Table(folder_of(output) / name, record, shared | settings, "confidence")
-
-    return TableCache(table_of, batch_size)
 
 
 def write_ratings(
