@@ -32,7 +32,11 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
-_PRELOADED = ["reflectune.train.trainers", "reflectune.train.grpo", "reflectune.eval.sweep", "deepspeed"]
+_PRELOADED = [
+    *(f"reflectune.train.{name}" for name in ("trainers", "sft", "dpo", "grpo")),
+    "reflectune.eval.sweep",
+    "deepspeed",
+]
 
 
 def free_port():

@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md, run as they are printed."""
+"""The examples of docs/developing.md, run as they are printed."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from reflectune.store.records import last_sweep, read_question_results, read_res
 from reflectune.store.run import Run
 from tests.runs import cli, exact_recipe
 
-PAGE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs" / "developing.md").read_text().split("\n## ")[1]
 CODE = "\n\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
 
 

@@ -1,4 +1,4 @@
-"""The import rules of docs/architecture.md."""
+"""The import rules of docs/developing.md."""
 
 import subprocess
 import sys

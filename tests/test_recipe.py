@@ -44,7 +44,6 @@ def test_overrides_replace_one_key_and_keep_its_neighbours():
         ({"sample.teachers": 3}, "sample.teachers; did you mean teacher"),
         ({"smaple.teacher": 3}, "did you mean sample"),
         ({"policy.server": {"url": "x", "timout": 3}}, "did you mean timeout"),
-        ({"dpo.betta": 3}, "did you mean beta"),
         ({"sample.teacher": 0}, "sample.teacher"),
         ({"variant": "../up"}, "variant"),
         ({"summarize.style": "prose", "pairs.rank_by": "neutral"}, "as_written"),
@@ -79,7 +78,7 @@ def test_a_mistake_ends_in_one_line_and_writes_nothing(words, said, tmp_path, mo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", [["--help"], ["run", "--dpo.betta", "1"]])
+@pytest.mark.parametrize("words", [["--help"], ["run", "--sample.teachers", "1"]])
 def test_help_and_recipe_errors_import_no_heavy_library(words):
     ran = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "reflectune", *words], capture_output=True, text=True

@@ -8,6 +8,7 @@ Any recipe key can follow, such as --dpo.beta 0.05.
 import sys
 
 from reflectune.cli import main
+from reflectune.train.dpo import train_dpo
 
 if __name__ == "__main__":
-    main(["dpo", *sys.argv[1:]])
+    main(["dpo", *sys.argv[1:]], fit=train_dpo)

@@ -8,6 +8,7 @@ Any recipe key can follow, such as --grpo.length_cost 0.0002.
 import sys
 
 from reflectune.cli import main
+from reflectune.train.grpo import train_grpo
 
 if __name__ == "__main__":
-    main(["grpo", *sys.argv[1:]])
+    main(["grpo", *sys.argv[1:]], fit=train_grpo)

@@ -8,6 +8,7 @@ Any recipe key can follow, such as --sft.learning_rate 1e-4.
 import sys
 
 from reflectune.cli import main
+from reflectune.train.sft import train_sft
 
 if __name__ == "__main__":
-    main(["sft", *sys.argv[1:]])
+    main(["sft", *sys.argv[1:]], fit=train_sft)

@@ -1,6 +1,7 @@
 """Teach a language model to say which answers it would give and how often, and measure whether that is true.
 
-The names in `__all__` are the public API. Every submodule is internal and may change.
+The names in `__all__` are the public API. Plug-ins may also import `summaries.shares`, `summaries.strategies` and
+`train.losses`. Every other submodule is internal and may change.
 """
 
 from importlib import import_module

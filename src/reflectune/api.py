@@ -1,8 +1,10 @@
-"""The Python API's functions. They take and return plain values."""
+"""The Python API's functions. They take and return plain values, and import torch only once those are checked."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from reflectune.common import UserError
 from reflectune.data.logs import ScoreCase
@@ -21,8 +23,6 @@ def score_summaries(
     `settings` are the keys of a recipe's `judge` section, such as `dtype`.
     """
     checked = validated(JudgeSettings, {"model": judge, **settings})
-    from pydantic import TypeAdapter, ValidationError
-
     try:
         typed = TypeAdapter(list[ScoreCase]).validate_python(list(cases))
     except ValidationError as error:

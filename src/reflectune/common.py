@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+Plugins = Mapping[str, Mapping[str, Any]]  # by a plug-in's name, the arguments that build it
+
 
 class UserError(Exception):
     """Something that the user can put right. Its message is one line that names the cause and the cure."""
@@ -32,9 +34,6 @@ def seed_of(*parts: object) -> int:
     return int(digest(*parts), 16) >> 1
 
 
-Plugins = Mapping[str, Mapping[str, Any]]  # by a plug-in's name, the arguments that build it
-
-
 def options_of(name: str, plugins: Plugins) -> dict[str, Any]:
     """Return the options of `share`, or of `mine.py:Smoothed`."""
     return dict(plugins.get(name.rpartition(":")[2], {}))
@@ -46,11 +45,7 @@ class Registry:
     def __init__(self, kind: str, signature: str, **built_in: str) -> None:
         """`signature` is that of the simplest plug-in, for error messages. Each built-in is `name="module:Name"`."""
         self.kind, self._signature, self._built_in = kind, signature, built_in
-
-    @property
-    def names(self) -> list[str]:
-        """The built-ins' names."""
-        return list(self._built_in)
+        self.names = list(built_in)
 
     def __contains__(self, name: str) -> bool:
         return name in self._built_in
@@ -88,7 +83,7 @@ class Registry:
         except Exception as error:
             if name in self or isinstance(error, UserError):
                 raise
-            where, cause = f" on {about[:60]!r}" * bool(about), f"{type(error).__name__}: {first_line(error)}"
+            where, cause = f" on {about[:60]!r}" if about else "", f"{type(error).__name__}: {first_line(error)}"
             raise UserError(f"The {self.kind} {name} failed{where} ({cause}); fix it.") from error
 
     def _resolve(self, name: str) -> tuple[ModuleType, Any]:

@@ -1,31 +1,20 @@
 """Progress and logs on standard error, and text made safe for a terminal."""
 
 import logging
-import os
 import re
 import sys
 import time
-import warnings
 from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
 
 log = logging.getLogger(__name__)
 
 B = TypeVar("B", bound=Sized)
-_LOG_EVERY = 20  # seconds between progress lines where there is no terminal to draw a bar on
-# Read when each library is imported. The Hub's download bars pass their own `disable`, so they stay on a terminal.
-_QUIET_LIBRARIES = {
-    "HF_HUB_VERBOSITY": "error",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "DATASETS_VERBOSITY": "error",
-    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-    "TQDM_DISABLE": "1",
-}
-_CHATTY_LOGGERS = ("accelerate", "peft", "trl", "matplotlib")
+_LOG_EVERY = 20  # seconds between lines of progress
 
 
 def printable(text: str) -> str:
@@ -51,7 +40,6 @@ class _Handler(logging.Handler):
 
 
 def start_logging(*, quiet: bool = False, verbose: bool = False) -> None:
-    """Send the package's log to standard error."""
     logger = logging.getLogger("reflectune")
     logger.handlers = [_Handler()]
     logger.setLevel(logging.WARNING if quiet else logging.DEBUG if verbose else logging.INFO)
@@ -62,35 +50,26 @@ def is_verbose() -> bool:
     return log.isEnabledFor(logging.DEBUG)
 
 
-@contextmanager
-def libraries_silenced() -> Iterator[None]:
-    """Hide libraries' notices, warnings and loading bars. Their errors stay, and so does what the user has set."""
-    for name, value in _QUIET_LIBRARIES.items():
-        os.environ.setdefault(name, value)
-    for name in _CHATTY_LOGGERS:
-        logging.getLogger(name).setLevel(logging.ERROR)
-    logging.getLogger("DeepSpeed").addFilter(_is_error)  # it sets its own level, and writes to standard output
-    with warnings.catch_warnings():
-        if not sys.warnoptions:
-            warnings.showwarning = lambda *_, **__: None  # a filter would lose to those that libraries add later
-        yield
+class Pace:
+    """Logs how far some work has come, now and then and at its end. A bar would show nothing in a log file."""
+
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self._label, self._total, self._first = label, total, done
+        self._start = self._last = time.monotonic()
+
+    def note(self, done: int, figures: str = "") -> None:
+        now, remaining = time.monotonic(), self._total - done
+        if not remaining or now - self._last > _LOG_EVERY:
+            self._last, seconds = now, now - self._start
+            left = f", about {_duration(seconds / (done - self._first) * remaining)} left" if remaining else ""
+            log.info("  %s: %d of %d in %s%s%s", self._label, done, self._total, _duration(seconds), figures, left)
 
 
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
-
-
-def duration(seconds: float) -> str:
-    """Write a length of time as `40 s`, `12 min` or `2 h 05 min`."""
+def _duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
     return f"{hours} h {minutes:02d} min" if hours else f"{minutes} min"
-
-
-def time_left(done: int, remaining: int, seconds: float) -> str:
-    """Say how long `remaining` items will take, when `done` took `seconds`; nothing at the start and at the end."""
-    return f", about {duration(seconds / done * remaining)} left" if done and remaining else ""
 
 
 def progress(label: str, batches: Sequence[B], *, shown: bool = True) -> Iterator[B]:
@@ -99,18 +78,13 @@ def progress(label: str, batches: Sequence[B], *, shown: bool = True) -> Iterato
         yield from batches
         return
     console, total, done = Console(stderr=True), sum(map(len, batches)), 0
-    start = last = time.monotonic()
-    texts = (TextColumn(text, markup=False) for text in ("  {task.description}", "{task.fields[left]}"))
-    bar = Progress(
-        next(texts), BarColumn(), MofNCompleteColumn(), *texts, console=console, transient=True, redirect_stdout=False
-    )
-    task = bar.add_task(printable(label), total=total, left="")
-    with bar if console.is_terminal else nullcontext():
+    columns, pace = (*Progress.get_default_columns(), MofNCompleteColumn()), Pace(label, total)
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(f"  {escape(printable(label))}", total=total)
         for batch in batches:
             yield batch
-            done, now = done + len(batch), time.monotonic()
-            left = time_left(done, total - done, now - start)
-            bar.update(task, completed=done, left=left.removeprefix(", "))
-            if done == total or (now - last > _LOG_EVERY and not console.is_terminal):
-                log.info("  %s: %d of %d in %s%s", label, done, total, duration(now - start), left)
-                last = now
+            bar.update(task, completed=(done := done + len(batch)))
+            if done == total or not console.is_terminal:
+                pace.note(done)

@@ -1,7 +1,6 @@
-"""What every command shares: the version, errors with and without a traceback, progress and quiet libraries."""
+"""What every command shares: the version, errors with and without a traceback, warnings and progress."""
 
 import logging
-import subprocess
 import sys
 import tomllib
 import warnings
@@ -12,8 +11,6 @@ import pytest
 from reflectune import UserError, console
 from reflectune.cli import main
 from reflectune.cli import stages as commands
-
-CRASH = "from reflectune.cli import commands, main; commands.questions = lambda *_: {}['x']; main()"
 
 
 def test_the_version_is_the_projects(capsys):
@@ -31,27 +28,23 @@ def test_debug_lets_a_users_error_through_with_its_traceback(words):
         main([word for word in words if word != "--debug"])
 
 
-@pytest.mark.slow
-def test_an_unexpected_error_is_one_line_that_points_to_debug():
-    plain, debugged = (
-        subprocess.run([sys.executable, "-c", CRASH, "questions", "q", *flag], capture_output=True, text=True)
-        for flag in ([], ["--debug"])
-    )
-    assert plain.stderr == "error: Unexpected KeyError: 'x' (add --debug for the traceback)\n"
-    assert "Traceback" in debugged.stderr
-    assert plain.returncode == debugged.returncode == 1
+def test_an_unexpected_error_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(commands, "questions", lambda *_: {}["x"])
+    hook = sys.excepthook
+    with pytest.raises(KeyError):
+        main(["questions", "q"])
+    assert sys.excepthook is hook
 
 
-@pytest.mark.parametrize("verbose", [False, True])
-def test_libraries_warnings_show_only_when_asked_for(monkeypatch, verbose):
+@pytest.mark.parametrize("switches", [[], ["--verbose"]])
+def test_libraries_warnings_are_shown(monkeypatch, switches):
     shown = []
-    monkeypatch.setattr(sys, "warnoptions", [])
     monkeypatch.setattr(commands, "questions", lambda *_: warnings.warn("chatter", FutureWarning, stacklevel=1))
     with warnings.catch_warnings(action="always"):
         warnings.showwarning = lambda message, *_: shown.append(str(message))
-        main(["questions", "q", *["--verbose"] * verbose])
-    assert shown == ["chatter"] * verbose
-    assert console.is_verbose() == verbose
+        main(["questions", "q", *switches])
+    assert shown == ["chatter"]
+    assert console.is_verbose() == bool(switches)
     console.start_logging()
 
 

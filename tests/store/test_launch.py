@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from reflectune import pipeline as launch
 from reflectune.common import UserError
@@ -38,7 +39,7 @@ def unlaunched(monkeypatch):
     ],
 )
 def test_the_number_of_processes(monkeypatch, visible, asked, environment, overrides, expected):
-    monkeypatch.setattr(launch, "visible_gpus", lambda: visible)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert launch.process_count(load_recipe(None, overrides), asked) == expected
@@ -46,7 +47,7 @@ def test_the_number_of_processes(monkeypatch, visible, asked, environment, overr
 
 @pytest.mark.parametrize("asked", [0, 3])
 def test_an_impossible_number_is_refused(monkeypatch, asked):
-    monkeypatch.setattr(launch, "visible_gpus", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(UserError, match="--processes"):
         launch.process_count(load_recipe(), asked)
 
@@ -67,9 +68,9 @@ def test_idle_gpus_are_logged_once(monkeypatch, caplog, processes, lines):
 def test_two_gpus_get_two_processes_whose_failure_is_the_commands_own(tmp_path):
     """The `dpo` stage has no pairs, so the launch samples, and then fails."""
     recipe = brief_recipe(tmp_path, 12, stages=["sample", "dpo"], dpo={"start": "base"})
-    code = "from reflectune import cli, launch; launch.visible_gpus = lambda: 2; cli.main()"
+    code = "from reflectune import cli; cli.main()"
     environment = os.environ | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-c", code, "run", "--config", recipe]
+    command = [sys.executable, "-c", code, "run", "--config", recipe, "--processes", "2"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and "Starting 2 processes" in done.stderr, done.stderr
     assert "reflectune pairs" in done.stderr and "Traceback" not in done.stderr, done.stderr

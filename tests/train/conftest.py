@@ -1,13 +1,16 @@
 """A finished run that the trainers' tests copy."""
 
 import shutil
+from functools import partial
 
 import pytest
 
 from reflectune.store.manifest import load_recipe
 from reflectune.store.run import Run
+from reflectune.train.trainers import train
 from tests.runs import cli, tiny_recipe
 
+sft, dpo, grpo = (partial(train, stage=stage) for stage in ("sft", "dpo", "grpo"))
 STEPS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2, "save_steps": 100}
 
 

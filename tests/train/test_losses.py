@@ -2,20 +2,18 @@
 
 import json
 import shutil
-from contextlib import nullcontext
 
 import pytest
 import torch
 from peft import PeftModel
-from reflectune.train.frozen_blocks import FrozenBlocks
 from safetensors.torch import load_file
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from reflectune.common import UserError
-from reflectune.train.dpo import dpo
-from reflectune.train.sft import sft
+from reflectune.train.trainers import train
 from tests.launching import history
 from tests.runs import terse_model
+from tests.train.conftest import sft
 
 PLUGIN = """
 import torch
@@ -69,15 +67,15 @@ def assert_same_training(one, other, stage):
     torch.testing.assert_close(weights(one, stage), weights(other, stage), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("train", [sft, dpo])
-def test_a_shared_opening_trains_as_stock_trl_does_on_fewer_tokens(finished, again, monkeypatch, blocks_seen, train):
-    stage, tokens = train.__name__, []
+@pytest.mark.parametrize("stage", ["sft", "dpo"])
+def test_a_shared_opening_trains_as_stock_trl_does_on_fewer_tokens(finished, again, monkeypatch, blocks_seen, stage):
+    tokens = []
     for shared in (True, False):
         if not shared:
-            monkeypatch.setattr("reflectune.train.trainers.obstacle", lambda *_: "this test")
+            monkeypatch.setattr("reflectune.train.shared_prefix.obstacle", lambda *_: "this test")
         run = again(**{f"{stage}__gradient_checkpointing": shared})
         shutil.rmtree(run.folder / "adapters/main" / stage)
-        train(run)
+        train(run, stage)
         assert_same_training(run, finished, stage)
         tokens.append(blocks_seen[0][1].numel())
         blocks_seen.clear()
@@ -103,29 +101,6 @@ def test_base_logits_are_the_base_models_and_a_losss_options_and_source_are_sett
     mine.write_text(PLUGIN + "# edited")
     with pytest.raises(UserError, match=r"other settings \(sft.loss was 'Anchored:"):
         sft(again(**whole, plugins={"Anchored": {"weight": 2}}))
-
-
-@pytest.mark.parametrize(("modules", "lower_share"), [("all-linear", 0.5), (["embed_tokens", "up_proj"], 1)])
-def test_the_base_pass_skips_the_blocks_that_no_adapter_reaches(again, mine, monkeypatch, modules, lower_share):
-    options = {"sft__loss": f"{mine}:Anchored", "plugins": {"Anchored": {"weight": 2}}, "lora__layers": 0.5}
-    losses, shares, seen = [], [], []
-
-    def note(module, _inputs):
-        if isinstance(module, LlamaAttention):
-            seen.append(module.layer_idx)
-
-    for skipping in (True, False):
-        if not skipping:
-            monkeypatch.setattr(FrozenBlocks, "replaying", lambda _: nullcontext())
-        run = again(**options, lora__target_modules=modules, sft__gradient_checkpointing=False)
-        shutil.rmtree(run.folder / "adapters")
-        with torch.nn.modules.module.register_module_forward_pre_hook(note):
-            sft(run)
-        losses.append(history(run.folder, "sft"))
-        shares.append(seen.count(0) / seen.count(1))
-        seen.clear()
-    assert losses[0] == losses[1]
-    assert shares == [lower_share, 1]
 
 
 @pytest.mark.parametrize(("name", "message"), [("unsummed", "sum it over"), ("failing", "failed .ZeroDivisionError")])

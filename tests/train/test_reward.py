@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from reflectune.store.records import key_of
 from reflectune.store.run import Run
 from reflectune.summaries.prompts import NO_ANSWER, summary_messages
 from reflectune.summaries.shares import Share
-from reflectune.train.grpo import Grpo, Scored, guard, selfreflect_reward
+from reflectune.train.grpo import Grpo, Scored, SummaryTrainer, guard, run_reward, selfreflect_reward
 from tests.launching import history
 from tests.runs import cli, exact_recipe, terse_model, tiny_recipe
 from tests.tiny import save_model, tiny_model
@@ -136,11 +135,11 @@ def recipe(tmp_path_factory):
 
 @pytest.mark.slow
 def test_grpo_trains_on_the_samplers_prompts_from_the_sft_policy(recipe, monkeypatch):
-    from reflectune.train.grpo import GrpoTrainer
-
-    prompts, generate = [], GrpoTrainer._generate_single_turn
+    prompts, generate = [], SummaryTrainer._generate_single_turn
     monkeypatch.setattr(
-        GrpoTrainer, "_generate_single_turn", lambda self, ids, *rest: prompts.extend(ids) or generate(self, ids, *rest)
+        SummaryTrainer,
+        "_generate_single_turn",
+        lambda self, ids, *rest: prompts.extend(ids) or generate(self, ids, *rest),
     )
     assert cli("grpo", "--config", recipe) is None
     run, chat = Run(load_recipe(recipe)), terse_model("qwen3").chat
@@ -164,7 +163,7 @@ def test_grpo_draws_the_judges_samples_and_rewards_the_exact_shares(tmp_path):
     Grpo().prepare(run)
     row, question = next(Grpo().rows(run)), run.ranked_questions[0]
     likeliest = next(one for one in run.likely()[key_of(question)].answers if one.text)
-    reward = Grpo().arguments(SimpleNamespace(run=run))["reward_funcs"]
+    reward = run_reward(run)
     texts = [f"{likeliest.text} ({percent}%)." for percent in (20, 90)]  # the judge cannot tell these apart
     low, high = reward(completions=texts, **{name: [value] * 2 for name, value in row.model_dump().items()})
     assert high - low == pytest.approx(0.1 * (2 * 0.7 * likeliest.probability - 0.81 + 0.04), abs=1e-6)

@@ -12,11 +12,9 @@ from reflectune.common import UserError
 from reflectune.eval.measure import find_checkpoints, seed_groups
 from reflectune.inference.manager import ModelManager
 from reflectune.store.checkpoints import locate
-from reflectune.train.dpo import dpo
-from reflectune.train.grpo import grpo
-from reflectune.train.sft import sft
 from reflectune.train.trainers import train
 from tests.runs import cli
+from tests.train.conftest import dpo, grpo, sft
 
 PLUGIN = """
 from trl import DPOConfig, DPOTrainer
@@ -126,14 +124,15 @@ def test_a_shuffled_control_is_no_start(again, trainer):
 def test_a_users_trainer_gets_snapshots_a_start_and_a_place_in_the_sweep(again, tmp_path):
     (tmp_path / "mine.py").write_text(PLUGIN)
     options = {"max_steps": 2, "save_steps": 1, "beta": 0.3, "learning_rate": 1e-3, "per_device_train_batch_size": 64}
-    run, stage = again(plugins={"Reversed": options}), f"{tmp_path}/mine.py:Reversed"
+    stage = f"{tmp_path}/mine.py:Reversed"
+    run = again(stages=[stage], plugins={"Reversed": options})
     result = train(run, stage)
     assert (result["adapter"], result["start"]) == ("adapters/main/Reversed/final", "main/sft")
     assert result["last_loss"] < result["first_loss"] == pytest.approx(math.log(2))
     assert [one.name for one in found(run).checkpoints][-3:] == ["main/dpo", "main/Reversed/step-1", "main/Reversed"]
     assert run.adapters.named("main/Reversed").trained_on() >= {row.text_key for row in run.dpo_data()}
     with pytest.raises(UserError, match=r"Unknown recipe key plugins\.Reversed\.bta"):
-        train(again(variant="typo", plugins={"Reversed": {"bta": 1}}), stage)
+        train(again(variant="typo", stages=[stage], plugins={"Reversed": {"bta": 1}}), stage)
     (tmp_path / "mine.py").write_text(PLUGIN + "# edited")
     with pytest.raises(UserError, match=r"other settings \(trainer was"):
         train(run, stage)

@@ -15,12 +15,13 @@ from reflectune.common import UserError
 from reflectune.store.manifest import load_recipe
 from reflectune.store.records import DpoRow, SftRow
 from reflectune.store.run import Run
-from reflectune.train.dpo import dpo
+from reflectune.train.dpo import encode_pair
 from reflectune.train.setup import Encoder
-from reflectune.train.sft import sft
+from reflectune.train.sft import encode_row
 from tests.launching import history
 from tests.runs import cli, terse_model, tiny_recipe
 from tests.tiny import TEMPLATES, tiny_model
+from tests.train.conftest import dpo, sft
 
 WHOLE_BATCH = {"per_device_train_batch_size": 64, "num_train_epochs": 2, "save_steps": 1}
 
@@ -29,7 +30,7 @@ WHOLE_BATCH = {"per_device_train_batch_size": 64, "num_train_epochs": 2, "save_s
 def finished(tmp_path_factory):
     """Two steps of each trainer, each on all rows."""
     folder = tmp_path_factory.mktemp("training")
-    recipe = tiny_recipe(folder, count=12, sft=WHOLE_BATCH, dpo=WHOLE_BATCH | {"beta": 0.2})
+    recipe = tiny_recipe(folder, count=12, sft=WHOLE_BATCH, dpo=WHOLE_BATCH | {"beta": 0.2, "loss_type": ["sigmoid"]})
     assert cli("run", "--config", recipe, "--stages", "[sample,summarize,sft,pairs,dpo]") is None
     return Run(load_recipe(recipe))
 
@@ -64,7 +65,7 @@ def test_a_row_is_the_samplers_prompt_the_completion_and_one_stop_token(template
     messages = [{"role": "system", "content": "Sum up."}, {"role": "user", "content": f"Why {stop}?"}]
     shared = {"key": "k", "text_key": "t", "prompt": chat.prepare(messages), "chat_template_kwargs": {}}
     reply = [{"role": "assistant", "content": f"a {stop} (70%)."}]
-    columns = Encoder(chat).sft(SftRow(**shared, completion=reply)).columns
+    columns = encode_row(Encoder(chat), SftRow(**shared, completion=reply))
     prompt = chat.encode(messages)
     trained = columns["input_ids"][len(prompt) :]
     assert columns["input_ids"][: len(prompt)] == prompt
@@ -73,8 +74,9 @@ def test_a_row_is_the_samplers_prompt_the_completion_and_one_stop_token(template
     assert trained.index(chat.tokenizer.convert_tokens_to_ids(stop)) == len(trained) - 1
 
     sources = {"chosen_source": "", "rejected_source": "", "chosen_score": 0, "rejected_score": 1}
-    pair = Encoder(chat).dpo(DpoRow(**shared, **sources, chosen=reply, rejected=[{"role": "assistant", "content": ""}]))
-    assert pair.columns == {"prompt_ids": prompt, "chosen_ids": trained, "rejected_ids": trained[-1:]}
+    pair = DpoRow(**shared, **sources, chosen=reply, rejected=[{"role": "assistant", "content": ""}])
+    expected = {"prompt_ids": prompt, "chosen_ids": trained, "rejected_ids": trained[-1:]}
+    assert encode_pair(Encoder(chat), pair) == expected | {"length": len(prompt + trained)}
 
 
 def test_the_stop_token_is_the_templates_where_the_tokenizer_ends_text_with_another():
@@ -225,9 +227,7 @@ def test_long_rows_are_dropped_and_counted_never_cut(finished, again, caplog):
     ("overrides", "message"),
     [
         ({"sft__max_length": 5}, "longer than 5 tokens; raise sft.max_length"),
-        ({"sft__lr_scheduler_type": "wavy"}, "refuses the recipe: wavy is not a valid"),
-        ({"lora__target_modules": ["nowhere"]}, "refuses the recipe: .*nowhere"),
-        ({"report_to": "telegraph"}, "refuses the recipe: telegraph"),
+        ({"sft__lr_scheduler_type": "wavy"}, "TRL refuses the sft settings: wavy is not a valid"),
         ({"sft__max_steps": 1, "sft__warmup_steps": 1}, "left the adapter all zero"),
         ({"sft__learning_rate": 1e37, "sft__save_steps": 100, "sft__max_steps": 3}, "loss is nan.*lower sft.learning"),
     ],
@@ -240,6 +240,12 @@ def test_a_failed_training_gets_one_line_and_leaves_room_for_the_cure(again, ove
     assert "\n" not in str(raised.value)
     assert not run.adapters.training("sft").final.exists()
     assert sft(again(sft__max_steps=1))["steps"] == 1
+
+
+def test_a_librarys_error_is_not_blamed_on_the_recipe(again, monkeypatch):
+    monkeypatch.setattr("trl.SFTTrainer.compute_loss", lambda *_, **__: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        sft(again("adapters"))
 
 
 @pytest.mark.parametrize("damage", ["missing", "nan", "empty"])

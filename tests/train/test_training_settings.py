@@ -1,12 +1,10 @@
 import dataclasses
-import subprocess
-import sys
 
 import pytest
+import trl
 
-from reflectune.common import UserError
-from reflectune.settings.training import trl_options
 from reflectune.store.manifest import load_recipe
+from tests.runs import cli, tiny_recipe
 
 
 def section(name, **options):
@@ -14,11 +12,8 @@ def section(name, **options):
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
-def test_the_names_read_from_source_are_those_of_trls_config(name):
-    import trl
-
+def test_our_options_are_those_of_trls_config(name):
     fields = {field.name for field in dataclasses.fields(getattr(trl, f"{name.upper()}Config"))}
-    assert set(trl_options(name)) == fields
     assert set(type(section(name)).model_fields) - fields <= {"start", "length_cost", "loss", "seeds"}
 
 
@@ -38,27 +33,20 @@ def test_the_names_read_from_source_are_those_of_trls_config(name):
         ("sft", "learning_rate", -1, "sft.learning_rate: Input should be greater than 0"),
     ],
 )
-def test_a_wrong_option_gets_one_line(name, key, value, message):
-    with pytest.raises(UserError) as raised:
-        section(name, **{key: value})
-    assert message in str(raised.value)
-    assert "\n" not in str(raised.value)
+def test_a_wrong_option_gets_one_line_before_any_work_of_any_stage(tmp_path, name, key, value, message):
+    error = cli("sample", "--config", tiny_recipe(tmp_path, **{name: {key: value}}))
+    assert message in error
+    assert "\n" not in error
+    assert not (tmp_path / "run").exists()
 
 
 def test_only_options_that_change_the_adapter_determine_it():
     plain = section("dpo").result_options()
     assert section("dpo", save_steps=7, logging_strategy="epoch", gradient_checkpointing=True).result_options() == plain
     assert section("dpo", beta=0.3).result_options() == plain | {"beta": 0.3}
-    assert section("dpo", weight_decay="0.1").result_options() == plain | {"weight_decay": 0.1}
+    assert section("dpo", weight_decay=0.1).result_options() == plain | {"weight_decay": 0.1}
 
 
-@pytest.mark.slow
-def test_options_are_checked_and_the_stages_imported_without_torch():
-    code = """
-import sys
-import reflectune.train.sft, reflectune.train.dpo, reflectune.train.grpo
-from reflectune.store.manifest import load_recipe
-load_recipe(overrides={"dpo.loss_type": "ipo"})
-print(*{"torch", "trl", "transformers"} & set(sys.modules))
-"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+def test_an_option_reaches_trl_in_the_type_of_its_field():
+    options = section("dpo", weight_decay="0.1", max_steps=1e3).trl_options(trl.DPOConfig)
+    assert (options["weight_decay"], repr(options["max_steps"])) == (0.1, "1000")

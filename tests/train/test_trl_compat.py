@@ -2,7 +2,6 @@
 
 import inspect
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from transformers.integrations import deepspeed as integration
 from trl.trainer.utils import add_fused_lm_head
 
 from reflectune.train import setup as trl_compat
+from reflectune.train.grpo import _unsharded
 from tests.tiny import tiny_model
 
 
@@ -34,9 +34,9 @@ def zero3(monkeypatch):
 @pytest.mark.parametrize(
     ("trainer", "hook", "parameters"),
     [
-        *[(name, "_save_checkpoint", ["model", "trial"]) for name in ("SFT", "DPO", "GRPO")],
         *[(name, "_send_telemetry", []) for name in ("SFT", "DPO", "GRPO")],
         ("DPO", "_prepare_dataset", ["dataset", "processing_class", "args", "dataset_name"]),
+        ("GRPO", "_tokenize_prompts", ["prompts"]),
         ("GRPO", "_calculate_rewards", ["inputs", "prompts", "completions", "completion_ids_list"]),
     ],
 )
@@ -58,7 +58,7 @@ def test_the_head_skips_untrained_positions(monkeypatch):
 
 
 def test_models_load_whole_for_a_while(zero3):
-    with trl_compat.unsharded():
+    with _unsharded:
         assert not integration.is_deepspeed_zero3_enabled()
     assert integration.is_deepspeed_zero3_enabled()
 
@@ -81,13 +81,13 @@ def test_no_state_is_left_for_the_next_trainer(zero3):
 
 
 @pytest.mark.slow
-def test_deepspeed_skips_its_shared_memory_build_on_cpus(monkeypatch):
+def test_deepspeed_skips_its_shared_memory_build_on_cpus(monkeypatch, tmp_path):
     from deepspeed.comm.torch import build_shm_op
     from deepspeed.ops import __compatible_ops__ as compatible
 
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    monkeypatch.setattr(trl_compat, "torch", SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: False)))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setitem(compatible, "deepspeed_shm_comm", True)
-    trl_compat.skip_shared_memory_build()
-    assert compatible["deepspeed_shm_comm"] is False
-    assert build_shm_op() is None
+    with trl_compat.training_state(tmp_path):
+        assert compatible["deepspeed_shm_comm"] is False
+        assert build_shm_op() is None

@@ -1,4 +1,4 @@
-"""The commands that take a recipe, and those that score a file: a call into the library, and printing."""
+"""The commands that take a recipe, and those that check a file or a judge: their arguments, a call, and printing."""
 
 import dataclasses
 import json
@@ -6,14 +6,16 @@ import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from reflectune import api
 from reflectune.common import UserError
 from reflectune.console import printable
-from reflectune.data.logs import read_score_files
+from reflectune.data.logs import read_predictions, read_score_files
+from reflectune.data.read import as_json, read_questions
 from reflectune.data.text import parse_value
 from reflectune.inference.identity import model_revision
-from reflectune.settings.models import JudgeSettings
+from reflectune.settings.models import DType, JudgeSettings
 from reflectune.settings.recipe import Recipe, validated, with_overrides
 from reflectune.settings.stages import QuestionSet
 from reflectune.store.files import write_json
@@ -21,126 +23,78 @@ from reflectune.store.manifest import is_run, load_recipe
 
 log = logging.getLogger(__name__)
 
-
-def read_overrides(words: Sequence[str], paths: list[str] | None = None, allowed: str = "") -> dict[str, Any]:
-    """Read `--key VALUE` and `--key=VALUE`. Other words go into `paths`, where a command takes any."""
-    overrides: dict[str, Any] = {}
-    remaining = iter(words)
-    for word in remaining:
-        if paths is not None and not word.startswith("-"):
-            paths.append(word)
-            continue
-        if not word.startswith(f"--{allowed}"):
-            raise UserError(f"Unknown argument {word}; see this command's --help.")
-        key, equals, value = word[2:].partition("=")
-        if not equals and (value := next(remaining, "--")).startswith("--"):
-            raise UserError(f"{word} needs a value; a switch takes true or false.")
-        overrides[key.replace("-", "_")] = parse_value(value)
-    return overrides
+_STAGES = {
+    "sample": "draw each question's greedy answer and three sample sets",
+    "summarize": "write SFT targets, baselines and controls",
+    "sft": "train a LoRA adapter on the targets",
+    "pairs": "rank candidate summaries into DPO pairs",
+    "dpo": "train on the pairs, from the SFT adapter",
+    "grpo": "train with SelfReflect as the reward",
+    "explain": "measure the uncertainty of a model's explanations",
+}
+_OVERRIDES = "Any recipe key can be set as --section.key VALUE, such as --dpo.beta 0.05 or --run_dir runs/mine."
 
 
-def emit(result: object, output: str | None) -> None:
-    """Write JSON to a file, or to standard output."""
-    if output is None:
-        print(json.dumps(result, indent=1))
-    elif Path(output).exists() and not Path(output).is_file():  # such as /dev/stdout, which must not be replaced
-        Path(output).write_text(json.dumps(result, indent=1) + "\n")
-    else:
-        write_json(Path(output), result)
-        log.info("Wrote %s", output)
+def add_stages(commands: Any) -> None:
+    """Add `run`, each stage alone, and `publish`."""
+
+    def command(name: str, handler: Any, summary: str, paths: str = "[RUN]") -> Any:
+        usage = f"%(prog)s {paths} [options]"
+        sub = commands.add_parser(name, help=summary, description=summary, usage=usage, epilog=_OVERRIDES)
+        sub.set_defaults(handler=handler)
+        sub.add_argument("--config", metavar="RECIPE", help="a recipe file or a run folder (default: the quickstart)")
+        sub.add_argument("--variant", metavar="NAME", help="train beside the run's other adapters, under this name")
+        return sub.add_argument
+
+    add = command("run", run, "run every stage of a recipe")
+    add("--dry-run", action="store_true", help="check the recipe, data and models, and estimate the work")
+    add("--processes", type=int, metavar="N", help="start this many processes (default: one for each GPU)")
+    add("--shuffled-control", action="store_true", help="repeat SFT with other questions' shares, and compare with it")
+    for name, summary in _STAGES.items():
+        command(name, stage, summary)
+    command("sweep", stage, "evaluate and compare checkpoints", "[RUN] [CHECKPOINT ...]")
+    command("report", stage, "write the last sweep as one HTML page")
+
+    add = command("publish", publish, "export an adapter with its model card")
+    add("--checkpoint", metavar="NAME", help="such as main/dpo (default: the last sweep's best)")
+    add("--output", metavar="DIR", help="default: export/NAME in the run folder")
+    add("--merge", action="store_true", help="export a full model in place of an adapter")
+    gguf = "merge, and also write model.gguf for llama.cpp (Llama-family models)"
+    add("--gguf", nargs="?", const="float16", choices=("float16", "float32"), help=gguf)
+    add("--base-id", metavar="HUB_ID", help="the Hub id of a base model that was a local folder")
+    add("--repo", metavar="HUB_ID", help="also upload to this repository")
+    add("--public", action="store_true", help="make a new repository public, or upload to a public one")
 
 
 def run(arguments: Namespace, rest: Sequence[str]) -> None:
-    """Run every stage of the recipe, or say what that would take."""
     recipe = _recipe(arguments, rest)
     if arguments.shuffled_control:
         recipe = _shuffled_control(recipe)
-    from reflectune.pipeline import launch, process_count
+    from reflectune import pipeline
 
-    processes = process_count(recipe, arguments.processes)
+    processes = pipeline.process_count(recipe, arguments.processes)
     if arguments.dry_run:
-        from reflectune.pipeline import dry_run
-
-        print(printable(dry_run(recipe, processes)))
+        print(printable(pipeline.dry_run(recipe, processes)))
+    elif processes > 1:
+        pipeline.launch(recipe, processes, arguments.words)
     else:
-        from reflectune.pipeline import check_inputs, run_stages
-        from reflectune.store.run import Run
-
-        if processes > 1:
-            check_inputs(Run(recipe))  # a mistake is then said once, and not by each process
-            launch(processes, arguments.words)
-        else:
-            run_stages(recipe)
+        pipeline.run_stages(recipe)
 
 
 def stage(arguments: Namespace, rest: Sequence[str]) -> None:
-    """Run one stage."""
     recipe = _recipe(arguments, rest)
     from reflectune.pipeline import run_stages
 
-    run_stages(recipe, [arguments.command])
+    run_stages(recipe, [arguments.command], arguments.fit)
 
 
 def publish(arguments: Namespace, rest: Sequence[str]) -> None:
-    """Export a checkpoint, and upload it if a repository is named."""
     run_folder = Path(_recipe(arguments, rest).run_dir).expanduser()
     from reflectune.publish.export import publish
 
     options = {name: getattr(arguments, name) for name in ("checkpoint", "merge", "base_id", "repo", "public")}
     options |= {"gguf": arguments.gguf} if arguments.gguf else {}
     print(publish(run_folder, output=arguments.output and Path(arguments.output), **options))
-
-
-def score(arguments: Namespace, rest: Sequence[str]) -> None:
-    """Score a user's summaries."""
-    judge = _judge(arguments, rest)
-    cases = read_score_files(arguments.answers, arguments.summaries)
-    kind, revision = "neutral" if arguments.neutral else "as_written", model_revision(judge)
-    from reflectune.scoring.judging import score_cases
-
-    scores = score_cases(cases, judge, neutral=arguments.neutral)
-    emit(
-        [{"question": case.question, "scores": own} for case, own in zip(cases, scores, strict=True)], arguments.output
-    )
-    log.info("Kind: %s. Judge: %s at temperature %g. Lower is better.", kind, judge.model, judge.temperature)
-    if arguments.output and Path(arguments.output).is_file():  # the output's own layout is fixed, and has no room
-        record = {"kind": kind, "judge": {**judge.model_dump(mode="json"), "revision": revision}}
-        write_json(Path(arguments.output).with_suffix(".settings.json"), record)
-
-
-def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
-    """Run the discrimination test on a judge."""
-    if not (arguments.judge or arguments.run):
-        raise UserError("Name the judge to check: a model as --judge, or a run folder as --run for that run's judge.")
-    if arguments.run and not is_run(Path(arguments.run)):
-        raise UserError(f"{arguments.run} is not a run folder; give one in which `reflectune sample` has finished.")
-    recipe = load_recipe(arguments.run) if arguments.run else None
-    judge = _judge(arguments, rest, recipe)
-    from reflectune.eval.check_judge import check_judge, print_check
-
-    result = check_judge(judge, arguments.embedder, recipe, arguments.limit)
-    print_check(result)
-    if arguments.output:
-        emit(dataclasses.asdict(result), arguments.output)
-
-
-def calibration(arguments: Namespace, rest: Sequence[str]) -> None:
-    """Measure the calibration of a user's predictions."""
-    read_overrides(rest, allowed="nothing")
-    from reflectune.api import calibration
-    from reflectune.data.logs import read_predictions
-
-    predictions = read_predictions(Path(arguments.predictions))
-    emit(calibration(predictions.confidence, predictions.correct), arguments.output)
-
-
-def questions(arguments: Namespace, rest: Sequence[str]) -> None:
-    """Print a source's questions."""
-    question_set = validated(QuestionSet, with_overrides({"source": arguments.source}, read_overrides(rest)))
-    from reflectune.data.read import as_json, read_questions
-
-    for question in read_questions(question_set):
-        print(json.dumps(as_json(question)))
 
 
 def _recipe(arguments: Namespace, rest: Sequence[str]) -> Recipe:
@@ -175,8 +129,111 @@ def _shuffled_control(recipe: Recipe) -> Recipe:
     return control
 
 
+def read_overrides(words: Sequence[str], paths: list[str] | None = None, allowed: str = "") -> dict[str, Any]:
+    """Read `--key VALUE` and `--key=VALUE`. Other words go into `paths`, where a command takes any."""
+    overrides: dict[str, Any] = {}
+    remaining = iter(words)
+    for word in remaining:
+        if paths is not None and not word.startswith("-"):
+            paths.append(word)
+            continue
+        if not word.startswith(f"--{allowed}"):
+            raise UserError(f"Unknown argument {word}; see this command's --help.")
+        key, equals, value = word[2:].partition("=")
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise UserError(f"{word} needs a value; a switch takes true or false.")
+        overrides[key.replace("-", "_")] = parse_value(value)
+    return overrides
+
+
+def add_checks(commands: Any) -> None:
+    """Add `score`, `check-judge`, `calibration` and `questions`."""
+
+    def command(name: str, handler: Any, summary: str, epilog: str | None = None) -> Any:
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
+        sub.set_defaults(handler=handler)
+        if handler is not questions:
+            sub.add_argument("--output", metavar="OUT.json", help="default: standard output")
+        return sub.add_argument
+
+    judge_keys = "Other judge settings are set as in a recipe, such as --judge.temperature 5."
+    add = command("score", score, "compute SelfReflect scores of your own summaries", judge_keys)
+    add("--answers", required=True, metavar="A.json")
+    add("--summaries", required=True, metavar="S.json")
+    add("--neutral", action="store_true", help="the layout-neutral score, not the as-written one")
+    add("--judge", required=True, metavar="MODEL")
+    add("--dtype", choices=get_args(DType))
+
+    add = command("check-judge", check_judge, "test whether a judge tells good summaries from bad", judge_keys)
+    add("--run", metavar="RUN", help="use this run's samples, not the shipped distributions")
+    add("--limit", type=int, metavar="N", help="use at most this many questions")
+    add("--embedder", default="sentence-transformers/all-MiniLM-L6-v2", metavar="MODEL", help="for a baseline")
+    add("--judge", metavar="MODEL", help="default with --run: that run's judge, with its settings")
+    add("--dtype", choices=get_args(DType))
+
+    add = command("calibration", calibration, "compute ECE, AUROC and Brier of your own predictions")
+    add("--predictions", required=True, metavar="FILE", help="columns confidence and correct")
+
+    set_keys = "Options are those of a recipe's question set, such as --columns.question TEXT or --split test."
+    add = command("questions", questions, "print questions as they are read, one JSON object a line", set_keys)
+    add("source", help="a file, folder, preset or Hub dataset")
+
+
+def score(arguments: Namespace, rest: Sequence[str]) -> None:
+    judge = _judge(arguments, rest)
+    cases = read_score_files(arguments.answers, arguments.summaries)
+    kind, revision = "neutral" if arguments.neutral else "as_written", model_revision(judge)
+    from reflectune.scoring.judging import score_cases
+
+    scores = score_cases(cases, judge, neutral=arguments.neutral)
+    rows = [{"question": case.question, "scores": own} for case, own in zip(cases, scores, strict=True)]
+    emit(rows, arguments.output)
+    log.info("Kind: %s. Judge: %s at temperature %g. Lower is better.", kind, judge.model, judge.temperature)
+    if arguments.output and Path(arguments.output).is_file():  # the output's own layout is fixed, and has no room
+        record = {"kind": kind, "judge": {**judge.model_dump(mode="json"), "revision": revision}}
+        write_json(Path(arguments.output).with_suffix(".settings.json"), record)
+
+
+def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
+    if not (arguments.judge or arguments.run):
+        raise UserError("Name the judge to check: a model as --judge, or a run folder as --run for that run's judge.")
+    if arguments.run and not is_run(Path(arguments.run)):
+        raise UserError(f"{arguments.run} is not a run folder; give one in which `reflectune sample` has finished.")
+    recipe = load_recipe(arguments.run) if arguments.run else None
+    judge = _judge(arguments, rest, recipe)
+    from reflectune.eval.check_judge import check_judge, print_check
+
+    result = check_judge(judge, arguments.embedder, recipe, arguments.limit)
+    print_check(result)
+    if arguments.output:
+        emit(dataclasses.asdict(result), arguments.output)
+
+
+def calibration(arguments: Namespace, rest: Sequence[str]) -> None:
+    read_overrides(rest, allowed="nothing")
+    predictions = read_predictions(Path(arguments.predictions))
+    emit(api.calibration(predictions.confidence, predictions.correct), arguments.output)
+
+
+def questions(arguments: Namespace, rest: Sequence[str]) -> None:
+    question_set = validated(QuestionSet, with_overrides({"source": arguments.source}, read_overrides(rest)))
+    for question in read_questions(question_set):
+        print(json.dumps(as_json(question)))
+
+
 def _judge(arguments: Namespace, rest: Sequence[str], run: Recipe | None = None) -> JudgeSettings:
     judge = run.judge.model_dump(mode="json") if run and not arguments.judge else {"model": arguments.judge}
     values = {"judge": judge | ({"dtype": arguments.dtype} if arguments.dtype else {})}
     recipe: Recipe = validated(Recipe, with_overrides(values, read_overrides(rest, allowed="judge.")))
     return recipe.judge
+
+
+def emit(result: object, output: str | None) -> None:
+    """Write JSON to a file, or to standard output."""
+    if output is None:
+        print(json.dumps(result, indent=1))
+    elif Path(output).exists() and not Path(output).is_file():  # such as /dev/stdout, which must not be replaced
+        Path(output).write_text(json.dumps(result, indent=1) + "\n")
+    else:
+        write_json(Path(output), result)
+        log.info("Wrote %s", output)

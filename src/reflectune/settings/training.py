@@ -1,46 +1,15 @@
 """Settings of the trainers: the common options with LoRA defaults of ours, and TRL's others by their own names."""
 
-import ast
+import dataclasses
 import difflib
-import functools
-import operator
 import re
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, cast
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Self, cast, get_args
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from reflectune.common import Registry, UserError
 from reflectune.settings.models import Settings
-
-_PLAIN = {"int": int, "float": float, "bool": bool, "str": str, "None": type(None)}
-
-
-@functools.cache
-def trl_options(trainer: str) -> dict[str, Any]:
-    """Return the fields of `SFTConfig`, `DPOConfig` or `GRPOConfig`, each with its type or `Any`."""
-    return (
-        _fields("transformers", "training_args.py", "TrainingArguments")
-        | _fields("trl", "trainer/base_config.py", "_BaseConfig")
-        | _fields("trl", f"trainer/{trainer}_config.py", f"{trainer.upper()}Config")
-    )
-
-
-def _fields(package: str, file: str, name: str) -> dict[str, Any]:
-    spec = find_spec(package)
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f"No module named {package!r}", name=package)
-    module = ast.parse((Path(spec.origin).parent / file).read_bytes())
-    config = next(node for node in module.body if isinstance(node, ast.ClassDef) and node.name == name)
-    fields = [node for node in config.body if isinstance(node, ast.AnnAssign)]
-    return {ast.unparse(field.target): _type_of(ast.unparse(field.annotation)) for field in fields}
-
-
-def _type_of(annotation: str) -> Any:
-    members = annotation.split(" | ")
-    return functools.reduce(operator.or_, map(_PLAIN.get, members)) if set(members) <= set(_PLAIN) else Any
-
 
 LOSSES = Registry(
     "SFT loss",
@@ -119,50 +88,50 @@ class TrainerSettings(Settings):
     save_steps: float = Field(0.25, gt=0)  # below 1, a share of all steps
     logging_steps: float = Field(1, gt=0)
 
+    @property
+    def batch(self) -> int:
+        """The rows that one process takes in a step."""
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps
+
     def result_options(self) -> dict[str, Any]:
         """The options that determine the adapter, without those that only say how to log or save."""
         options = self.model_dump(
             mode="json", exclude={"seed", "seeds", "loss"}
-        )  # the store names these in its own way
+        )  # the store has its own names for these
         return {key: value for key, value in options.items() if not _INCIDENTAL.fullmatch(key)}
 
-    def trl_options(self) -> dict[str, Any]:
-        """The options that go to TRL's config as they are."""
-        return self.model_dump(exclude={"start", "length_cost", "loss", "seed", "seeds"})
-
-    def _known_options(self) -> dict[str, Any]:
-        return trl_options(self.section)
+    def trl_options(self, config_class: Any) -> dict[str, Any]:
+        """Return the options that go to TRL's config, once their names and plain types agree with its fields."""
+        options = self.model_dump(exclude={"start", "length_cost", "loss", "seed", "seeds", "gradient_checkpointing"})
+        types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(config_class)}
+        for key, value in (self.model_extra or {}).items():
+            name = f"{self.section}.{key}"
+            if key not in types:
+                close = difflib.get_close_matches(key.lower(), [*type(self).model_fields, *types], n=1)
+                cure = f"did you mean {close[0]}?" if close else f"see TRL's {config_class.__name__} for the keys."
+                raise UserError(f"Unknown recipe key {name}; {cure}")
+            members = get_args(types[key]) if isinstance(types[key], UnionType) else [types[key]]
+            if all(member in (int, float, bool, str, NoneType) for member in members):
+                try:
+                    options[key] = TypeAdapter(types[key]).validate_python(value)
+                except ValidationError as error:
+                    raise UserError(f"Recipe key {name}: {error.errors()[0]['msg']} (given {value!r:.60}).") from None
+        return options
 
     @model_validator(mode="after")
-    def _check_seeds(self) -> Self:
+    def _check(self) -> Self:
         if self.seeds and self.seed is not None:
             raise UserError(f"{self.section}.seed and {self.section}.seeds are both set; keep one of them.")
         if len(set(self.seeds)) < len(self.seeds):
             raise UserError(f"{self.section}.seeds names a seed twice; give each once.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_trl_options(self) -> Self:
-        extra = self.model_extra or {}
-        for key, value in extra.items():
-            known, name = self._known_options(), f"{self.section}.{key}"
-            if key not in known:
-                close = difflib.get_close_matches(key.lower(), [*type(self).model_fields, *known], n=1)
-                cure = f"did you mean {close[0]}?" if close else f"see TRL's {self.section.upper()}Config for the keys."
-                raise UserError(f"Unknown recipe key {name}; {cure}")
+        for key in self.model_extra or ():
             for pattern, cure in _OWNED.items():
                 if re.fullmatch(pattern, key):
-                    raise UserError(f"Recipe key {name} cannot be set; {cure}.")
-            try:
-                extra[key] = TypeAdapter(known[key]).validate_python(value)
-            except ValidationError as error:
-                raise UserError(f"Recipe key {name}: {error.errors()[0]['msg']} (given {value!r:.60}).") from None
+                    raise UserError(f"Recipe key {self.section}.{key} cannot be set; {cure}.")
         return self
 
 
 class SftSettings(TrainerSettings):
-    """The `sft` section."""
-
     section = "sft"
     # None: 1 / the model's width, and at most 1e-3. That is 1e-3 for SmolLM2-360M, and 2.4e-4 for a 7B model.
     learning_rate: float | None = Field(None, gt=0)  # type: ignore[assignment]
@@ -184,8 +153,6 @@ class SftSettings(TrainerSettings):
 
 
 class DpoSettings(TrainerSettings):
-    """The `dpo` section."""
-
     section = "dpo"
     start: str = "auto"  # auto, sft, base or an adapter's name
     beta: float = Field(0.1, gt=0)
@@ -193,23 +160,13 @@ class DpoSettings(TrainerSettings):
 
 
 class GrpoSettings(TrainerSettings):
-    """The `grpo` section. Its batch sizes count summaries, `num_generations` for each question."""
+    """Its batch sizes count summaries, `num_generations` for each question."""
 
     section = "grpo"
     start: str = "auto"
     beta: float = Field(0.02, ge=0)
     num_generations: int = Field(8, ge=2)
     length_cost: float = Field(1e-4, ge=0)  # score for each word: 20 words cost as much as the default pairs.margin
-
-
-class PluginTrainerSettings(TrainerSettings):
-    """`plugins.NAME` of a user's trainer. Its own config class checks the options that are not named here."""
-
-    start: str = "auto"
-    max_length: int | None = Field(None, ge=2)
-
-    def _known_options(self) -> dict[str, Any]:
-        return dict.fromkeys(self.model_extra or (), Any)
 
 
 def trainer_name(stage: str) -> str:
@@ -226,23 +183,13 @@ def trainer_settings(recipe: Any, stage: str) -> TrainerSettings:
     if stage in TRAINERS:
         return cast(TrainerSettings, getattr(recipe, name))
 
-    class Section(PluginTrainerSettings):
+    class Section(TrainerSettings):
         section = f"plugins.{name}"
+        start: str = "auto"
+        max_length: int | None = Field(None, ge=2)
 
     try:
         return Section.model_validate(recipe.plugins.get(name, {}))
     except ValidationError as error:
         fault = error.errors()[0]
         raise UserError(f"Recipe key plugins.{name}.{fault['loc'][0]}: {fault['msg']}.") from None
-
-
-def check_plugins(recipe: Any) -> None:
-    """Load the loss and the trainers that a recipe names, so that a wrong one fails before any work."""
-    if "sft" in recipe.stages and ":" in recipe.sft.loss:
-        LOSSES.load(recipe.sft.loss)
-    stages = [stage for stage in dict.fromkeys(recipe.stages) if ":" in stage]
-    if len(set(map(trainer_name, stages))) < len(stages):
-        raise UserError("Two trainers in stages have one class name, and would share a folder; rename one.")
-    for stage in stages:
-        trainer_settings(recipe, stage)
-        TRAINERS.load(stage)

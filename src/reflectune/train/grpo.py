@@ -1,10 +1,11 @@
-"""The `grpo` stage: train on the policy's own summaries, rewarded by SelfReflect and the share score."""
+"""GRPO on the policy's own summaries, rewarded by SelfReflect and the share score. It needs only the samples."""
 
 import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from accelerate.utils import gather_object
 from trl import GRPOConfig, GRPOTrainer
@@ -17,7 +18,7 @@ from reflectune.data_gen.summarize import RowWriter
 from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.engine.reflection import CLOSE, NEXT, OPEN, read_reflection
 from reflectune.inference.generation import Completion, Message, Request, finish_reply
-from reflectune.inference.loading import load_chat, load_model
+from reflectune.inference.loading import load_model
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.judging import JudgeInput, score_or_worse
 from reflectune.scoring.selfreflect import ScoreTask, cut_clozes, selfreflect
@@ -29,25 +30,110 @@ from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.one_pass import summary_of_reflection
 from reflectune.summaries.shares import Share, name_of, share_score, unreadable_score
 from reflectune.summaries.strategies import Summary, read_summary
-from reflectune.train.setup import Encoded, Encoder, TrainJob, unsharded
-from reflectune.train.trainers import TrainerMixin, train
+from reflectune.train.setup import Encoder, TrainerHooks, TrainJob
 
 log = logging.getLogger(__name__)
+
+REWARD_VERSION = 1  # raise it with any change to the reward, so that no earlier adapter counts as finished
+SHARE_WEIGHT = 0.1  # share scores span about 1, and SelfReflect scores about a tenth of that
+_COLUMNS = ("question", "conditioning", "held_out", "greedy")
+_REST = re.compile(r"[,;]?\s*or something else\W*$|It could be something else\W*$")
+# Once a config exists under ZeRO-3, models load sharded, and only its trainer could run them.
+_unsharded = patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None)
 
 Reward = Callable[..., list[float | None]]
 ShareScorer = Callable[[dict[str, Any], list[Share] | None], float]  # of a dataset row and a summary's stated shares
 
-SHARE_WEIGHT = 0.1  # share scores span about 1, and SelfReflect scores about a tenth of that
-_COLUMNS = ("question", "conditioning", "held_out", "greedy")
-_REST = re.compile(r"[,;]?\s*or something else\W*$|It could be something else\W*$")
+
+def train_grpo(job: TrainJob) -> None:
+    reward, prompts = run_reward(job.run), job.tokenize(encode_prompt)
+    if (left_out := len(job.run.ranked_questions) - len(prompts)) > 0:
+        log.warning("Left out %d questions that are too long, or have no word for the judge to fill in.", left_out)
+    # The config comes first: under ZeRO-3 it makes the model load in shards.
+    options = {"chat_template_kwargs": job.chat.template_options, "max_completion_length": _reply_tokens(job.run)}
+    config = job.config(GRPOConfig, **options)
+    if len(prompts) < (wanted := config.generation_batch_size // config.num_generations):
+        raise UserError(  # TRL drops an unfilled batch, and would train on nothing
+            f"A GRPO batch takes {wanted} questions and there are {len(prompts)}; "
+            "add training questions, raise pairs.limit, or lower grpo.per_device_train_batch_size."
+        )
+    model, new_lora = job.load_policy(config, prompts)  # the start is also the reference
+
+    trainer = SummaryTrainer(
+        job,
+        model=model,
+        args=config,
+        reward_funcs=reward,
+        train_dataset=prompts,
+        processing_class=job.chat.tokenizer,
+        peft_config=new_lora,
+        callbacks=job.callbacks,  # snapshots, progress, and a stop where the loss is not finite
+    )
+    trainer.train(resume_from_checkpoint=job.output.last_checkpoint())
+    job.finish(trainer)
 
 
-class Scored(NamedTuple):
-    """The two parts of one summary's reward, and the question that it answers."""
+class GrpoRow(TrainingRow):
+    """A prompt, the room that its reply needs, and the columns of the reward."""
 
-    group: str
-    judged: float | None  # minus the SelfReflect score and the length cost
-    share: float
+    reply_tokens: int
+    question: str
+    conditioning: list[str]
+    held_out: list[str]
+    greedy: str
+
+
+def encode_prompt(encoder: Encoder, row: GrpoRow) -> dict[str, Any]:
+    """Keep the prompt as messages, which TRL renders with the same template and options."""
+    columns = row.model_dump(include={"key", "prompt", *_COLUMNS})
+    if encoder.alternatives is not None:  # TRL continues text as it is
+        columns["prompt"] = encoder.layout.replies.render(row.prompt, row.greedy)
+    return columns | {"length": len(encoder.chat.encode(row.prompt)) + row.reply_tokens}
+
+
+def _reply_tokens(run: Run) -> int:
+    policy, alternatives = run.recipe.policy, run.training_prompt.alternatives
+    if alternatives is not None:  # with the base model's answer, and a token for each character of punctuation
+        return (1 + alternatives) * (run.answer_prompt.max_new_tokens + len(f"{OPEN}0{CLOSE}{NEXT}"))
+    return run.summary_prompt.max_new_tokens + (policy.thinking_tokens if policy.thinking else 0)
+
+
+class SummaryTrainer(TrainerHooks, GRPOTrainer):
+    """TRL's trainer, whose reward gets summaries as people would read them, and knows which were cut off."""
+
+    def __init__(self, job: TrainJob, **options: Any) -> None:
+        super().__init__(**options)
+        self._reflects, self._stop_rules = job.run.reflects, StopRules(job.chat, self.model)
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        """To rendered text TRL would add the tokenizer's first token, which the template has written already."""
+        if self._reflects:
+            return [self._stop_rules.chat.tokenize(prompt) for prompt in prompts], None, {}
+        return super()._tokenize_prompts(prompts)
+
+    def _calculate_rewards(self, rows: Any, prompts: Any, _completions: Any, tokens: list[list[int]]) -> Any:
+        replies = []
+        for row, ids in zip(rows, tokens, strict=True):
+            # With its own length as the limit, a reply that does not end in a stop token counts as cut off.
+            reply: Any = self._stop_rules.completion(ids, Request((), max_new_tokens=len(ids)))
+            if self._reflects:  # it was sampled without forcing, so its shares are those of the digits that it wrote
+                listed = read_reflection(row["greedy"], reply.text)
+                reply = Completion(summary_of_reflection(listed).text if listed else "", reply.finish)
+            replies.append(reply)
+        return super()._calculate_rewards(rows, prompts, replies, tokens)
+
+
+def run_reward(run: Run) -> Reward:
+    """Return the reward under a run's own true shares. Every process of the launch must call it at each step."""
+    recipe, truths = run.recipe, Truths(run, ModelManager(run.recipe.nli), run.base)
+    questions = {key_of(question): question for question in run.ranked_questions}
+
+    def scorer(row: dict[str, Any], stated: list[Share] | None) -> float:
+        if recipe.summarize.style == "prose":  # it states no shares, and must not be paid for starting to
+            return 0
+        return truths.score(questions[row["key"]], Summary(text="", stated=stated), forced=False)
+
+    return _reward(recipe.judge, recipe.rank_by, recipe.grpo.length_cost, recipe.seed, scorer, gather_object)
 
 
 def selfreflect_reward(
@@ -62,34 +148,33 @@ def selfreflect_reward(
     The dataset needs the columns `question`, `conditioning` and `held_out` (two independent lists of the policy's
     answers) and `greedy` (its greedy answer). The judge is a copy of its own, which no adapter or ZeRO-3 touches.
     """
-    return guarded_reward(judge, kind, length_cost, seed, _score_on_samples, on_all_processes=False)
-
-
-def guarded_reward(
-    judge: str | JudgeSettings,
-    kind: ScoreKind,
-    length_cost: float,
-    seed: int,
-    share_scorer: ShareScorer,
-    *,
-    on_all_processes: bool,
-) -> Reward:
-    """`on_all_processes` guards a question's summaries across the launch, all of which must then call the reward."""
     if kind not in ("neutral", "as_written"):
         raise UserError(f"There is no kind of score {kind!r}; choose neutral or as_written.")
     settings = JudgeSettings(model=judge) if isinstance(judge, str) else judge
-    with unsharded():
-        model = load_model(settings)
+    return _reward(settings, kind, length_cost, seed, _score_on_samples, gather=list)
 
-    def selfreflect_score(
-        completions: Sequence[str | list[Message] | Completion], **columns: Any
-    ) -> list[float | None]:
-        if missing := [name for name in _COLUMNS if name not in columns]:
+
+class Scored(NamedTuple):
+    """The two parts of one summary's reward, and the question that it answers."""
+
+    group: str
+    judged: float | None  # minus the SelfReflect score and the length cost
+    share: float
+
+
+def _reward(
+    judge: JudgeSettings, kind: ScoreKind, length_cost: float, seed: int, scorer: ShareScorer, gather: Any
+) -> Reward:
+    """`gather` turns one call's scored summaries into all that they are guarded against."""
+    with _unsharded:
+        model = load_model(judge)
+
+    def selfreflect_score(completions: Sequence[str | list[Message] | Completion], **data: Any) -> list[float | None]:
+        if missing := [name for name in _COLUMNS if name not in data]:
             raise UserError(f"The reward needs the dataset columns {', '.join(_COLUMNS)}; add {', '.join(missing)}.")
         replies = [_reply(completion) for completion in completions]
         stated = [read_summary(reply, "shares")[0] for reply in replies]
-        names = [name for name in (*_COLUMNS, "key") if name in columns]
-        rows = [dict(zip(names, row, strict=True)) for row in zip(*(columns[name] for name in names), strict=True)]
+        rows = [{name: data[name][i] for name in (*_COLUMNS, "key") if name in data} for i in range(len(replies))]
         groups: dict[str, list[int]] = {}  # a question's summaries are scored together, on one reference
         for index, row in enumerate(rows):
             groups.setdefault(digest([row[name] for name in _COLUMNS]), []).append(index)
@@ -97,23 +182,23 @@ def guarded_reward(
         tasks = []
         for indices in groups.values():
             question, conditioning, held_out, greedy = (rows[indices[0]][name] for name in _COLUMNS)
-            shown = JudgeInput(kind, question, len(conditioning), settings.wording)
+            shown = JudgeInput(kind, question, len(conditioning), judge.wording)
             texts |= {index: shown.text(replies[index].text, stated[index]) for index in indices}
             own = [text for index in indices if (text := texts[index]) is not None]
             tasks.append(ScoreTask(question, conditioning, held_out, [*shown.fallbacks(greedy), *own]))
 
         parts: dict[int, Scored] = {}
-        results = selfreflect(model, tasks, settings, seed=seed)
+        results = selfreflect(model, tasks, judge, seed=seed)
         for (group, indices), task, result in zip(groups.items(), tasks, results, strict=True):
             scores: dict[str | None, float | None] = dict(zip(task.summaries, result.scores, strict=True))
             for index in indices:
                 score = score_or_worse(scores.get(texts[index]), result.scores[:2])
                 words = len(_REST.sub("", replies[index].text).split())  # admitting a rest costs nothing
-                with unsharded():  # grouping may load an NLI model
-                    share = share_scorer(rows[index], stated[index])
+                with _unsharded:  # grouping may load an NLI model
+                    share = scorer(rows[index], stated[index])
                 parts[index] = Scored(group, None if score is None else -score - length_cost * words, share)
         scored = [parts[index] for index in range(len(replies))]
-        return guard(scored, gather_object(scored) if on_all_processes else scored)
+        return guard(scored, gather(scored))
 
     return selfreflect_score
 
@@ -148,21 +233,10 @@ def _reply(completion: str | list[Message] | Completion) -> Completion:
     return finish_reply(text, "stop", thinking=False)
 
 
-REWARD_VERSION = 1  # raise it with any change to the reward, so that no earlier adapter counts as finished
-
-
-class GrpoRow(TrainingRow):
-    """A prompt, the room that its reply needs, and the columns of the reward."""
-
-    reply_tokens: int
-    question: str
-    conditioning: list[str]
-    held_out: list[str]
-    greedy: str
-
-
 class Grpo:
-    """GRPO on the ranked questions. It needs only their samples."""
+    """The stage as the run folder knows it: its rows, and the settings that determine its adapter."""
+
+    trainer_class, config_class, fit = SummaryTrainer, GRPOConfig, staticmethod(train_grpo)
 
     def prepare(self, run: Run) -> None:
         """Draw the judge's samples, which `sample` leaves out unless the recipe's stages rank summaries."""
@@ -180,107 +254,16 @@ class Grpo:
             if cut_clozes(held_out[key].answers, run.recipe.judge.stop_words):
                 yield GrpoRow(
                     **writer.prompt_fields(question),
-                    reply_tokens=reply_tokens(run),
+                    reply_tokens=_reply_tokens(run),
                     question=question.text,
                     conditioning=conditioning[key].answers,
                     held_out=held_out[key].answers,
                     greedy=greedy[key].answers[0],
                 )
 
-    def loss_settings(self, run: Run) -> dict[str, Any]:
-        """Return the reward's version."""
-        return {"reward_version": REWARD_VERSION}
-
     def inputs(self, run: Run) -> dict[str, Any]:
-        """Return the settings that determine the rows and the reward."""
         data = {"prompts": run.sft_data().settings, "scores": run.scores().settings}
         return {"data": data, "limit": run.recipe.pairs.limit, "rank_by": run.recipe.rank_by}
 
-    def arguments(self, job: "TrainJob") -> dict[str, Any]:
-        """Return further arguments of TRL's trainer."""
-        run, recipe = job.run, job.run.recipe
-        truths = Truths(run, ModelManager(recipe.nli), run.base)
-        questions = {key_of(question): question for question in run.ranked_questions}
-
-        def share_score(row: dict[str, Any], stated: list[Share] | None) -> float:
-            if recipe.summarize.style == "prose":  # it states no shares, and must not be paid for starting to
-                return 0
-            return truths.score(questions[row["key"]], Summary(text="", stated=stated), forced=False)
-
-        options = (recipe.judge, recipe.rank_by, recipe.grpo.length_cost, recipe.seed)
-        return {"reward_funcs": guarded_reward(*options, share_score, on_all_processes=True)}
-
-    @property
-    def trainer_class(self) -> type:
-        """Imported late, since it is slow to import."""
-        return GrpoTrainer
-
-
-def reply_tokens(run: Run) -> int:
-    """Return the most tokens that a summary may take, its reasoning included."""
-    policy, prompt = run.recipe.policy, run.training_prompt
-    if prompt.alternatives is not None:  # with the base model's answer, and a token for each character of punctuation
-        return (1 + prompt.alternatives) * (run.answer_prompt.max_new_tokens + len(f"{OPEN}0{CLOSE}{NEXT}"))
-    return run.summary_prompt.max_new_tokens + policy.thinking * policy.thinking_tokens
-
-
-def grpo(run: Run) -> dict[str, Any]:
-    """Run this stage alone."""
-    return train(run, "grpo")
-
-
-def _encode(encoder: Encoder, row: GrpoRow) -> Encoded:
-    """Keep the prompt as messages, which TRL renders with the same template and options."""
-    columns = row.model_dump(include={"key", "prompt", "question", "conditioning", "held_out", "greedy"})
-    if encoder.reflects:  # TRL continues text as it is
-        columns["prompt"] = encoder.layout.replies.render(row.prompt, row.greedy)
-    return Encoded(columns, len(encoder.chat.encode(row.prompt)) + row.reply_tokens)
-
-
-class GrpoTrainer(TrainerMixin, GRPOTrainer):
-    """GRPO whose reward knows which summaries were cut off."""
-
-    config_class = GRPOConfig
-    encode = _encode
-    reads_targets = False
-
-    def __init__(self, job: TrainJob, trained_on: set[str], **options: Any) -> None:
-        if (left_out := len(job.run.ranked_questions) - len(options["train_dataset"])) > 0:
-            log.warning("Left out %d questions that are too long, or have no word for the judge to fill in.", left_out)
-        questions = options["args"].generation_batch_size // options["args"].num_generations
-        if len(options["train_dataset"]) < questions:  # TRL drops an unfilled batch, and would train on nothing
-            raise UserError(
-                f"A GRPO batch takes {questions} questions and there are {len(options['train_dataset'])}; "
-                "add training questions, raise pairs.limit, or lower grpo.per_device_train_batch_size."
-            )
-        super().__init__(job, trained_on, **options)
-        policy = job.run.recipe.policy
-        self._stop_rules = StopRules(load_chat(policy, thinking=policy.thinking), self.model)
-
-    @classmethod
-    def configure(cls, job: TrainJob) -> Any:
-        """Add the policy's template options and the summary's token limit."""
-        policy = job.run.recipe.policy
-        return cls.config_class(
-            **job.options(),
-            chat_template_kwargs=load_chat(policy, thinking=policy.thinking).template_options,
-            max_completion_length=reply_tokens(job.run),
-        )
-
-    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
-        """To rendered text TRL would add the tokenizer's first token, which the template has written already."""
-        if self.job.run.reflects:
-            return [self._stop_rules.chat.tokenize(prompt) for prompt in prompts], None, {}
-        return super()._tokenize_prompts(prompts)
-
-    def completions_to_reward(self, rows: list[Any], completions: list[Any], tokens: list[list[int]]) -> list[Any]:
-        """With its own length as the limit, a reply that does not end in a stop token counts as cut off.
-
-        A reflection is sampled without forcing, and its shares are those of the digits that it wrote.
-        """
-        replies: list[Any] = [self._stop_rules.completion(ids, Request((), max_new_tokens=len(ids))) for ids in tokens]
-        if not self.job.run.reflects:
-            return replies
-        lists = (read_reflection(row["greedy"], reply.text) for row, reply in zip(rows, replies, strict=True))
-        texts = (summary_of_reflection(listed).text if listed else "" for listed in lists)
-        return [Completion(text, reply.finish) for text, reply in zip(texts, replies, strict=True)]
+    def loss_settings(self, run: Run) -> dict[str, Any]:
+        return {"reward_version": REWARD_VERSION}

@@ -1,8 +1,7 @@
 """What an SFT loss is given, and the built-in ones. `settings.training.LOSSES` lists them."""
 
-import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
@@ -51,7 +50,7 @@ class ShareLoss:
     @classmethod
     def settings(cls, options: dict[str, Any]) -> dict[str, Any]:
         """Return what determines the loss under `plugins.share`: its version, and every option."""
-        if unknown := sorted(options.keys() - inspect.signature(cls).parameters.keys()):
+        if unknown := sorted(options.keys() - {field.name for field in fields(cls)}):
             raise UserError(f"The share loss has no option plugins.share.{unknown[0]}; remove it.")
         return {"version": cls.VERSION, **vars(cls(**options))}
 

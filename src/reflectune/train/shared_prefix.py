@@ -5,22 +5,57 @@ see the batch's prefix tree as one packed row, with depth as the position. Atten
 so its cost grows with the rows and not with their square. TRL hands in and gets back its usual padded batch.
 """
 
+import logging
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from peft import PeftModel
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from reflectune.inference.engine.attention import supports_flat_pass
 
+log = logging.getLogger(__name__)
+
 _IMPLEMENTATION = "reflectune_shared_prefix"
 # Not cuDNN, which plans anew for each shape, and here every batch has its own.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _KEY_ALIGNMENT = 8  # or the GPU's kernel copies the mask in every layer
+
+
+def share_prefixes_if_exact(model: Any, config: Any, new_lora: Any, rows: Any) -> None:
+    """For a trainer whose batches are padded on the right."""
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    if cause := obstacle(base, config, new_lora.lora_dropout if new_lora else 0, max(rows.unique("length"))):
+        log.info("Each row is encoded on its own, which is slower: a shared opening is not exact with %s.", cause)
+    else:
+        share_prefixes(base)
+
+
+def obstacle(model: Any, config: Any, lora_dropout: float, longest_row: int) -> str | None:
+    """Name what would make sharing inexact for a model without its PEFT wrapper, under this TRL config."""
+    dropouts = [lora_dropout, *(module.p for module in model.modules() if isinstance(module, torch.nn.Dropout))]
+    dropout = any(dropouts) and not getattr(config, "disable_dropout", False)
+    obstacles: dict[str, Any] = {
+        "this kind of model": model.base_model is not model.get_decoder() or not supports_flat_pass(model, longest_row),
+        "a router's balancing loss, which counts every row's tokens": hasattr(model.config, "output_router_logits"),
+        "dropout, which each row draws anew": dropout or getattr(model.config, "attention_dropout", None),
+    }
+    for option in ("packing", "padding_free", "neftune_noise_alpha", "torch_compile", "use_liger_kernel"):
+        obstacles[option] = getattr(config, option, None)
+    return next((name for name, present in obstacles.items() if present), None)
+
+
+def share_prefixes(model: Any) -> None:
+    """Make a model's decoder encode a padded batch as its prefix tree, for good: a backward pass may rerun layers."""
+    decoder = model.get_decoder()
+    AttentionInterface.register(_IMPLEMENTATION, _attention)
+    decoder.forward = partial(_forward, decoder.forward, decoder.config._attn_implementation == "eager")
+    decoder.config._attn_implementation_internal = _IMPLEMENTATION
 
 
 @dataclass(frozen=True)
@@ -59,7 +94,8 @@ def prefix_tree(input_ids: Tensor, attention_mask: Tensor) -> PrefixTree:
             start = int(np.cumprod(ids[row, :common] == ids[last, :common]).sum())
             nodes[row, :start] = nodes[last, :start]
         nodes[row, start:end] = np.arange(count, count + end - start)
-        branches += [(row, start, end)] * (end > start)
+        if end > start:
+            branches.append((row, start, end))
         count, last = count + end - start, row
 
     width = _segment_width([end - start for _, start, end in branches])
@@ -83,28 +119,6 @@ def _segment_width(sizes: list[int]) -> int:
     """Return the width that pads least. From the mean size up, segments are at most twice as many as the rows."""
     widths = {size for size in sizes if size * len(sizes) >= sum(sizes)} | {-(-sum(sizes) // len(sizes))}
     return min(sorted(widths), key=lambda width: width * sum(-(-size // width) for size in sizes))
-
-
-def obstacle(model: Any, config: Any, lora_dropout: float, longest_row: int) -> str | None:
-    """Name what would make sharing inexact for a model without its PEFT wrapper, under this TRL config."""
-    dropouts = [lora_dropout, *(module.p for module in model.modules() if isinstance(module, torch.nn.Dropout))]
-    dropout = any(dropouts) and not getattr(config, "disable_dropout", False)
-    obstacles: dict[str, Any] = {
-        "this kind of model": model.base_model is not model.get_decoder() or not supports_flat_pass(model, longest_row),
-        "a router's balancing loss, which counts every row's tokens": hasattr(model.config, "output_router_logits"),
-        "dropout, which each row draws anew": dropout or getattr(model.config, "attention_dropout", None),
-    }
-    for option in ("packing", "padding_free", "neftune_noise_alpha", "torch_compile", "use_liger_kernel"):
-        obstacles[option] = getattr(config, option, None)
-    return next((name for name, present in obstacles.items() if present), None)
-
-
-def share_prefixes(model: Any) -> None:
-    """Make a model's decoder encode a padded batch as its prefix tree, for good: a backward pass may rerun layers."""
-    decoder = model.get_decoder()
-    AttentionInterface.register(_IMPLEMENTATION, _attention)
-    decoder.forward = partial(_forward, decoder.forward, decoder.config._attn_implementation == "eager")
-    decoder.config._attn_implementation_internal = _IMPLEMENTATION
 
 
 def _forward(stock: Any, eager: bool, input_ids: Tensor, *, attention_mask: Tensor, **options: Any) -> Any:
