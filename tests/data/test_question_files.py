@@ -62,6 +62,7 @@ SAVED = {
     "UPPER.CSV": table(header=[" Question ", "ANSWER"]),
     "empty-rows.csv": table([[], *ROWS[:2], ["", ""], *ROWS[2:], []]),
     "title.csv": "Questions,\nExported,today\n\n" + table(),
+    "total.csv": table([*ROWS, ["Total", "1,007.5"]]),
     "spare-separator.csv": table([[*row, ""] for row in ROWS]),
     "index.csv": table([[i, *row] for i, row in enumerate(ROWS)], ["", "question", "answer"]),
     "joined.csv": "\ufeff" + table(ROWS[:2]) + "\ufeff" + table(ROWS[2:]),

@@ -200,6 +200,17 @@ def test_raising_a_limit_keeps_each_question_in_its_set_and_split(tmp_path):
     assert small < medium < whole
 
 
+def test_skip_leaves_out_just_what_that_limit_takes(tmp_path):
+    source = lines(tmp_path / "a.txt", range(50))
+    first, second, rest = (
+        placed(sets=[{"source": source, **one}]) for one in ({"limit": 20}, {"skip": 20, "limit": 10}, {"skip": 20})
+    )
+    assert (len(first), len(second), len(rest)) == (20, 10, 30)
+    assert first | second == placed(source=source, limit=30) and first | rest == placed(source=source)
+    with pytest.raises(UserError, match="has 50 questions, and skip"):
+        placed(sets=[{"source": source, "skip": 50}])
+
+
 def test_a_set_with_nothing_left_is_an_error(tmp_path):
     source = lines(tmp_path / "a.txt", range(5))
     with pytest.raises(UserError, match="every question of the set 'a'"):

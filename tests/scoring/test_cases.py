@@ -31,9 +31,9 @@ seeded = settings(derandomize=True, max_examples=60, deadline=None)
 def test_a_reply_is_graded_and_grouped_as_labelled(case):
     choices = tuple(case.get("choices", ()))
     question = Question(case["question"], tuple(case["answers"]), choices=choices, format=case["format"])
-    reply = finish_reply(case["reply"], "stop", thinking=False).text
-    assert grade([question], [reply]) == [case["correct"]]
+    assert grade([question], [case["reply"]]) == [case["correct"]]
     if "same_group" in case:
+        reply = finish_reply(case["reply"], "stop", thinking=False).text
         assert (len(set(Grouper().labels(question, [question.answers[0], reply]))) == 1) == case["same_group"]
 
 
@@ -125,11 +125,90 @@ def test_other_options_may_be_named_round_the_pick(reply):
         ("William Shakespeare", "Shakespeare", "undecided"),
         ("Paris", "Lyon or Paris", "undecided"),
         ("Paris", "Paris. No, wait, Lyon.", "undecided"),
+        ("Co", "Co-sulfide", "wrong"),
+        ("Na", "It is Na-Cl.", "wrong"),
+        ("metal", "A non-metal", "wrong"),
+        ("Guinea", "Guinea-Bissau", "undecided"),
+        ("Paris", "A Paris-based firm", "right"),
+        ("U", "Uranium is denoted by the symbol U.", "right"),
+        ("K", "K is the symbol of potassium.", "right"),
+        ("W", "The symbol W stands for tungsten.", "right"),
+        ("He", "Helium goes by He, from the sun.", "right"),
+        ("C", "Vitamin C", "right"),
+        ("Wu", "Chien-Shiung Wu", "right"),
+        ("Chien-Shiung Wu", "Wu", "undecided"),
+        ("K", "K is close, yet the one I want is P.", "wrong"),
+        ("He", "He wrote it as Hm.", "wrong"),
+        ("I", "Well, I do not know.", "wrong"),
+        ("F", "It was named by F. Soddy.", "wrong"),
+        ("red", 'French for "red" or "pink."', "undecided"),
+        ("red", "It means “pink” or “red”.", "undecided"),
+        ("red", 'It means "red," or "pink."', "undecided"),
     ],
 )
 def test_a_short_answer_is_right_wrong_or_undecided(accepted, reply, outcome):
     (found,) = grade_replies([Question("Who or what?", (accepted,))], [reply])
     assert (found.correct, found.undecided) == (outcome == "right", outcome == "undecided")
+
+
+@pytest.mark.parametrize(
+    ("form", "accepted", "reply", "correct", "undecided"),
+    [
+        ("number", "3,5", "It is 3.5", True, False),
+        ("number", "3,5", "It is 5", False, False),
+        ("number", "1.609,34", "1609.34", True, False),
+        ("number", "4-", "-4", True, False),
+        ("number", "#DIV/0!", "0", None, False),
+        ("number", "(4)", "-4", False, True),
+        ("number", "1.234", "1234", False, True),
+        ("number", "1.234", "1.234", True, False),
+        ("short", "09/11/1989", "On 9 November 1989.", False, True),
+        ("short", "9 November 1989", "11.9.1989", False, True),
+        ("short", "09/11/1989", "8 November 1989", False, False),
+    ],
+)
+def test_an_answer_as_a_spreadsheet_writes_it_is_read_or_left_undecided(form, accepted, reply, correct, undecided):
+    (found,) = grade_replies([Question("What?", (accepted,), format=form)], [reply])
+    assert (found.correct, found.undecided) == (correct, undecided)
+
+
+BUNS = "A tray has 4 rows of 6 buns. How many are left after 5 are sold?"
+
+
+@pytest.mark.parametrize("form", ["number", "choice"])
+@pytest.mark.parametrize(
+    ("reply", "read"),
+    [
+        ("First count them: 4 x 6 = 24. Next we take away the", None),
+        ("There are 24 in all. Then we subtract", None),
+        ("We have 4 x 6 = 24, and after selling,", None),
+        ("4 x 6 = 24 buns.\nThe baker sells", None),
+        ("There are 24 in all, which leaves 24 - 5", None),
+        ("To find the answer we take 24 and", None),
+        ("Let us go through each option.\nA. 24: this would be too many buns", None),
+        ("The answer is 19. To check, we add the", "19"),
+        ("I think it is 19. There were more before the", "19"),
+        ("19. There were more before the", "19"),
+        ("That leaves 19, because some of the", "19"),
+        ("So we get \\boxed{19}, which is the", "19"),
+        ("Some are gone. So 19 buns are left", "19"),
+        ("There are 19 left. Hope that helps", "19"),
+        ("<answer>19</answer>\nWith none sold it would be 24.", "19"),
+        ("#### 19\n\nQuestion: A bag holds 12 pears. How many are in 2 bags?\nAnswer: 24\n#### 24", "19"),
+    ],
+)
+def test_working_that_breaks_off_picks_nothing_but_an_announced_answer_stands(form, reply, read):
+    names = {"19": "B"} if form == "choice" else {"19": "19"}
+    choices = ("24", "19", "30") if form == "choice" else ()
+    (found,) = grade_replies([Question(BUNS, (names["19"],), choices=choices, format=form)], [reply])
+    assert found == Grade(bool(read), names.get(read), undecided=not read)
+
+
+def test_a_variable_is_no_pick_and_an_option_may_end_in_any_word_and_a_later_mark_corrects():
+    uses = Question("What is soil?", ("A",), choices=("what plants grow in", "a gas"), format="choice")
+    replies = ["Call the area A. To find it we multiply by the", "It must be what plants grow in", "I think it is A"]
+    assert grade([uses] * 3, replies) == [False, True, True]
+    assert grade([Question(BUNS, ("19",), format="number")], ["#### 24\nI forgot the sale.\n#### 19"]) == [True]
 
 
 def test_only_undecided_replies_go_to_the_model_and_stay_wrong_without_its_grade():

@@ -34,8 +34,11 @@ USUAL_NAMES = {
     "system": ("system",),
     "history": ("history",),
 }
-_QUESTION_COLUMNS = (*USUAL_NAMES["question"], "qtext", "problem", *USUAL_NAMES["messages"])
-_CURE = "call the column of questions `question` in a header row, or name it with columns.question"
+# Read only where a row has none of the usual names.
+RARER_NAMES = {"context": ("contexts", "retrieved_contexts", "retrieval_context")}
+_QUESTION_COLUMNS = (*USUAL_NAMES["question"], "qtext", "problem", "user_input", *USUAL_NAMES["messages"])
+_CURE = "call the column of questions `question`"
+_NAME_IT = "name it with columns.question"
 _ABSENT = object()  # a column that a row lacks, unlike one that is null
 _QUOTED = r"""(?:'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+")"""
 # Commas are optional because NumPy prints ['a' 'b'], which Python would read as the one text "ab".
@@ -46,6 +49,14 @@ _SPLITS: dict[str, Split | None] = {
     **dict.fromkeys(["dev", "development", "val", "valid", "validation"], "dev"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+
+
+class ColumnError(UserError):
+    """A fault that a set's `columns` could mend too. A log has no such option, so `read_questions` alone offers it."""
+
+    def __init__(self, message: str, option: str) -> None:
+        super().__init__(message)
+        self.option = option
 
 
 def text_of(value: Any, part: str) -> str:
@@ -60,7 +71,7 @@ def text_of(value: Any, part: str) -> str:
         return str(value).removesuffix(".0")
     if isinstance(value, UnreadableCell):
         raise UserError(f"the cell for {part} {value.reason}")
-    raise UserError(f"expected text for {part}, not {shown(value)}; name a column of text with columns.{part}")
+    raise ColumnError(f"expected text for {part}, not {shown(value)}; give text", f"name a column with columns.{part}")
 
 
 def _listed(value: Any) -> list[Any]:
@@ -70,6 +81,14 @@ def _listed(value: Any) -> list[Any]:
 def _texts_of(value: Any, part: str) -> list[str]:
     """Return one value or a list of them, without the empty and the repeated."""
     return [text for text in dict.fromkeys(text_of(item, part) for item in _listed(value)) if text]
+
+
+def _context_of(value: Any) -> str:
+    """Join passages. A retriever's are objects, with the text beside a score or a source."""
+    passages = _listed(value)
+    for name in "text", "content", "page_content":
+        passages = [one.get(name, one) if isinstance(one, dict) else one for one in passages]
+    return "\n\n".join(_texts_of(passages, "context"))
 
 
 def _list_in_cell(cell: Any) -> Any:
@@ -208,6 +227,16 @@ LAYOUTS = {
     "webquestions": Layout({"qtext"}, {"question": lambda row: row["qtext"]}),
     "simpleqa": Layout({"problem", "metadata"}, {"question": lambda row: row["problem"]}, grader="model"),
     "simpleqa_bare": Layout({"problem"}, {"question": lambda row: row["problem"]}, lambda row: "question" not in row),
+    "ragas": Layout(
+        {"user_input", "reference"},
+        {"question": lambda row: row["user_input"], "answers": lambda row: row["reference"]},
+        lambda row: row.keys().isdisjoint(["question", "messages", *USUAL_NAMES["answers"]]),
+    ),
+    "ragas_bare": Layout(
+        {"user_input"},
+        {"question": lambda row: row["user_input"]},
+        lambda row: row.keys().isdisjoint(["question", "messages"]),
+    ),
     "hotpotqa": Layout({"question", "context"}, {"context": _passages}, _passages),
     "mmlu_pro": Layout(
         {"question", "options", "answer_index"},
@@ -279,9 +308,11 @@ class RowReader:
         self.unread = {part for part, names in question_set.columns if names is False}
         self.unseen = {name for names in self.named.values() for name in names}
         self.plan = lru_cache(maxsize=1)(self._plan)  # rows of a file nearly always share their columns
-        others = self.unseen.union(*USUAL_NAMES.values())
+        others = self.unseen.union(*USUAL_NAMES.values(), *RARER_NAMES.values())
         main = self.named.get("question") or self.named.get("messages") or _QUESTION_COLUMNS
-        cure = f"it needs the column {shown(main[0])} of columns.question" if "question" in self.named else _CURE
+        cure = f"{_CURE} in a header row, or {_NAME_IT}"
+        if "question" in self.named:
+            cure = f"it needs the column {shown(main[0])} of columns.question"
         self.wanted = ColumnSpec(main, others, cure, _headerless_columns, line="question")
 
     def question(self, record: Record) -> Question:
@@ -293,7 +324,7 @@ class RowReader:
         parts |= {part: get(row) for part, get in layout.parts.items() if part not in self.unread}
         chat = self._chat(parts)
         if "question" not in parts:
-            raise UserError(f"none of the columns {shown(list(row))} is known to hold the question; {_CURE}")
+            raise ColumnError(f"there is no question among the columns {shown(list(row))}; {_CURE}", _NAME_IT)
         if record.from_cells:
             parts |= {part: _list_in_cell(parts[part]) for part in ("answers", "context", "choices") if part in parts}
         elif self.named.get("answers", [""])[0].endswith("s"):  # a list that an export left as text
@@ -311,7 +342,7 @@ class RowReader:
         return Question(
             question=text,
             answers=tuple(answers),
-            context="\n\n".join(_texts_of(parts["context"], "context")) if "context" in parts else "",
+            context=_context_of(parts["context"]) if "context" in parts else "",
             choices=tuple(choices),
             id=text_of(parts.get("id"), "id") or None,
             format=self.set.format or layout.format or ("choice" if choices else "short"),
@@ -326,9 +357,10 @@ class RowReader:
         """Return the column of each part that has a usual name, and the layouts that could apply."""
         columns, free = {}, set(present).difference(*self.named.values())
         for part, usual in USUAL_NAMES.items():
-            if part not in self.named and part not in self.unread and (names := [one for one in usual if one in free]):
+            names = [one for one in usual if one in free] or [one for one in RARER_NAMES.get(part, ()) if one in free]
+            if names and part not in self.named and part not in self.unread:
                 if len(names) > 1 and part != "id":
-                    raise UserError(f"{shown(names)} could each be the {part}; name one with columns.{part}")
+                    raise ColumnError(f"{shown(names)} could each be the {part}; keep one", f"set columns.{part}")
                 columns[part] = names[0]
         # A layout gives way where the user names a column for what it would read.
         unnamed = [layout for layout in LAYOUTS.values() if self.named.keys().isdisjoint(layout.parts)]
@@ -346,7 +378,7 @@ class RowReader:
         """Read a row's chat. Without a column of questions, the chat gives the question, and its reply the answer."""
         system = text_of(parts.get("system"), "system")
         opening = [{"role": "system", "content": system}] if system else []
-        if "messages" in parts and parts.get("question") is None:
+        if "messages" in parts and parts.get("question") in (None, ""):
             messages = messages_in(parts["messages"])
             chat, reply = read_chat(opening + messages if isinstance(messages, list) else messages)
             parts["question"] = chat.question
@@ -368,7 +400,7 @@ class RowReader:
             if chat.question != "?":
                 raise UserError("the last turn is the user's; end it with the assistant's reply")
         except UserError as error:
-            raise UserError(f"in the history, {error} (or leave it unread, with columns.history false)") from None
+            raise ColumnError(f"in the history, {error}", "leave it unread, with columns.history false") from None
         return chat
 
 

@@ -1,4 +1,7 @@
-"""Files of a model's outputs: logged replies to grade or to rate, predictions, and summaries to score."""
+"""Files of a model's outputs: logged replies to grade or to rate, predictions, and summaries to score.
+
+Grading and rating read a reply by the same `answer_in`, so that a grade and a confidence are about the same text.
+"""
 
 import logging
 import re
@@ -10,8 +13,8 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 from reflectune.common import UserError
-from reflectune.data.layouts import USUAL_NAMES, RowReader, text_of
-from reflectune.data.question import Question, messages_in, read_chat
+from reflectune.data.layouts import RARER_NAMES, USUAL_NAMES, RowReader, text_of
+from reflectune.data.question import Question, content_text, messages_in, read_chat, without_marks
 from reflectune.data.records import keyed, read_objects, read_records
 from reflectune.data.tables import ColumnSpec
 from reflectune.data.text import Record, UnreadableCell, located, shown, whole_text
@@ -21,6 +24,10 @@ from reflectune.settings.stages import Columns, QuestionSet
 log = logging.getLogger(__name__)
 
 _REPLY_COLUMNS = ("reply", "response", "prediction")
+_PASSAGE_COLUMNS = (*USUAL_NAMES["context"], *RARER_NAMES["context"], "documents", "retrieved_documents")
+_NEXT_QUESTION = re.compile(r"(?m)^[#*\[ ]*(?:Question|Q|Problem|User|Human) ?\d*[*\]]*:[*\s]*(.*)")
+_TAGGED = re.compile(r"(?is)<answer>((?:(?!<answer>).)*?)</answer>")
+_LEFT_OPEN = re.compile(r"(?ims)(?:^|(?<=[>.])) *<answer>(.*)")  # as where the closing tag was the stop string
 _CURE = "a row needs messages that end in the assistant's answer, or a question and a response"
 _PREDICTIONS = ColumnSpec(("confidence", "correct"), (), "it needs the columns confidence and correct")
 _LOG_EVERY = 250_000  # rows
@@ -40,17 +47,35 @@ class LoggedAnswer:
     correct: bool | None
 
 
+def answer_in(reply: str, question: str) -> str:
+    """Return a reply without its trace, its end mark and any question of its own; of that, its last `<answer>`."""
+    text, asked = without_marks(reply), set(re.findall(r"\w+", question.casefold()))
+    for label in _NEXT_QUESTION.finditer(text, text.lower().find("<answer>") + 1):
+        if not asked.issuperset(re.findall(r"\w+", label[1].casefold())) or not label[1]:  # else it is only retold
+            before = text[: label.start()].rstrip()
+            text = text if before[-1:] in ("", ":") else before  # a reply that leads up to questions is about them
+            break
+    return (_TAGGED.findall(text) or _LEFT_OPEN.findall(text) or [text])[-1].strip()
+
+
 def read_replies(path: str, default: AnswerFormat | None, grader: str | None) -> Iterator[tuple[Question, str]]:
-    """Yield each row's question and reply, for grading. A row's own `format` comes before the default."""
+    """Yield each row's question and whole reply, for grading. A row's own `format` comes before the default."""
     reader = RowReader(QuestionSet(source=path, use="test"))
-    for record in _log_records(Path(path)):
+    for record in map(_from_harness, _log_records(Path(path))):
+        row = record.values
         with located(record.where):
-            question = reader.question(record)
-            form = text_of(record.values.get("format"), "format").casefold() or default or question.format
+            question, reply = reader.question(record), _reply(row)
+            if not reply and (said := _chat(row)[1]) is not None:
+                # Only beside a column of replies is a chat's last turn the accepted answer, as in a question file.
+                if any(row.get(name) not in (None, "", []) for name in USUAL_NAMES["answers"]):
+                    reply = said
+                elif reply is None:
+                    question, reply = replace(question, answers=()), said
+            if reply is None:
+                raise UserError(f"none of the columns {shown(list(row))} holds the reply; call it `reply`")
+            form = text_of(row.get("format"), "format").casefold() or default or question.format
             if form not in get_args(AnswerFormat):
                 raise UserError(f"the format {shown(form)} is unknown; write {', '.join(get_args(AnswerFormat))}")
-            if (reply := _reply(record.values)) is None:
-                raise UserError(f"none of the columns {shown(list(record.values))} holds the reply; call it `reply`")
         yield replace(question, format=cast(AnswerFormat, form), grader=grader), reply
 
 
@@ -68,11 +93,9 @@ def logged_answers(rows: Iterable[Mapping[str, Any]]) -> list[LoggedAnswer]:
 
 
 def _log_records(path: Path) -> Iterator[Record]:
-    usual = RowReader(QuestionSet(source=str(path))).wanted
-    record = None
-    for record in read_records(
-        path, ColumnSpec(usual.main, {*usual.others, *_REPLY_COLUMNS, "format", "correct"}, _CURE)
-    ):
+    usual, record = RowReader(QuestionSet(source=str(path))).wanted, None
+    wanted = ColumnSpec(usual.main, {*usual.others, *_REPLY_COLUMNS, "format", "correct"}, _CURE)
+    for record in read_records(path, wanted):
         yield record
     if record is None:
         raise UserError(f"{path} holds no replies; {_CURE}")
@@ -80,35 +103,53 @@ def _log_records(path: Path) -> Iterator[Record]:
 
 def _logged(records: Iterable[Record]) -> Iterator[LoggedAnswer]:
     reader = RowReader(QuestionSet(source="log", use="test", columns=Columns(history="history")))
-    reader.unread |= {"answers", "choices", "id"}
-    for number, record in enumerate(records, 1):
+    reader.unread |= {"answers", "messages", "id"}
+    for number, record in enumerate(map(_from_harness, records), 1):
         row = {name: value for name, value in record.values.items() if value is not None and value == value}
         with located(record.where):
-            asked, answer = row, _reply(row)
-            if row.get("messages"):  # they are what the model saw, whatever else the row says of the question
-                chat, said = read_chat(messages_in(row["messages"]))
-                if said is not None and answer and answer != said:
-                    raise UserError("the messages end in one answer and the response is another; keep one")
-                answer = answer if said is None else said
-                asked = {name: row[name] for name in USUAL_NAMES["context"] if name in row}
-                asked |= {
-                    "question": chat.question,
-                    "system": chat.system or row.get("system"),
-                    "history": chat.history,
-                }
+            reply, (chat, said) = _reply(record.values), _chat(row)
+            asked = {name: value for name, value in row.items() if name not in _PASSAGE_COLUMNS}
+            if chat:  # it is what the model saw, whatever else the row says of the question
+                asked = {"question": chat.question, "system": chat.system or row.get("system"), "history": chat.history}
+            passages = [name for name in _PASSAGE_COLUMNS if row.get(name) not in (None, "", "[]", [])]
+            if any(row[name] != row[passages[0]] for name in passages):
+                raise UserError(f"{shown(passages)} each hold passages; keep those that the model saw")
+            asked["context"] = row[passages[0]] if passages else None
             question = replace(reader.question(record._replace(values=asked)), set="")
-            if answer is None:
+            answers = {answer_in(text, question.text) for text in (reply, said) if text}
+            if reply is None and said is None:
                 raise UserError(f"there is no answer to rate among {shown(list(row))}; {_CURE}")
+            if len(answers) > 1:
+                raise UserError("the messages end in one answer and the response is another; keep one")
             own, correct = row_id(row.get("id")), read_verdict(row.get("correct"))
-        yield LoggedAnswer(number if own is None else own, question, answer, correct)
+        yield LoggedAnswer(number if own is None else own, question, "".join(answers), correct)
+
+
+def _from_harness(record: Record) -> Record:
+    """Lift a dataset's row out of a sample of lm-evaluation-harness, with the reply from before its filters."""
+    row = record.values
+    if not isinstance(row.get("doc"), dict) or not (reply := row.get("resps") or row.get("filtered_resps")):
+        return record
+    while isinstance(reply, list) and len(reply) == 1:
+        [reply] = reply
+    doc = keyed(record.where, row["doc"]).values
+    target = {"answer": row.get("target")} if doc.keys().isdisjoint(USUAL_NAMES["answers"]) else {}
+    return Record(record.where, row | target | doc | {"id": row.get("doc_id"), "reply": reply})
+
+
+def _chat(row: Mapping[str, Any]) -> tuple[Question | None, str | None]:
+    messages = messages_in(next((row[name] for name in USUAL_NAMES["messages"] if row.get(name)), None))
+    return read_chat(messages) if messages else (None, None)
 
 
 def _reply(row: Mapping[str, Any]) -> str | None:
-    """Return the text in a row's column of replies, or None where it has none."""
+    """Return the text in a row's column of replies, which is empty for a null. None: there is no such column."""
     name = next((name for name in _REPLY_COLUMNS if name in row), None)
-    if name and isinstance(row[name], list | dict):
+    if name is None or not isinstance(row[name], list | dict):
+        return text_of(row[name], name) if name else None
+    if (text := content_text(row[name])) is None:
         raise UserError(f"the {name} is {shown(row[name])}; give text, and one reply a row")
-    return text_of(row[name], name) if name else None
+    return text
 
 
 def row_id(value: Any) -> str | int | float | None:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from reflectune.common import UserError, digest
 from reflectune.data.text import column_key, shown, whole_text
+from reflectune.inference.generation import finish_reply
 from reflectune.settings.protocol import AnswerFormat
 
 Split = Literal["train", "dev", "test"]
@@ -17,6 +18,13 @@ OPTION_LETTERS = string.ascii_uppercase
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(["gpt", "chatgpt", "bing", "bard"], "assistant")}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_TRACE_PARTS = ("thinking", "redacted_thinking", "reasoning")
+_OWN_TRACE = re.compile(r"(?s)^<(reasoning|thinking|scratchpad)>.*?(?:</\1>|(?=<answer>)|$)")  # as a prompt asks for it
+# Inside a sentence such a mark is only talked about. `</s>` may also close HTML's `<s>`.
+_END_OF_TURN = re.compile(
+    r"(?:<\|(?i:im_end|endoftext|end_of_text|eo[tm]_id|eot|end|return|end_message|end_of_turn_token)\|>|"
+    r"<(?:end_of_turn|turn\||eos|pad|｜end▁of▁sentence｜)>|</s>)(?=[ \t]*(?:$|[\n<]))"
+)
 
 
 @dataclass(frozen=True)
@@ -89,14 +97,30 @@ def chat_turns(messages: Any) -> list[tuple[str, str]]:
             raise UserError(f"message {number} has the role {shown(role)}; use system, user or assistant")
         if message.get("tool_calls") or message.get("function_call"):
             raise UserError(f"message {number} calls a tool, which is not supported; give text alone")
-        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-        texts = [
-            part.get("text") if isinstance(part, dict) and part.get("type") in _TEXT_PARTS else 0 for part in parts
-        ]
-        if not all(isinstance(text, str) for text in texts):
+        declined = role == "assistant" and content is None and "content" in message
+        if (text := "" if declined else content_text(content)) is None:
             raise UserError(f"the content of message {number} is {shown(content)}; give text, or a list of text parts")
-        turns.append((_ROLES[role], whole_text("\n".join(map(str, texts)).strip())))
+        turns.append((_ROLES[role], without_marks(text) if role == "assistant" else text))
     return turns
+
+
+def content_text(content: Any) -> str | None:
+    """Return a message's text without its thinking blocks, or None if it holds anything else."""
+    texts = []
+    for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in _TEXT_PARTS and isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        elif kind not in _TRACE_PARTS:
+            return None
+    return whole_text("\n".join(texts).strip())
+
+
+def without_marks(reply: str) -> str:
+    """Return what stands between a reply's trace and the end of its turn. An unclosed trace leaves nothing."""
+    text = _OWN_TRACE.sub("", finish_reply(reply, "stop", thinking=False).text)
+    ends = (end.start() for end in _END_OF_TURN.finditer(text) if end[0] != "</s>" or "<s>" not in text[: end.start()])
+    return text[: next(ends, None)].strip()
 
 
 def messages_in(value: Any) -> Any:
@@ -116,7 +140,8 @@ def messages_in(value: Any) -> Any:
             continue
         if isinstance(item, dict):
             item = {column_key(name): part for name, part in item.items()}
+            item = {"content": item["value"], **item} if "value" in item else item
             role = column_key(item.get("role") or item.get("from"))
-            item |= {"role": _SHAREGPT_ROLES.get(role, role), "content": item.get("content", item.get("value"))}
+            item["role"] = _SHAREGPT_ROLES.get(role, role)
         messages.append(item)
     return messages

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reflectune.common import UserError, first_line
-from reflectune.data.layouts import RowReader, rows_within
+from reflectune.data.layouts import ColumnError, RowReader, rows_within
 from reflectune.data.question import Question, Split
 from reflectune.data.records import READERS, has_blocks, keyed, read_blocks, read_records
 from reflectune.data.text import RECORD_CHARS, Record, located, shown, too_long
@@ -74,8 +74,11 @@ def read_questions(question_set: QuestionSet, *, graded: bool = True) -> Iterato
     count = unanswered = 0
     example = None
     for record in chain.from_iterable(map(rows_within, chain(*sources))):
-        with located(record.where):
-            question = reader.question(record)
+        try:
+            with located(record.where):
+                question = reader.question(record)
+        except ColumnError as error:
+            raise UserError(f"{error}, or {error.option}") from None
         texts = (question.question, question.context, question.system, *question.answers, *question.choices)
         texts += tuple(text for _, text in question.history)
         if sum(map(len, texts)) > RECORD_CHARS:  # Parquet, Arrow and xlsx are read with no limit of their own
@@ -221,6 +224,8 @@ def load_questions(settings: QuestionsSettings) -> QuestionPool:
         seen.update(kept)
         if not kept:
             raise UserError(f"every question of the set {question_set.name!r} is in another set too; remove one")
+        if len(kept) <= question_set.skip:
+            raise UserError(f"the set {question_set.name!r} has {len(kept)} questions, and skip leaves none; lower it")
         # `key` is another hash than `text_key`, so the lowest keys favour no split.
         for key in sorted(kept)[question_set.skip :][: question_set.limit or settings.limit]:
             question = kept.pop(key)  # each row is let go as its copy is made, which halves the memory for a large set

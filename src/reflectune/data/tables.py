@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 WORKBOOK_BYTES = 500_000_000  # unpacked
 HEAD_ROWS = 50  # how far down the header may stand
 _HEAD_CHARS = 250_000  # all that is searched for it, since the wrong separator can make one cell of the whole file
+_TOTAL = re.compile(r"(?i)\s*(?:grand )?(?:total|sum):?(?:\t[-\d.,% ]*)+")  # of cells joined by tabs
 Row = tuple[int, list[Any]]  # the row's number, from 1, and its cells
 
 
@@ -145,6 +146,8 @@ def _records(file: str, rows: Iterable[Row], header: _Header, wanted: ColumnSpec
         elif column_key(cells[0]).lstrip("\ufeff") == names[0] and list(map(column_key, cells[1:])) == names[1:]:
             if number > header.row:
                 log.warning("%s repeats the header and is not read", where)
+        elif _TOTAL.match(str(cells[0]) + "\t") and _TOTAL.fullmatch("\t".join(map(str, cells))):
+            log.warning("%s is a row of totals and is not read", where)
         else:
             # Every row may end in a spare separator. One that does so alone has more likely a separator in its text.
             width = width or len(cells)

@@ -7,14 +7,16 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import partial
 from itertools import product
 from typing import Any
 
 from reflectune.common import Plugins, Registry, UserError, digest
 from reflectune.data.answers import normal_form, read_number, read_option, read_yes_no
-from reflectune.data.answers.choices import denied, denied_before, last_box, last_retraction, stated
+from reflectune.data.answers.choices import breaks_off, denied, denied_before, last_box, last_retraction, stated
 from reflectune.data.answers.normalize import MONTHS, Word, locate_words, occurrences, respell, words
 from reflectune.data.answers.numbers import values_of
+from reflectune.data.logs import answer_in
 from reflectune.data.question import OPTION_LETTERS, Question
 from reflectune.inference.generation import Generator, Request, chat_messages
 from reflectune.summaries.shares import leading_answer
@@ -45,8 +47,13 @@ _NAME = r"[^\W\d_a-z][^\W\d_]*(?:[-'][^\W\d_]+)*\.?"
 _OVERRULED = re.compile(
     r"(?i:(?:final|correct) answer\**(?::| is))\W*\w|\bbut (?:now |actually )?it(?:'s| is) (?:now |actually )?[A-Z\d]"
 )
-_HEDGE_AFTER = re.compile(r"(?i)[\"'*]*(?: or(?! so\b| more\b| less\b)|,? or (?:maybe|perhaps|possibly))\b|或|还是")
-_HEDGE_BEFORE = re.compile(r"(?i)(?:(?<!,) or|\bor (?:maybe|perhaps|possibly)) (?:the |an? )?[\"'*]*$|(?:或者?|还是)$")
+# A hyphen makes another name of a word, as in "Co-sulfide" and "Guinea-Bissau", but not in "Paris-based".
+_JOINED = re.compile(r"[^\W\d_]-(?![a-z]*(?:ed|ing|born)\b)[^\W\d_]")
+_AFFIXED = re.compile(r"(?i)\b(?:(?:non|anti)-\w+|[a-z]{1,2}(?=-[a-z]))")  # these do not even overlap with an alias
+_HEDGE_AFTER = re.compile(
+    r"(?i)(?:[\"”'*]*|,[\"”'])(?: or(?! so\b| more\b| less\b)|,? or (?:maybe|perhaps|possibly))\b|或|还是"
+)
+_HEDGE_BEFORE = re.compile(r"(?i)(?:(?<!,) or|\bor (?:maybe|perhaps|possibly)) (?:the |an? )?[\"“'*]*$|(?:或者?|还是)$")
 
 _SYSTEM = (
     "Decide whether the proposed answer gives one of the accepted answers, in any wording, and does not contradict it. "
@@ -100,7 +107,7 @@ def grade_replies(
 
     `generator` is called only if a model grades.
     """
-    answers = [leading_answer(reply) for reply in replies]
+    answers = [leading_answer(answer_in(reply, one.text)) for one, reply in zip(questions, replies, strict=True)]
     grades: list[Grade] = []
     waiting: dict[str, list[int]] = {}
     for index, (question, answer) in enumerate(zip(questions, answers, strict=True)):
@@ -126,6 +133,9 @@ def _by_rule(rule: "Rule", question: Question, answer: str, gradable: bool) -> G
         return Grade(None, rule.read(question, answer) or None)
     if not answer.strip():
         return Grade(False)
+    picks = isinstance(rule, Number | Option) and not answer.rstrip().endswith(question.choices)
+    if picks and breaks_off(answer, partial(rule.read, question)):
+        return Grade(False, undecided=True)
     correct = rule.decide(question, answer)
     return Grade(bool(correct), rule.read(question, answer), undecided=correct is None)
 
@@ -179,7 +189,11 @@ class Number(Rule):
     """A number that is right as far as it goes, as 0.33 for 1/3, is undecided."""
 
     def read(self, question: Question, text: str) -> str | None:
-        return read_number(text, question.question)
+        """A lone number may be as a spreadsheet writes it: `1.609,34`, `4-`, or an error such as `#DIV/0!`."""
+        if re.fullmatch(r"-?\d+(?:\.\d{3})*,(?:\d\d?|\d{4,})", text):
+            text = text.replace(".", "").replace(",", ".")
+        text = re.sub(r"^([\d.,]+)-$", r"-\1", text)
+        return None if re.fullmatch(r"#[A-Z/0]+[!?]", text) else read_number(text, question.question)
 
     def decide(self, question: Question, answer: str) -> bool | None:
         if (reading := self.read(question, answer)) is None:
@@ -189,7 +203,10 @@ class Number(Rule):
             both_percent = reading[-1] == accepted[-1] == "%"
             pairs += [(reading[:-1], accepted[:-1])] if both_percent else product(*map(values_of, (reading, accepted)))
         places = max((_places_in_common(*pair) for pair in pairs), default=0)
-        return True if places >= 6 else None if places else False
+        # Elsewhere, 1.234 is a thousand and more, and (4) is negative.
+        other = [one.replace(".", "") for one in question.answers if re.fullmatch(r"-?[1-9]\d{,2}(\.\d{3})+", one)]
+        other += [read_number(f"-{one[1:-1]}") or "" for one in question.answers if re.fullmatch(r"\([\d.,]+\)", one)]
+        return True if places >= 6 else None if places or reading in other else False
 
 
 def _places_in_common(one: str, other: str) -> float:
@@ -221,10 +238,18 @@ class Alias(Rule):
         decimals = [read_number(alias) for alias in aliases if re.fullmatch(r"-?\d*\.\d+", alias)]
         if re.fullmatch(r"-?\d+/\d+\.?", text) and read_number(text) in decimals:
             return True
-        reply = [word.text for word in found]
-        if reply and any(_is_same(reply, form, question.question) for form in forms if words(form)):
+        if found and any(_is_same(list(words(text)), form, question.question) for form in forms if words(form)):
             return True
+        if any(one in other for alias in aliases for one, other in product(_either_way(alias), _either_way(text))):
+            return None
+        reply = words(_AFFIXED.sub("", text))
         return None if any(_overlaps(reply, words(alias), words(question.question)) for alias in aliases) else False
+
+
+def _either_way(text: str) -> list[str]:
+    """Return a text's words between spaces, with a date such as 09/11/1989 read day first and month first."""
+    dated = (re.sub(r"\b(\d\d?)[-/.](\d\d?)[-/.](\d{4})\b", order, text) for order in (r"\3-\2-\1", r"\3-\1-\2"))
+    return [f" {' '.join(words(one))} " for one in dated if re.search(r"\d{4}", one)]
 
 
 def _accepted(question: Question) -> list[str]:
@@ -249,8 +274,20 @@ def _spans(alias: str, question: str, text: str, found: Sequence[Word]) -> Itera
         opens = start <= found[0].start
         ends_clause = end >= found[-1].end or (not common and re.match(r"[.;]|,? because\b|, not\b", text[end:][:12]))
         closes = ends_clause and (opens or _LEAD_IN.search(text[max(start - 20, 0) : start]))
-        if closes or not (common or echoed) or (opens and not common):
+        joined = _JOINED.match(text, end - 1) or (start > 1 and _JOINED.match(text, start - 2))
+        is_name = not common or (text[start:end] == alias and _is_symbol(text, start, end))
+        if not joined and (closes or (is_name and not echoed) or (opens and not common)):
             yield start, end
+
+
+def _is_symbol(text: str, start: int, end: int) -> bool:
+    """Tell whether a capital marks a common word as a name, like U or He: it opens no sentence, and is no initial."""
+    word, before, after = text[start:end], text[max(start - 30, 0) : start], text[end : end + 12]
+    if word.islower() or re.match(r"\.? (?!It\b|The\b|This\b)[A-Z]", after) or (word == "I" and after[:1] == " "):
+        return False
+    if len(word) == 1 and word != "A":  # but not as one of several letters
+        return {*re.findall(r"\b[B-HJ-Z]\b", text)} <= {word}
+    return bool(re.search(r"\b[a-z]+[,:]? [\"“'*(]*$", before))
 
 
 def _asserts(text: str, spans: list[tuple[int, int]], found: Sequence[Word]) -> bool | None:

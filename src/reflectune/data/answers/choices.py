@@ -4,7 +4,7 @@ Each function looks at a bounded stretch round the mention, so that the time sta
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -101,6 +101,17 @@ _COMPARED = re.compile(r"\b(?:than|over) (?:option |the )?[*$(]*$")
 _SETTLED = re.compile(r"(?i)(?:[.!\n]|\bbut|\bso|\btherefore,?) ?it(?:'s| is| must be| has to be) [*$(]*$")
 _CLOSED = re.compile(r"[*_$)\]}]* ?(?:[.,;:!)\n。—–-]|$|because\b|since\b)|[*$]*[)\]]")
 
+_DANGLES = re.compile(
+    r"(?:\b(?:the|an?|and|or|but|of|to|by|in|with|for|from|than|is|are|be|has|have|we|they|its|their|that|which|so|"
+    r"then|if|because|since|as)|[,:=(]|\s[-+*/x×]|\d[-+/x×]|\d ?[+*x×] ?\$?[\d.]*\d|\d - \$?[\d.]*\d)$"
+)
+_LAST_STEP = re.compile(r"(?:[.!]\s+|\n)([A-Z][^.!?\n]*)$")
+_GOES_ON = re.compile(r"(?:Next|Then|Now|After|Finally|To|We|Let|If|But|Step|So|Therefore|Thus)\b")
+_WALK = re.compile(
+    r"(?i)(?:go through|each (?:option|choice)|one at a time|one by one).*\n\W*(?:option )?A\b.*[^.!\n]$"
+)
+_CLAUSE = re.compile(r"(?:[^.,;:!?\n]|[.,]\d)+?(?=(,? (?:because|since)\b[^.]*$)|[.,](?!\d)|[;:!?\n]|$)")
+
 
 def denied_before(text: str, start: int) -> bool:
     """Tell whether a mention stands in the scope of a negation, which ends with its clause."""
@@ -146,6 +157,32 @@ def last_box(text: str) -> str | None:
         if not depth:
             return text[start : start + brace.start()]
     return None
+
+
+def breaks_off(text: str, read: Callable[[str], str | None]) -> bool:
+    """Tell whether a reply stops in the middle of its working, before it has announced what `read` finds in it.
+
+    A missing full stop is not enough. The last word must need another, or the last step must have no result.
+    """
+    reading, ending = read(text), text[-4 * _REACH :]
+    step = _LAST_STEP.search(ending)
+    unfinished = step and ("=" in text or _GOES_ON.match(step[1])) and read(step[1]) is None
+    marked = last_box(text) or re.search(r"(?m)^#### *[-$\d]", text)
+    if marked or not (unfinished or _DANGLES.search(ending) or _WALK.search(ending)):
+        return False
+    for clause in _CLAUSE.finditer(text):
+        opens = not clause.start() and len(clause[0].split()) <= 3 and "=" not in clause[0]
+        settles = clause[1] or re.search(r"(?i)\bit(?:'s| is| must be) \S+(?: \S+)?$", clause[0])
+        if (opens or settles) and read(clause[0]) == reading:
+            return False
+        for word in re.finditer(r"\w+", clause[0]):
+            # The pick must start at this word: "the answer we take 24" announces nothing.
+            rest = clause[0][word.start() :][:_REACH].split()
+            if stated(text, clause.start() + word.start(), clause.start() + word.end()) and (
+                reading == read(rest[0]) or reading == read(" ".join(rest)) != read(" ".join(rest[1:]))
+            ):
+                return False
+    return True
 
 
 @dataclass
