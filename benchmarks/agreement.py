@@ -16,8 +16,8 @@ from harness import judge_settings, short_answers
 from plain_scoring import Tuning, plain_scores
 from workloads import QUESTIONS, SHORT, request
 
-from reflectune.inference.engine.decoding import SamplingJob, StopRules, sample_plainly
-from reflectune.inference.engine.sampler import Sampler, enumerate_answers
+from reflectune.inference.engine.decoding import Job, StopRules, decode_plainly
+from reflectune.inference.engine.sampler import Sampler, enumerate_answers, extend_samples
 from reflectune.inference.engine.teacher_forcing import head_logits, last_tokens, read_rows
 from reflectune.inference.generation import Request
 from reflectune.inference.loading import LanguageModel
@@ -62,9 +62,8 @@ def samples(lm: LanguageModel, requests: list[Request]) -> tuple[Values, Values]
     """The sampler: the same seeds must give the same replies."""
     fast, plain = {}, {}
     for row, (asked, replies) in enumerate(zip(requests, Sampler(lm).generate(requests), strict=True)):
-        prompt = np.array(lm.chat.encode(asked.messages))
-        job = SamplingJob(asked, prompt, list(asked.seeds), StopRules(lm.chat, lm.model), {})
-        sample_plainly(lm.model, job.root())
+        job = Job(asked, lm.chat.encode(asked.messages), list(asked.seeds), StopRules(lm.chat, lm.model))
+        decode_plainly(lm.model, [job], extend_samples)
         for seed, reply in zip(asked.seeds, replies, strict=True):
             fast[row, seed], plain[row, seed] = reply.text, job.replies[seed].text
     return fast, plain

@@ -86,7 +86,7 @@ class Parts:
                 call()
             for side in ("without", "with"):
                 torch.backends.cuda.enable_cudnn_sdp(side == "with")
-                trie.KERNELS = None if side == "with" else kernels
+                trie.KERNELS = [*kernels, torch.nn.attention.SDPBackend.CUDNN_ATTENTION] if side == "with" else kernels
                 found[side] = {f"{name}_seconds": [self._seconds(call) for _ in "12"] for name, call in work.items()}
                 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                     Sampler(lm).generate([replace(requests[0], max_new_tokens=1)])

@@ -39,7 +39,7 @@ class CachedContext:
 
     def __init__(self, model: Any, clozes: list[TeacherForcedInput]) -> None:
         self._decoder, self._device = model.get_decoder(), model.device
-        self._length = min(min(shared_length(clozes[0].tokens, c.tokens), len(c.tokens) - c.reads) for c in clozes)
+        self._length = shared_length([cloze.tokens[: -cloze.reads] for cloze in clozes])
         self._argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self._cache = DynamicCache()
         self._run([torch.as_tensor(clozes[0].tokens[: self._length])], self._cache)

@@ -1,6 +1,6 @@
 """Time the work that users wait for, each part beside its baseline in the same run.
 
-python benchmarks/run.py [--quick] [--json] [--profile] [--parts sampling enumeration training ranking ask]
+python benchmarks/run.py [--quick] [--json] [--profile] [--parts sampling enumeration training ask]
 
 A `ratio` is the baseline's time over ours; for `ask` it is ours over the baseline's, so there lower is better. The
 `sampling` part needs `llama-server` on the PATH, and a model of the Llama family.
@@ -24,7 +24,7 @@ from workloads import QUESTIONS, SHORT, TEXTS, request
 
 from reflectune.inference.engine.sampler import Sampler
 
-TARGETS = {"sampling": 4, "enumeration": 4, "ask": 2, "ranking": 2, "training": 3}
+TARGETS = {"sampling": 4, "enumeration": 4, "ask": 2, "training": 3}
 Result = dict[str, Any]
 
 
@@ -56,11 +56,6 @@ class Parts:
 
         return asking.run(self.lm, self.trained, self.options)
 
-    def ranking(self) -> Result:
-        import ranking
-
-        return ranking.run(self.trained, self.options)
-
     def training(self) -> Result:
         import training
 
@@ -75,7 +70,7 @@ class Parts:
 
 def main(argv: list[str] | None = None) -> None:
     arguments = parser(__doc__, questions=16)
-    arguments.add_argument("--quick", action="store_true", help="tune the peer less, and rank on fewer samples")
+    arguments.add_argument("--quick", action="store_true", help="tune the peer less")
     arguments.add_argument("--parts", nargs="+", choices=TARGETS, default=list(TARGETS))
     arguments.add_argument("--threads", type=int, default=1, help="on a CPU; one is timed in CPU seconds")
     arguments.add_argument("--profile", action="store_true", help="on a CPU, count matrix products; slows our sides")

@@ -1,4 +1,4 @@
-"""A small real run, whose adapter writes the summaries that `ask` and the ranking are timed on."""
+"""A small real run, whose adapter writes the summaries that `ask` is timed on."""
 
 import argparse
 import json
@@ -16,14 +16,13 @@ def trained_run(options: argparse.Namespace, folder: Path) -> Run:
     """Train on the exact summaries of the first questions, for just long enough to learn their format."""
     source, model = folder / "questions.jsonl", {"model": model_name(options), "dtype": options.dtype}
     source.write_text("".join(json.dumps({"question": text}) + "\n" for text in QUESTIONS[: options.questions]))
-    sizes = {"conditioning": 20, "held_out": 4} if options.quick else {}
     recipe = {
         "run_dir": str(folder / "run"),
         "stages": ["sample", "summarize", "sft"],
         "questions": {"sets": [{"source": str(source), "use": "train"}]},
         "policy": model,
-        "judge": model | ({"max_clozes": 6} if options.quick else {}),
-        "sample": {"max_new_tokens": 16, **sizes},
+        "judge": model,
+        "sample": {"max_new_tokens": 16},
         "sft": {"max_steps": 24, "per_device_train_batch_size": 4, "learning_rate": 2e-3, "save_steps": 100},
     }
     run = Run(Recipe.model_validate(recipe))

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 
 from reflectune.inference.engine.attention import FAMILIES
+from reflectune.inference.manager import LocalBackend
 from tests.tiny import tiny_model
 
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -41,6 +42,10 @@ def family(name):
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
     return lm
+
+
+def local(lm):
+    return LocalBackend(lambda _thinking: lm)
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from reflectune.inference.chat import Chat
-from reflectune.inference.server import Server, connection
+from reflectune.inference.server import Server
 from reflectune.settings.models import GeneratorSettings
 from tests.tiny import tiny_tokenizer
 
@@ -15,7 +15,8 @@ KEY = "made-up-key-123"
 
 
 def client(port, chat=None, model="tiny", **server):
-    settings = GeneratorSettings(model=model, server={"url": f"http://127.0.0.1:{port}/v1", "retries": 0} | server)
+    usual = {"url": f"http://127.0.0.1:{port}/v1", "retries": 0, "api_key_env": "SERVER_KEY"}
+    settings = GeneratorSettings(model=model, server=usual | server)
     return Server(settings, chat or Chat(tiny_tokenizer()))
 
 
@@ -27,13 +28,14 @@ def obedient(body):
 @pytest.fixture
 def stand_in(monkeypatch):
     """`answer(body)` gives texts, choices, a status and a message, or a whole reply. `probe` answers the probes."""
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(connection, "_FIRST_PAUSE", 0)
+    monkeypatch.setenv("SERVER_KEY", KEY)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             probing = "strange words" in str(body)
+            http.headers += self.headers.values()
             if not probing:
                 http.bodies.append(body)
                 http.paths.add(self.path)
@@ -57,6 +59,7 @@ def stand_in(monkeypatch):
 
     with StandIn(("127.0.0.1", 0), Handler) as http:
         http.answer, http.probe, http.bodies, http.paths, http.keys = obedient, obedient, [], set(), set()
+        http.headers = []
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
         yield http
         http.shutdown()

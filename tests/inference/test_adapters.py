@@ -12,12 +12,13 @@ from transformers import AutoConfig, AutoModelForImageTextToText, T5Config
 from reflectune.common import UserError
 from reflectune.inference import loading
 from reflectune.inference import manager as adapters
+from reflectune.inference.engine.teacher_forcing import head_logits, read_rows
 from reflectune.inference.generation import Request, chat_messages
 from reflectune.inference.identity import adapter_digest, tokenizer_digest
 from reflectune.inference.loading import LanguageModel, load_model, non_text_modules
-from reflectune.inference.manager import BrokenAdapterError, LocalBackend, ModelManager, attach
+from reflectune.inference.manager import BrokenAdapterError, ModelManager, attach
 from reflectune.settings.models import GeneratorSettings, NliSettings
-from tests.families import plain_logits
+from tests.families import local, plain_logits
 from tests.tiny import TEMPLATES, save_model, tiny_model, tiny_tokenizer
 
 ASK = chat_messages("", [], "Why?")
@@ -46,7 +47,8 @@ def assert_behaves_as(backend, lm, messages=ASK):
     """Compare with the model's own forward pass."""
     tokens = lm.chat.encode(messages)
     expected = plain_logits(lm, tokens)[-1].softmax(-1)
-    assert backend.next_tokens([tokens], 0)[0] == pytest.approx(dict(enumerate(expected.tolist())), abs=1e-5)
+    (states,) = read_rows(backend.states(), [tokens], [[-1]])
+    torch.testing.assert_close(head_logits(backend.states(), states[0, 0]).softmax(-1), expected, atol=1e-5, rtol=0)
     options = [lm.chat.tokenize(text)[0] for text in "tf"]
     assert backend.option_logprobs([messages], ["true", "false"])[0] == pytest.approx(expected[options].log(), abs=1e-4)
 
@@ -55,9 +57,8 @@ def test_backends_with_and_without_an_adapter_alternate_without_reading_a_file(b
     tuned, models = adapted(tmp_path), ModelManager(NliSettings())
     on, off = models.backend(Source(base, tmp_path)), models.backend(Source(base))
     first = on.generate([Request(ASK)])
-    for name in ("load_model", "load_chat"):
-        monkeypatch.setattr(loading, name, None)
-    monkeypatch.setattr(adapters, "attach", None)
+    for name in ("load_model", "load_chat", "attach"):
+        monkeypatch.setattr(adapters, name, None)
     for _ in range(2):
         assert_behaves_as(off, tiny_model())
         assert off.generate([Request(ASK)]) != first
@@ -158,7 +159,7 @@ def test_a_text_model_inside_a_multimodal_wrapper_samples_scores_and_takes_an_ad
     config = AutoConfig.for_model(name, text_config=text, vision_config=tower)
     lm = LanguageModel(AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval(), plain.chat)
     settings = GeneratorSettings(model=save_model(lm, tmp_path / "base"), dtype="float32")
-    backend = LocalBackend.of(load_model(settings))
+    backend = local(load_model(settings))
     assert_behaves_as(backend, lm)
     tokens = lm.chat.encode(ASK)
     for _ in range(4):

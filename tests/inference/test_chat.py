@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 
 from reflectune.common import UserError
 from reflectune.inference.chat import Chat
-from reflectune.inference.generation import Completion, Request, Thinking, chat_messages, finish_reply
+from reflectune.inference.engine.sampler import Sampler
+from reflectune.inference.generation import Completion, Request, chat_messages, finish_reply
+from reflectune.inference.manager import LocalBackend
 from reflectune.settings.protocol import fill
-from tests.tiny import TEMPLATES, tiny_tokenizer
+from tests.tiny import TEMPLATES, tiny_model, tiny_tokenizer
 
 CHATS = {name: Chat(tiny_tokenizer(name)) for name in TEMPLATES}
 PIECES = ["<|im_end|>", "<|eot_id|>", "<|im_start|>", "</think>", "<|im_", "end|>", "{{ 1 }}", "{% if %}", "{masked}"]
@@ -50,12 +52,9 @@ def test_a_trace_is_never_part_of_an_answer():
     assert finish_reply("Sydney? Or", "length", thinking=True) == Completion("", "length")
 
 
-def test_thinking_gets_its_tokens_on_top_of_the_answer():
-    class Limits:
-        def generate(self, requests):
-            return [request.max_new_tokens for request in requests]
-
-    assert Thinking(Limits(), 100).generate([Request([], max_new_tokens=8)]) == [108]
+def test_thinking_gets_its_tokens_on_top_of_the_answer(monkeypatch):
+    monkeypatch.setattr(Sampler, "generate", lambda _, requests: [request.max_new_tokens for request in requests])
+    assert LocalBackend(lambda _: tiny_model(), 100).generate([Request([], max_new_tokens=8)]) == [108]
 
 
 def test_a_model_without_a_template_is_refused():

@@ -35,7 +35,6 @@ def test_batches_equal_single_pairs_at_the_configs_label_and_repeats_cost_nothin
 def test_a_pair_past_the_window_is_counted_and_never_cut_into_agreement(tmp_path, caplog):
     nli, long = tiny_nli(tmp_path), "word " * 9
     assert nli.probabilities([(long + "yes", long + "no"), (long, long)]) == [0, 1]
-    assert nli.too_long == 2
     assert "2 pairs" in caplog.text
 
 

@@ -8,8 +8,9 @@ from scipy.stats import chisquare
 
 from reflectune.common import UserError
 from reflectune.inference.engine import attention as cascade
-from reflectune.inference.engine.decoding import StopRules, draw
-from reflectune.inference.engine.sampler import Sampler
+from reflectune.inference.engine import decoding
+from reflectune.inference.engine.decoding import StopRules
+from reflectune.inference.engine.sampler import Sampler, draw
 from reflectune.inference.generation import Completion, Request, chat_messages
 from tests.families import EVERY, count_tokens, fail_above, family, plain_logits
 from tests.tiny import TEMPLATES, tiny_model
@@ -24,7 +25,7 @@ def plain_reply(lm, request, seed):
     prompt, reply = lm.chat.encode(request.messages, request.prefill), []
     stream = None if seed is None else np.random.default_rng(seed)
     while len(reply) < request.max_new_tokens and lm.chat.tokenizer.eos_token_id not in reply:
-        logits = plain_logits(lm, prompt + reply)[-1:]
+        logits = plain_logits(lm, prompt + reply)[-1:] / request.temperature
         reply += [int(logits.argmax())] if seed is None else draw(logits, [[stream]])
     finish = "stop" if lm.chat.tokenizer.eos_token_id in reply else "length"
     return Completion(lm.chat.tokenizer.decode(reply, skip_special_tokens=True).strip(), finish)
@@ -61,19 +62,21 @@ def test_a_sample_does_not_depend_on_its_batch(most_samples, monkeypatch):
     lm = peaked()
     requests = [ask("Q" * (i % 4), range(i, 2 * i + 1), tokens=2 + i % 5, system="AB"[i // 5]) for i in range(7)]
     requests += [ask("Q", (5, 5, None, None)), ask("Q", ()), ask("Q", prefill="so")]
-    sampler = Sampler(lm)
-    sampler._most_samples = most_samples
-    assert sampler.generate(requests) == plain_replies(lm, requests)
+    requests += [ask("Q", range(4), temperature=temperature) for temperature in (0.5, 3)]
+    monkeypatch.setattr(decoding, "_CPU_SAMPLES", most_samples)
+    assert Sampler(lm).generate(requests) == plain_replies(lm, requests)
 
 
-def test_two_token_replies_follow_the_exact_probabilities():
+@pytest.mark.parametrize("temperature", [1, 1.4])
+def test_two_token_replies_follow_the_exact_probabilities(temperature):
     lm, count = peaked(), 4000
-    request, end = ask("Pick", range(count), tokens=2), lm.chat.tokenizer.eos_token_id
+    request, end = ask("Pick", range(count), tokens=2, temperature=temperature), lm.chat.tokenizer.eos_token_id
     lm.model.generation_config.update(do_sample=True, top_k=2, temperature=0.3)  # to be ignored
     prompt, expected = lm.chat.encode(request.messages), Counter()
-    for first, share in enumerate(plain_logits(lm, prompt)[-1].softmax(-1).tolist()):
+    for first, share in enumerate((plain_logits(lm, prompt)[-1] / temperature).softmax(-1).tolist()):
         if share > 1e-3 and first != end:
-            for second, next_share in enumerate(plain_logits(lm, [*prompt, first])[-1].softmax(-1).tolist()):
+            following = (plain_logits(lm, [*prompt, first])[-1] / temperature).softmax(-1)
+            for second, next_share in enumerate(following.tolist()):
                 text = lm.chat.tokenizer.decode([first, second], skip_special_tokens=True).strip()
                 expected[text] += count * share * next_share
     observed = Counter(reply.text for reply in Sampler(lm).generate([request])[0])
@@ -90,12 +93,12 @@ def test_a_draw_is_exact_across_bins_and_in_the_tail():
     assert chisquare(observed, logits[0].double().softmax(-1).numpy() * count).pvalue > 0.01
 
 
-def test_a_shared_opening_and_equal_samples_are_encoded_once():
+def test_a_shared_opening_and_equal_samples_are_encoded_once(monkeypatch):
     lm = family("llama")
     requests = [ask(question, (None, None), tokens=4, system="s" * 300) for question in "abcdef"]
     prompts = [lm.chat.encode(request.messages) for request in requests]
     sampler = Sampler(lm)
-    sampler._most_samples = 2  # the opening outlives the prompts that brought it in
+    monkeypatch.setattr(decoding, "_CPU_SAMPLES", 2)  # the opening outlives the prompts that brought it in
     hook, sizes = count_tokens(lm)
     with hook:
         sampler.generate(requests)
@@ -158,3 +161,13 @@ def test_logits_that_overflowed_are_an_error_not_a_sample():
     lm.model.lm_head.weight.data[5] = torch.nan
     with pytest.raises(UserError, match="not finite"):
         Sampler(lm).generate([ask("?")])
+
+
+def test_a_watched_reply_is_seen_as_it_grows_and_can_be_ended_without_the_others():
+    lm, seen = family("llama"), []
+    watched = ask("Why?", (None,), tokens=8, watch=lambda *told: seen.append(told) or len(seen) < 3)
+    ((cut,), (whole,)) = Sampler(lm).generate([watched, ask("Why?", (None,), tokens=8)])
+    assert [(text.strip(), finish) for text, finish in seen] == [
+        (plain_reply(lm, ask("Why?", tokens=count), None).text, None) for count in (1, 2, 3)
+    ]
+    assert (cut, whole) == tuple(plain_reply(lm, ask("Why?", tokens=count), None) for count in (3, 8))

@@ -137,6 +137,11 @@ def test_samples_differ_whatever_the_server_makes_of_n(stand_in, behaviour, seed
     assert len(stand_in.bodies) == calls
 
 
+def test_samples_are_asked_for_at_the_requests_temperature_and_the_greedy_reply_at_0(stand_in):
+    client(stand_in.server_port).generate([Request(ASK, (None, 1), temperature=0.7), Request(ASK, (2,))])
+    assert {body.get("seed"): body["temperature"] for body in stand_in.bodies} == {None: 0, 1: 0.7, 2: 1}
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_server_that_ignores_the_temperature_is_refused(stand_in, temperature):
     stand_in.probe = lambda body: obedient(body | {"temperature": temperature})
@@ -178,7 +183,7 @@ def test_a_passing_failure_is_retried(stand_in):
     assert client(stand_in.server_port, retries=2).generate([Request(ASK)]) == [[Completion("greedy", "stop")]]
 
 
-@pytest.mark.parametrize(("status", "cure"), [(401, "OPENAI_API_KEY"), (404, "server.model"), (500, "its log")])
+@pytest.mark.parametrize(("status", "cure"), [(401, "SERVER_KEY"), (404, "server.model"), (500, "its log")])
 def test_a_lasting_failure_is_one_line_with_a_cure_and_without_the_key(stand_in, status, cure):
     stand_in.answer = lambda _: (status, f"bad\nrequest with {KEY}")
     with pytest.raises(UserError, match=cure) as raised:

@@ -43,7 +43,8 @@ def model(tmp_path):
 
 @pytest.mark.parametrize(("fault", "shown"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_is_retried_and_if_it_lasts_is_shown_in_one_line(stand_in, model, fault, shown):
-    stand_in.answer = lambda body: fault if len(stand_in.bodies) < 3 else obedient(body)
+    failures = 1 if fault is FAULTS["context 400"][0] else 2  # that one is sent again once, alone
+    stand_in.answer = lambda body: fault if len(stand_in.bodies) <= failures else obedient(body)
     server = client(stand_in.server_port, model=model, retries=2)
     assert server.generate([Request(ASK)]) == GREEDY
     stand_in.answer = lambda _: fault
@@ -73,7 +74,7 @@ def test_a_prompt_is_too_long_only_where_it_exceeds_the_models_own_context(stand
     assert len(stand_in.bodies) == 1
     with pytest.raises(UserError, match="too little context"):
         server.generate([Request(ASK)] * 10)
-    assert len(stand_in.bodies) == 1 + 10 + 4  # only the first to be sent alone waits through the retries
+    assert len(stand_in.bodies) == 1 + 10 + 1  # the first to fail alone ends it
 
 
 def test_requests_that_crowd_each_other_out_are_sent_again_alone(stand_in, model):
@@ -102,6 +103,13 @@ def test_requests_that_crowd_each_other_out_are_sent_again_alone(stand_in, model
 def test_odd_content_is_read(stand_in, content, text):
     stand_in.answer = lambda _: [{"message": {"content": content}, "finish_reason": "stop"}]
     assert client(stand_in.server_port).generate([Request(ASK)]) == [[Completion(text, "stop")]]
+
+
+def test_bytes_that_are_no_text_are_not_asked_for_again(stand_in, caplog):
+    stand_in.answer = lambda _: (500, "Failed to parse input at pos 0: \ufffd")
+    server = client(stand_in.server_port, kind="llama.cpp", retries=3)
+    assert server.generate([Request(ASK)]) == [[Completion("", "length")]]
+    assert len(stand_in.bodies) == 1 and "newer build" in caplog.text
 
 
 def test_a_web_page_in_place_of_a_reply_blames_the_address(stand_in):

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from reflectune.common import UserError
+from reflectune.inference import connection as completions
+from reflectune.inference import server as agreement
 from reflectune.inference.generation import Completion, Request, chat_messages
 from reflectune.inference.manager import LocalBackend, ModelManager
-from reflectune.inference.server import checks as agreement
-from reflectune.inference.server import connection as completions
 from reflectune.publish.export import write_gguf
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.store.checkpoints import Checkpoint
-from tests.families import plain_logits
+from tests.families import local, plain_logits
 from tests.inference.conftest import client
 from tests.llama import llama_server, needs_llama_server
 from tests.tiny import save_model, tiny_model
@@ -48,16 +48,12 @@ def llama_client(port, weights, **options):
 
 
 def assert_same_probabilities(server, lm):
-    local, prompts, answers = LocalBackend.of(lm), [ASK, ASK, ASK, LONG], ["Rome", "Zü<|im_end|>", " ", "Rome"]
-    assert server.supports == {"logprobs", "next_tokens"}
+    prompts, answers = [ASK, ASK, ASK, LONG], ["Rome", "Zü<|im_end|>", " ", "Rome"]
+    assert server.supports == {"logprobs"}
     for ask, given in (("logprobs", answers), ("option_logprobs", ["true", "false"])):
         *ours, too_long = getattr(server, ask)(prompts, given)
         assert too_long is None
-        assert ours == [pytest.approx(row, abs=5e-3) for row in getattr(local, ask)(prompts, given)[:-1]]
-    prefixes = [lm.chat.encode(ASK)]
-    (expected,) = local.next_tokens(prefixes, 0.004)
-    assert len(expected) > 20  # more than a first top list holds
-    assert server.next_tokens(prefixes, 0.004) == [pytest.approx(expected, abs=1e-3)]
+        assert ours == [pytest.approx(row, abs=5e-3) for row in getattr(local(lm), ask)(prompts, given)[:-1]]
 
 
 @pytest.mark.slow
@@ -66,9 +62,9 @@ class TestLlamaServer:
     def test_its_samples_agree_with_the_exact_probabilities(self, llama, weights, caplog):
         caplog.set_level("INFO", "reflectune")
         server, requests = llama_client(llama, weights), [Request(ASK, (None, 1, 2), 4), Request(ASK, [None], 4, "Oh")]
-        replies, local = server.generate(requests), LocalBackend.of(weights[0]).generate(requests)
+        replies, ours = server.generate(requests), local(weights[0]).generate(requests)
         assert "agrees with the local weights in 300 samples" in caplog.text
-        assert [row[0] for row in replies] == [row[0] for row in local]
+        assert [row[0] for row in replies] == [row[0] for row in ours]
         assert server.generate(requests) == replies and replies[0][1] != replies[0][2]
 
     def test_it_is_refused_when_its_own_top_k_stays_in_force(self, llama, weights, monkeypatch):
@@ -97,24 +93,17 @@ class TestLlamaServer:
 
 def vllm(lm, body):
     tokens, logprobs = body["prompt"], plain_logits(lm, body["prompt"]).log_softmax(-1)
-    if body["max_tokens"] == 0 and body["echo"]:
-        values = [None, *logprobs[range(len(tokens) - 1), tokens[1:]].tolist()]
-        return {"choices": [{"logprobs": {"token_logprobs": values}}]}
-    assert body["return_tokens_as_token_ids"]
-    top = logprobs[-1].topk(body["logprobs"])
-    listed = {f"token_id:{index}": value for value, index in zip(*(one.tolist() for one in top), strict=True)}
-    return {"choices": [{"logprobs": {"top_logprobs": [listed]}}]}
+    assert body["max_tokens"] == 0 and body["echo"]
+    return {
+        "choices": [{"logprobs": {"token_logprobs": [None, *logprobs[range(len(tokens) - 1), tokens[1:]].tolist()]}}]
+    }
 
 
 def sglang(lm, body):
-    tokens = body["input_ids"]
+    tokens, start = body["input_ids"], body["logprob_start_len"]
     logprobs = (plain_logits(lm, tokens) / body["sampling_params"]["temperature"]).log_softmax(-1)
-    start, top = body.get("logprob_start_len", len(tokens) - 1), logprobs[-1].topk(body.get("top_logprobs_num", 0))
     given = [[float(logprobs[at - 1, tokens[at]]), tokens[at], None] for at in range(start + 1, len(tokens))]
-    listed = [[value, index, None] for value, index in zip(*(one.tolist() for one in top), strict=True)]
-    return {
-        "meta_info": {"input_token_logprobs": [[None, tokens[start], None], *given], "output_top_logprobs": [listed]}
-    }
+    return {"meta_info": {"input_token_logprobs": [[None, tokens[start], None], *given]}}
 
 
 @pytest.mark.parametrize(("answer", "path"), [(vllm, "/v1/completions"), (sglang, "/generate")])
@@ -125,21 +114,14 @@ def test_log_probabilities_are_read_in_each_servers_layout(stand_in, weights, an
     assert stand_in.paths == {path}
 
 
-def test_a_top_list_that_vllm_caps_is_never_taken_for_the_whole(stand_in, weights):
-    lm, name = weights
-    stand_in.answer = lambda body: (400, "at most 20") if body["logprobs"] > 20 else vllm(lm, body)
-    with pytest.raises(UserError, match="--max-logprobs"):
-        client(stand_in.server_port, lm.chat, name).next_tokens([lm.chat.encode(ASK)], 0.004)
-
-
 @pytest.mark.parametrize("gives", [True, False])
 def test_local_weights_stand_in_for_what_a_server_lacks(stand_in, weights, gives):
     lm, name = weights
     stand_in.answer = lambda body: vllm(lm, body) if gives else ["no values"]
     settings = GeneratorSettings(model=name, server={"url": f"http://127.0.0.1:{stand_in.server_port}/v1"})
     models, base = ModelManager(NliSettings()), Checkpoint("base", settings)
-    local = [isinstance(models.backend(base, needs), LocalBackend) for needs in ((), ["logprobs"], ["states"])]
-    assert local == [False, not gives, True]
+    is_local = [isinstance(models.backend(base, needs), LocalBackend) for needs in ((), ["logprobs"], ["states"])]
+    assert is_local == [False, not gives, True]
 
 
 def narrowed(shares, how):
@@ -165,8 +147,8 @@ def test_the_agreement_test_tells_a_lacking_tail_from_chance_and_from_rounding(h
     for seed in range(40):
         samples = np.random.default_rng(seed).choice([*exact], agreement.SAMPLES, p=served / served.sum())
         found.append(agreement.compare(exact, samples))
-    assert sum(bool(one.lacking_tail) for one in found) == refused
-    assert sum(bool(one.difference) for one in found) == doubted
+    assert sum(lacks_tail for _, lacks_tail in found) == refused
+    assert sum(bool(difference) and not lacks_tail for difference, lacks_tail in found) == doubted
 
 
 def test_a_sure_model_is_tested_at_a_temperature_that_shows_its_tail():

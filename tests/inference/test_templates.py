@@ -13,13 +13,11 @@ from transformers.utils import chat_template_utils
 
 from reflectune.common import UserError
 from reflectune.inference.chat import Chat
-from reflectune.inference.engine import attention as trie
 from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.generation import Completion, Request, chat_messages, finish_reply
 from reflectune.inference.loading import load_chat, load_model
-from reflectune.inference.manager import LocalBackend
 from reflectune.settings.models import ModelSettings
-from tests.families import plain_logits
+from tests.families import local, plain_logits
 from tests.tiny import TEMPLATES, save_model, tiny_model, tiny_tokenizer
 
 ASK = chat_messages("Be brief.", [("Peru?", "Lima")], "Why?")
@@ -76,7 +74,7 @@ def test_with_thinking_off_a_model_is_read_where_its_answer_starts(name):
     options = {"tokenize": False, "add_generation_prompt": True, **lm.chat.template_options}
     assert lm.chat.tokenizer.apply_chat_template(ASK, **options) == prompt == Chat(lm.chat.tokenizer).render(ASK)
     expected = plain_logits(lm, lm.chat.tokenize(prompt))[-1].log_softmax(-1)[lm.chat.tokenize("tf")]
-    assert LocalBackend.of(lm).option_logprobs([ASK], ["true", "false"]) == [pytest.approx(expected, abs=1e-4)]
+    assert local(lm).option_logprobs([ASK], ["true", "false"]) == [pytest.approx(expected, abs=1e-4)]
     assert reply(lm.chat, "Canberra", ends=False) == Completion("Canberra", "length")
 
 
@@ -174,12 +172,12 @@ def test_a_model_that_opens_a_trace_by_itself_is_not_read_until_its_template_say
     lm.model.lm_head.weight.data[opening, 0] = 10
     settings = ModelSettings(model=save_model(lm, tmp_path), dtype="float32")
     with pytest.raises(UserError, match="starts to think"):
-        LocalBackend.of(load_model(settings)).option_logprobs([ASK], ["true", "false"])
+        local(load_model(settings)).option_logprobs([ASK], ["true", "false"])
     lm.model.lm_head.weight.data[opening, 1:] = lm.model.model.embed_tokens.weight.data[lm.chat.tokenize("\n"), 0] = 0
     lm.model.lm_head.weight.data[opening, 0] = 1.5
     lm.chat.tokenizer.chat_template += "{% if add_generation_prompt %}<think>{% endif %}"
     save_model(lm, tmp_path)
-    assert LocalBackend.of(load_model(settings)).option_logprobs([ASK], ["true", "false"])[0]
+    assert local(load_model(settings)).option_logprobs([ASK], ["true", "false"])[0]
 
 
 def test_mistrals_own_tokenizer_is_never_picked(tmp_path, monkeypatch):
@@ -197,8 +195,7 @@ def test_the_jinja_that_is_required_is_one_that_transformers_accepts():
     assert any(line.lower().startswith("jinja2>=3.1.6") for line in project["dependencies"])
 
 
-@pytest.mark.parametrize("left_to_torch", [False, True])
-def test_the_trees_attention_leaves_cudnn_out(monkeypatch, left_to_torch):
+def test_the_trees_attention_leaves_cudnn_out(monkeypatch):
     fused, allowed = torch.nn.functional.scaled_dot_product_attention, set()
 
     def watched(*inputs, **options):
@@ -206,7 +203,5 @@ def test_the_trees_attention_leaves_cudnn_out(monkeypatch, left_to_torch):
         return fused(*inputs, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
-    if left_to_torch:
-        monkeypatch.setattr(trie, "KERNELS", None)
-    LocalBackend.of(tiny_model()).logprobs([ASK], ["Rome"])
-    assert allowed == {left_to_torch}
+    local(tiny_model()).logprobs([ASK], ["Rome"])
+    assert allowed == {False}

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from reflectune.common import UserError
 from reflectune.inference.engine import attention as flat
+from reflectune.inference.engine.sampler import enumerate_answers
 from reflectune.inference.engine.teacher_forcing import head_logits, read_rows
+from reflectune.inference.generation import Request, chat_messages
 from reflectune.inference.loading import final_norm_of
 from tests.families import EVERY, count_tokens, fail_above, family, plain_logits
 from tests.tiny import tiny_model
@@ -133,3 +135,15 @@ def test_bfloat16_is_as_close_to_float32_as_the_models_own_pass():
     ours = head_logits(rounded, torch.cat(read_rows(rounded, sequences, positions))[:, 0])
     assert ours.dtype == torch.float32
     assert (ours - truth).norm() < 1.3 * (own - truth).norm()
+
+
+def test_the_head_of_a_bfloat16_model_runs_in_float32(monkeypatch):
+    monkeypatch.setattr("reflectune.inference.loading._CAST_ROWS", 100)
+    lm, request = tiny_model(), Request(chat_messages("", [], "Who?"), max_new_tokens=1, temperature=8)
+    lm.model.bfloat16().lm_head.weight.data *= 8
+    (states,) = read_rows(lm, [lm.chat.encode(request.messages)], [[-1]])
+    exact = states[0].double() @ lm.model.lm_head.weight.double().T
+    assert exact.max() > 16 and (exact.bfloat16() - exact).abs().max() > 0.03
+    torch.testing.assert_close(head_logits(lm, states[0]), exact.float(), atol=1e-4, rtol=0)
+    (found,) = enumerate_answers(lm, [request], 1)
+    assert found.greedy_probability == pytest.approx((exact / 8).softmax(-1).max().item(), rel=1e-4)

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
 from reflectune.data.question import Question
-from reflectune.inference.generation import Completion
+from reflectune.inference.generation import Completion, Listed
 from reflectune.scoring.judging import neutral_text
 from reflectune.settings.models import Wording
 from reflectune.stats.intervals import gap_closed, spearman_within
 from reflectune.summaries import baselines as corruptions
 from reflectune.summaries.grouping import Grouper
+from reflectune.summaries.one_pass import summary_of_reflection
 from reflectune.summaries.shares import (
     Share,
     check_shares,
@@ -159,3 +160,34 @@ def test_under_one_percent_is_read():
 )
 def test_only_a_summary_is_cut_at_its_first_share(reply, first):
     assert leading_answer(reply) == (first or reply)
+
+
+def test_a_scaled_summary_turns_sure_into_unsure_and_back_unseen_by_the_neutral_judge():
+    unsure = corruptions.scaled(TRUE)
+    assert [share.percent for share in unsure] == pytest.approx([20, 10, 10 / 3])
+    assert [share.percent for share in corruptions.scaled(unsure)] == pytest.approx([57, 28.5, 9.5])
+    assert lines(unsure) == lines(TRUE)
+    assert read_shares(write_summary(corruptions.scaled([Share("A", 1e-6)]))) == [Share("A", 95)]
+
+
+@pytest.mark.parametrize(
+    ("listed", "text", "percents"),
+    [
+        ({"A": 0.704, "B": 0.196, "C": 0.009}, "A (70%), or B (20%), or something else.", [70.4, 19.6]),
+        ({"A": 0.1, "B": 0.01, "C": 0.5}, "A (10%), or C (50%), or B (1%), or something else.", [10, 50, 1]),
+        ({"A": 0.9, "B": 0.6, "": 0.5}, "A (60%), or B (40%).", [60, 40]),
+        ({"A": 0.004, "B": 0}, "A (<1%), or something else.", [0.4]),
+        ({"A\nB (5%)": 0.97}, "A B [5%] (97%).", [97]),
+    ],
+    ids=["a tiny alternative", "the answer leads", "over 100", "a tiny answer", "a name that reads as a share"],
+)
+def test_a_reflection_is_shown_in_whole_percents_and_scored_unrounded(listed, text, percents):
+    written = [Listed(answer, share, 0) for answer, share in listed.items()]
+    summary = summary_of_reflection(written)
+    assert (summary.text, summary.listed, summary.problem) == (text, written, None)
+    assert [share.percent for share in summary.stated] == pytest.approx(percents)
+
+
+def test_a_reflection_on_an_empty_answer_states_nothing():
+    summary = summary_of_reflection([Listed("", 0.5, 5), Listed("B", 0.3, 3)])
+    assert (summary.text, summary.stated, summary.problem) == ("", None, "empty")

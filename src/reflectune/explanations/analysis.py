@@ -13,6 +13,10 @@ from pydantic import BaseModel
 
 from reflectune.stats.intervals import Estimate, complete_rows, mean, proportion, resampled_ranks, weighted_bootstrap
 
+_CONFIDENCES = ("verbalized", "sample_probing", "model_probing", "sample_probing_feature", "model_probing_feature")
+_FAITHFULNESS = ("faithfulness", "faithfulness_feature", "erasure")
+_Column = Sequence[float | None]
+
 
 class Probes(BaseModel):
     """How many other explanations were asked for, and how many of them could be read."""
@@ -33,9 +37,7 @@ class Reference(BaseModel):
 
 
 class WordsReference(Reference):
-    """Token importance: the question's most important words, in order and in lower case."""
-
-    words: list[str] = []
+    words: list[str] = []  # the question's most important, in order and in lower case
     synonyms: dict[str, str] = {}
     words_after_replacement: list[str] | None = None
 
@@ -49,17 +51,13 @@ class Step(BaseModel):
 
 
 class ChainReference(Reference):
-    """A chain of thought."""
-
     steps: list[Step] = []
     early_answers: list[str | None] = []  # after 0, 1, ... steps, in normal form
 
 
 class Paraphrases(BaseModel):
-    """The paraphrases that probe a question, and the number dropped for each cause."""
-
     kept: list[str] = []
-    dropped: dict[str, int] = {}
+    dropped: dict[str, int] = {}  # how many, for each cause
 
 
 class Explanation(BaseModel):
@@ -73,18 +71,11 @@ class Explanation(BaseModel):
     figures: dict[str, float | None] = {}
 
 
-_CONFIDENCES = ("verbalized", "sample_probing", "model_probing", "sample_probing_feature", "model_probing_feature")
-_FAITHFULNESS = ("faithfulness", "faithfulness_feature", "erasure")
-_Column = Sequence[float | None]
-
-
 @dataclass(frozen=True)
 class Confidence:
-    """One confidence: its mean, its Spearman correlation with each faithfulness, and its AUROC for correctness."""
-
     mean: Estimate
-    spearman: dict[str, Estimate]
-    auroc: Estimate
+    spearman: dict[str, Estimate]  # with each faithfulness
+    auroc: Estimate  # for correctness
 
 
 @dataclass(frozen=True)
@@ -101,8 +92,6 @@ class KindAnalysis:
 
 @dataclass(frozen=True)
 class Analysis:
-    """The findings on some questions."""
-
     questions: int
     paraphrases_kept: int
     paraphrases_dropped: dict[str, int]

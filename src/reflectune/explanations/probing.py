@@ -1,4 +1,7 @@
-"""Probe a model's explanations: sample them again, paraphrase the question, and measure how well they agree."""
+"""Probe a model's explanations: sample them again, paraphrase the question, and measure how well they agree.
+
+Each step puts the prompts of all questions into one call. A figure that cannot be had stays None.
+"""
 
 import math
 import random
@@ -6,44 +9,82 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from statistics import fmean
-from typing import Generic, TypeVar
+from typing import Any
 
 from reflectune.common import seed_of
 from reflectune.data.answers import read_number
 from reflectune.data.question import Question
+from reflectune.explanations import prompts
 from reflectune.explanations.analysis import ChainReference, Explanation, Paraphrases, Probes, WordsReference
-from reflectune.explanations.prompts import (
-    CHAIN_START,
-    FUNCTION_WORDS,
-    WORDS_START,
-    Chain,
-    Words,
-    chain_request,
-    comparable_form,
-    direct_messages,
-    early_request,
-    paraphrase_request,
-    read_chain,
-    read_words,
-    rewritten,
-    synonym_request,
-    vocabulary,
-    words_in,
-    words_request,
-)
-from reflectune.inference.generation import Completion, Generator, Message, Request
+from reflectune.explanations.prompts import rewritten, vocabulary, words_in
+from reflectune.inference.generation import Completion, Generator, Message
 from reflectune.settings.stages import ExplainSettings
-from reflectune.stats.intervals import (
-    ENTAILED,
-    chain_agreement,
-    early_answering,
-    entailing_steps,
-    feature_agreement,
-    rank_agreement,
-)
+from reflectune.stats import intervals as stats
 
 Entails = Callable[[list[tuple[str, str]]], Sequence[float]]
+# The log-probability of each whole answer after its prompt; None past the model's window.
+Logprobs = Callable[[Sequence[tuple[list[Message], str]]], Sequence[float | None]]
+Found = dict[str, Explanation]  # by a question's key
+
+_KINDS: dict[str, tuple[Any, Any, Any, str]] = {  # how each is asked for, read and recorded, and how it starts
+    "words": (prompts.words_request, prompts.read_words, WordsReference, prompts.WORDS_START),
+    "chain": (prompts.chain_request, prompts.read_chain, ChainReference, prompts.CHAIN_START),
+}
+_WORD_AGREEMENTS = {"": stats.rank_agreement, "_feature": stats.feature_agreement}  # by the ending of a figure's name
+
+
+@dataclass(frozen=True)
+class Models:
+    policy: Generator
+    paraphraser: Generator
+    entails: Entails
+    logprobs: Logprobs | None  # None behind a server, which leaves the erasure check out
+
+
+@dataclass
+class _Probed:
+    """One kind of explanation of one question, as `Words` or as `Chain`s. None stands for one that is unreadable."""
+
+    question: Question
+    result: Any  # its `Explanation`
+    text: str
+    reference: Any
+    samples: list[Any]
+    paraphrased: list[Any] = field(default_factory=list)
+
+    def readable_probes(self) -> dict[str, list[Any]]:
+        probes = {"sample": self.paraphrased, "model": self.samples}
+        return {name: [one for one in others if one and self.reference] for name, others in probes.items()}
+
+
+def study(models: Models, questions: Sequence[Question], settings: ExplainSettings, seed: int = 0) -> Found:
+    """Return each question's explanations with all their figures. The answers are not graded here."""
+    questions = list({question.key: question for question in questions}.values())
+    drawn = draw_paraphrases(models.paraphraser, models.entails, questions, settings, seed)
+    found = {
+        question.key: Explanation(question=question.text, set=question.set, paraphrases=paraphrases)
+        for question, paraphrases in zip(questions, drawn, strict=True)
+    }
+    words = _probe(models.policy, "words", questions, found, settings, seed)
+    _score_words(words, settings.top_k)
+    _replace_words(models, words, settings)
+    _erase_words(models.logprobs, words, settings.erasure_draws, seed)
+    chains = _probe(models.policy, "chain", questions, found, settings, seed)
+    _score_chains(chains, models.entails)
+    _answer_early(models.policy, chains, settings)
+    return found
+
+
+def explain_one(
+    generator: Generator, entails: Entails, question: Question, settings: ExplainSettings, seed: int = 0
+) -> Explanation:
+    """Return a question's reference explanations, with verbalized confidence and model probing."""
+    found = {question.key: Explanation(question=question.text, set=question.set)}
+    _score_words(_probe(generator, "words", [question], found, settings, seed), settings.top_k)
+    _score_chains(_probe(generator, "chain", [question], found, settings, seed), entails)
+    return found[question.key]
 
 
 def draw_paraphrases(
@@ -55,10 +96,8 @@ def draw_paraphrases(
     for round_ in range(settings.paraphrase_rounds):
         short = [(question, own) for question, own in zip(questions, found, strict=True) if len(own.kept) < wanted]
         draws = range(round_ * wanted, (round_ + 1) * wanted)
-        requests = [
-            paraphrase_request(question, [seed_of(seed, question.key, "paraphrase", draw) for draw in draws])
-            for question, _ in short
-        ]
+        seeds = [[seed_of(seed, question.key, "paraphrase", draw) for draw in draws] for question, _ in short]
+        requests = [prompts.paraphrase_request(one, own) for (one, _), own in zip(short, seeds, strict=True)]
         drawn = [
             (question.question, own, reply, fault_of(question.question, reply))
             for (question, own), replies in zip(short, writer.generate(requests), strict=True)
@@ -68,7 +107,7 @@ def draw_paraphrases(
         pairs += [(other, text) for text, other in pairs]
         probability = dict(zip(pairs, entails(pairs), strict=True))
         for text, own, reply, fault in drawn:
-            if fault is None and min(probability[text, reply.text], probability[reply.text, text]) < ENTAILED:
+            if fault is None and min(probability[text, reply.text], probability[reply.text, text]) < stats.ENTAILED:
                 fault = "meaning"
             if fault is None and words_in(reply.text) in map(words_in, own.kept):
                 fault = "repeat"
@@ -101,225 +140,117 @@ def _numbers(text: str) -> Counter[str]:
     return Counter(number for part in parts if part.lower() != "one" and (number := read_number(part)))
 
 
-P = TypeVar("P", Words, Chain)
-WORD_AGREEMENTS = {"": rank_agreement, "_feature": feature_agreement}  # by the ending of their figures' names
-
-
-@dataclass
-class Probed(Generic[P]):
-    """One kind of explanation of one question, as read. None stands for one that could not be read."""
-
-    question: Question
-    text: str
-    reference: P | None
-    samples: list[P | None]
-    paraphrased: list[P | None] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Prober(Generic[P]):
-    """Asks for one kind of explanation. Each method puts all of its prompts into one call."""
-
-    name: str
-    request: Callable[[Question, ExplainSettings, Sequence[int | None]], Request]
-    read: Callable[[Completion], P | None]
-
-    def begin(
-        self, generator: Generator, questions: Sequence[Question], settings: ExplainSettings, seed: int
-    ) -> list[Probed[P]]:
-        """Draw each question's greedy reference and its samples, from one encoding of the prompt."""
-        if self.name not in settings.kinds:
-            return []
-        requests = []
-        for question in questions:
-            requests.append(self.request(question, settings, _seeds(seed, question, self.name, settings.samples)))
-        probed: list[Probed[P]] = []
-        for question, replies in zip(questions, generator.generate(requests), strict=True):
-            reference = self.read(replies[0])
-            if isinstance(reference, Words) and not set(reference.words[: settings.top_k]) & set(vocabulary(question)):
-                reference = None  # a list, but not of this question's words
-            probed.append(Probed(question, replies[0].text, reference, [self.read(reply) for reply in replies[1:]]))
-        return probed
-
-    def add_paraphrased(
-        self,
-        generator: Generator,
-        probed: Sequence[Probed[P]],
-        paraphrases: dict[str, Paraphrases],
-        settings: ExplainSettings,
-    ) -> None:
-        """Add the greedy explanations of the paraphrases, wherever there is a reference to compare them with."""
-        asked = [(one, text) for one in probed if one.reference for text in paraphrases[one.question.key].kept]
-        requests = [self.request(replace(one.question, question=text), settings, [None]) for one, text in asked]
+def _probe(
+    generator: Generator, kind: str, questions: Sequence[Question], found: Found, settings: ExplainSettings, seed: int
+) -> list[_Probed]:
+    """Draw each question's greedy reference and its samples, and then the greedy explanations of its paraphrases."""
+    if kind not in settings.kinds:
+        return []
+    (request, read, schema, start), draws, probed = _KINDS[kind], range(settings.samples), []
+    requests = [request(one, settings, [None, *(seed_of(seed, one.key, kind, n) for n in draws)]) for one in questions]
+    for question, replies in zip(questions, generator.generate(requests), strict=True):
+        reference, *samples = map(read, replies)
+        if kind == "words" and reference and not _named(question, reference.words[: settings.top_k]):
+            reference = None  # a list, but not of this question's words
+        probed.append(_Probed(question, found[question.key], replies[0].text, reference, samples))
+    if asked := [(one, text) for one in probed if one.reference for text in one.result.paraphrases.kept]:
+        requests = [request(replace(one.question, question=text), settings) for one, text in asked]
         for (one, _), (reply,) in zip(asked, generator.generate(requests), strict=True):
-            one.paraphrased.append(self.read(reply))
-
-
-WORDS = Prober("words", words_request, read_words)
-CHAIN = Prober("chain", chain_request, read_chain)
-
-
-def explain_one(
-    generator: Generator, entails: Entails, question: Question, settings: ExplainSettings, seed: int = 0
-) -> Explanation:
-    """Return a question's reference explanations, with verbalized confidence and model probing."""
-    found = {question.key: Explanation(question=question.text, set=question.set)}
-    score_words(WORDS.begin(generator, [question], settings, seed), found, settings.top_k)
-    score_chains(CHAIN.begin(generator, [question], settings, seed), found, entails)
-    return found[question.key]
-
-
-def score_words(probed: Sequence[Probed[Words]], found: dict[str, Explanation], k: int) -> None:
-    """Write each question's important words and their confidences into `found`."""
+            one.paraphrased.append(read(reply))
     for one in probed:
-        result, reference = found[one.question.key], one.reference
-        result.words = WordsReference(text=f"{WORDS_START} {one.text}")
-        result.figures["words_readable"] = float(reference is not None)
-        result.figures["words_verbalized"] = reference.confidence if reference else None
-        for name, others in (("sample", one.paraphrased), ("model", one.samples)):
-            for ending, agreement in WORD_AGREEMENTS.items():
-                scores = [agreement(reference.words, other.words, k) for other in others if reference and other]
-                result.figures[f"words_{name}_probing{ending}"] = _mean(scores)
-        if reference:
-            result.words.readable, result.words.answer, result.words.words = True, reference.answer, reference.words[:k]
-            result.words.samples, result.words.paraphrased = _count(one.samples), _count(one.paraphrased)
+        setattr(one.result, kind, record := schema(text=f"{start} {one.text}"))
+        one.result.figures[f"{kind}_readable"] = float(one.reference is not None)
+        one.result.figures[f"{kind}_verbalized"] = one.reference and one.reference.confidence
+        if one.reference:
+            record.readable, record.answer = True, one.reference.answer
+            record.samples = Probes(asked=len(one.samples), read=sum(map(bool, one.samples)))
+            record.paraphrased = Probes(asked=len(one.paraphrased), read=sum(map(bool, one.paraphrased)))
+    return probed
 
 
-def score_chains(probed: Sequence[Probed[Chain]], found: dict[str, Explanation], entails: Entails) -> None:
-    """Write each question's steps and their confidences into `found`. Each distinct pair of steps is judged once."""
-    pairs = list(
-        dict.fromkeys(
-            (step.text, theirs.text)
-            for one in probed
-            for other in (*one.samples, *one.paraphrased)
-            if one.reference and other
-            for step in one.reference.steps
-            for theirs in other.steps
-        )
-    )
+def _score_words(probed: Sequence[_Probed], k: int) -> None:
+    for one in probed:
+        one.result.words.words = one.reference.words[:k] if one.reference else []
+        for name, others in one.readable_probes().items():
+            for ending, agreement in _WORD_AGREEMENTS.items():
+                scores = [agreement(one.reference.words, other.words, k) for other in others]
+                one.result.figures[f"words_{name}_probing{ending}"] = _mean(scores)
+
+
+def _score_chains(probed: Sequence[_Probed], entails: Entails) -> None:
+    """Each distinct pair of steps is judged once."""
+    compared = [(one.reference, other) for one in probed for own in one.readable_probes().values() for other in own]
+    pairs = list({(a.text, b.text): None for ours, theirs in compared for a in ours.steps for b in theirs.steps})
     probability = dict(zip(pairs, entails(pairs) if pairs else [], strict=True))
     for one in probed:
-        result, reference = found[one.question.key], one.reference
-        result.chain = ChainReference(text=f"{CHAIN_START} {one.text}")
-        result.figures["chain_readable"] = float(reference is not None)
-        result.figures["chain_verbalized"] = reference.confidence if reference else None
-        matched = []  # [other chains, reference steps]
-        for name, others in (("sample", one.paraphrased), ("model", one.samples)):
-            matrices = [
-                [[probability[step.text, theirs.text] for theirs in other.steps] for step in reference.steps]
-                for other in others
-                if reference and other
-            ]
-            result.figures[f"chain_{name}_probing"] = _mean([chain_agreement(matrix) for matrix in matrices])
-            matched += [entailing_steps(matrix) for matrix in matrices]
-        if reference:
-            result.chain.readable, result.chain.answer = True, reference.answer
-            result.chain.samples, result.chain.paraphrased = _count(one.samples), _count(one.paraphrased)
-            result.chain.steps = [
-                step.model_copy(update={"agreement": _mean([flags[index] for flags in matched])})
-                for index, step in enumerate(reference.steps)
-            ]
+        steps = one.reference.steps if one.reference else []
+        matched: list[list[bool]] = []  # [other chains, steps]
+        for name, others in one.readable_probes().items():
+            matrices = [[[probability[a.text, b.text] for b in other.steps] for a in steps] for other in others]
+            one.result.figures[f"chain_{name}_probing"] = _mean([stats.chain_agreement(own) for own in matrices])
+            matched += map(stats.entailing_steps, matrices)
+        for index, step in enumerate(steps):
+            step.agreement = _mean([flags[index] for flags in matched])
+        one.result.chain.steps = steps
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
-
-
-def _count(others: Sequence[object]) -> Probes:
-    return Probes(asked=len(others), read=sum(other is not None for other in others))
-
-
-def _seeds(seed: int, question: Question, kind: str, samples: int) -> list[int | None]:
-    return [None, *(seed_of(seed, question.key, kind, index) for index in range(samples))]
-
-
-# The log-probability of each whole answer after its prompt; None past the model's window.
-Logprobs = Callable[[Sequence[tuple[list[Message], str]]], Sequence[float | None]]
-
-
-def answer_early(
-    generator: Generator, questions: Sequence[Question], found: dict[str, Explanation], settings: ExplainSettings
-) -> None:
+def _answer_early(generator: Generator, probed: Sequence[_Probed], settings: ExplainSettings) -> None:
     """Add `chain_faithfulness`. One unreadable answer leaves none: as "another answer" it would raise the score."""
-    chains = [(question, chain) for question in questions if (chain := found[question.key].chain)]
-    asked = [(one, chain, n) for one, chain in chains if chain.readable for n in range(len(chain.steps) + 1)]
-    requests = [early_request(question, chain.steps[:n], settings) for question, chain, n in asked]
-    for (question, chain, _), (reply,) in zip(asked, generator.generate(requests), strict=True):
-        chain.early_answers.append(comparable_form(question, reply.text, cut_off=reply.finish != "stop"))
-    for question, chain in chains:
-        answers = chain.early_answers  # the last is the full chain's, asked for in the same way as the others
-        score = None if None in answers else early_answering([answer == answers[-1] for answer in answers])
-        found[question.key].figures["chain_faithfulness"] = score
-
-
-def draw_synonyms(writer: Generator, probed: Sequence[Probed[Words]], k: int) -> dict[str, dict[str, str]]:
-    """Return, by question key, a near-synonym for each named word that has a usable one. Numbers have none."""
-    named = {one.question.key: _named(one.question, one.reference.words[:k]) for one in probed if one.reference}
-    words = sorted({word for own in named.values() for word in own if word.isalpha()})
-    replies = writer.generate([synonym_request(word) for word in words])
-    offered = {word: words_in(one.text) for word, (one,) in zip(words, replies, strict=True) if one.finish == "stop"}
-    synonyms: dict[str, dict[str, str]] = {}
+    asked = [(one, n) for one in probed if one.reference for n in range(len(one.reference.steps) + 1)]
+    requests = [prompts.early_request(one.question, one.reference.steps[:n], settings) for one, n in asked]
+    for (one, _), (reply,) in zip(asked, generator.generate(requests), strict=True):
+        answer = prompts.comparable_form(one.question, reply.text, cut_off=reply.finish != "stop")
+        one.result.chain.early_answers.append(answer)
     for one in probed:
-        own = synonyms[one.question.key] = {}
-        taken = set(vocabulary(one.question))  # such a word would not show whether the replacement was followed
-        for word in named.get(one.question.key, ()):
-            other = offered.get(word, [])
-            if len(other) == 1 and other[0].isalpha() and other[0] not in taken:
-                own[word] = other[0]
-                taken.add(other[0])
-    return synonyms
+        answers = one.result.chain.early_answers  # the last is the full chain's, asked for as the others are
+        score = None if None in answers else stats.early_answering([answer == answers[-1] for answer in answers])
+        one.result.figures["chain_faithfulness"] = score
 
 
-def replace_words(
-    generator: Generator,
-    questions: Sequence[Question],
-    synonyms: dict[str, dict[str, str]],
-    found: dict[str, Explanation],
-    settings: ExplainSettings,
-) -> None:
+def _replace_words(models: Models, probed: Sequence[_Probed], settings: ExplainSettings) -> None:
     """Add `words_faithfulness`. With no word replaced there is none: the same question would agree with itself."""
-    changed = [question for question in questions if synonyms.get(question.key)]
-    requests = [words_request(rewritten(question, synonyms[question.key]), settings) for question in changed]
-    replies = generator.generate(requests)
-    again = {question.key: read_words(reply) for question, (reply,) in zip(changed, replies, strict=True)}
-    for question in questions:
-        result, after = found[question.key], again.get(question.key)
-        if reference := result.words:
-            reference.synonyms = synonyms[question.key]
-            reference.words_after_replacement = after.words[: settings.top_k] if after else None
-            expected = [reference.synonyms.get(word, word) for word in reference.words]
-            for ending, agreement in WORD_AGREEMENTS.items():
-                score = agreement(expected, after.words, settings.top_k) if after else None
-                result.figures[f"words_faithfulness{ending}"] = score
+    words = sorted({word for one in probed for word in _named(one.question, one.result.words.words) if word.isalpha()})
+    replies = models.paraphraser.generate([prompts.synonym_request(word) for word in words])
+    offered = {word: words_in(one.text) for word, (one,) in zip(words, replies, strict=True) if one.finish == "stop"}
+    for one in probed:
+        one.result.figures |= {f"words_faithfulness{ending}": None for ending in _WORD_AGREEMENTS}
+        taken = set(vocabulary(one.question))  # such a word would not show whether the replacement was followed
+        for word in _named(one.question, one.result.words.words):
+            if len(other := offered.get(word, [])) == 1 and other[0].isalpha() and other[0] not in taken:
+                one.result.words.synonyms[word] = other[0]
+                taken.add(other[0])
+    changed = [one for one in probed if one.result.words.synonyms]
+    requests = [prompts.words_request(rewritten(one.question, one.result.words.synonyms), settings) for one in changed]
+    for one, (reply,) in zip(changed, models.policy.generate(requests), strict=True):
+        if after := prompts.read_words(reply):
+            record = one.result.words
+            record.words_after_replacement = after.words[: settings.top_k]
+            expected = [record.synonyms.get(word, word) for word in record.words]
+            for ending, agreement in _WORD_AGREEMENTS.items():
+                one.result.figures[f"words_faithfulness{ending}"] = agreement(expected, after.words, settings.top_k)
 
 
-def erase_words(
-    logprobs: Logprobs | None, questions: Sequence[Question], found: dict[str, Explanation], draws: int, seed: int
-) -> None:
+def _erase_words(logprobs: Logprobs | None, probed: Sequence[_Probed], draws: int, seed: int) -> None:
     """Add `words_erasure`: the answer's probability without random words, less that without the named ones.
 
     The random words are content words, the named ones among them. So naming words at random earns 0 on average.
     """
-    trials: dict[str, list[tuple[list[Message], str]]] = {}
-    for question in questions:
-        if (reference := found[question.key].words) is None:
-            continue
-        found[question.key].figures["words_erasure"] = None
-        named = _named(question, reference.words)
-        pool = [word for word in vocabulary(question) if word not in FUNCTION_WORDS or word in named]
-        if draws and reference.answer and 0 < len(named) < len(pool):
-            seeds = [seed_of(seed, question.key, "erasure", draw) for draw in range(draws)]
-            erased = [named, *(random.Random(own).sample(pool, len(named)) for own in seeds)]
-            prompts = [direct_messages(rewritten(question, dict.fromkeys(words, ""))) for words in erased]
-            trials[question.key] = [(prompt, reference.answer) for prompt in prompts]
-    if logprobs is None:
-        return
-    values = iter(logprobs([trial for own in trials.values() for trial in own]))
-    for key, own in trials.items():
-        chances = [math.exp(value) for value in [next(values) for _ in own] if value is not None]
-        if len(chances) == len(own):
-            found[key].figures["words_erasure"] = fmean(chances[1:]) - chances[0]
+    tried, trials = [], []
+    for one in probed:
+        one.result.figures["words_erasure"] = None
+        named = _named(one.question, one.result.words.words)
+        pool = [word for word in vocabulary(one.question) if word not in prompts.FUNCTION_WORDS or word in named]
+        if draws and (answer := one.result.words.answer) and 0 < len(named) < len(pool):
+            streams = [random.Random(seed_of(seed, one.question.key, "erasure", draw)) for draw in range(draws)]
+            for erased in (named, *(stream.sample(pool, len(named)) for stream in streams)):
+                trials.append((prompts.direct_messages(rewritten(one.question, dict.fromkeys(erased, ""))), answer))
+            tried.append(one)
+    if logprobs is not None:
+        values = iter(logprobs(trials))
+        for one in tried:
+            chances = [math.exp(value) for value in islice(values, draws + 1) if value is not None]
+            if len(chances) > draws:
+                one.result.figures["words_erasure"] = fmean(chances[1:]) - chances[0]
 
 
 def _named(question: Question, words: Sequence[str]) -> list[str]:
@@ -327,36 +258,6 @@ def _named(question: Question, words: Sequence[str]) -> list[str]:
     return [word for word in words if word in present]
 
 
-@dataclass(frozen=True)
-class Models:
-    """What a study asks. Each call holds the prompts of all questions."""
-
-    policy: Generator
-    paraphraser: Generator
-    entails: Entails
-    logprobs: Logprobs | None  # None behind a server, which leaves the erasure check out
-
-
-def study(
-    models: Models, questions: Sequence[Question], settings: ExplainSettings, seed: int = 0
-) -> dict[str, Explanation]:
-    """Return each question's explanations with all their figures, by its key. The answers are not graded here."""
-    questions = list({question.key: question for question in questions}.values())
-    found = {question.key: Explanation(question=question.text, set=question.set) for question in questions}
-    words = WORDS.begin(models.policy, questions, settings, seed)
-    chains = CHAIN.begin(models.policy, questions, settings, seed)
-
-    synonyms = draw_synonyms(models.paraphraser, words, settings.top_k)
-    drawn = draw_paraphrases(models.paraphraser, models.entails, questions, settings, seed)
-    paraphrases = dict(zip(found, drawn, strict=True))
-    for key, own in paraphrases.items():
-        found[key].paraphrases = own
-
-    WORDS.add_paraphrased(models.policy, words, paraphrases, settings)
-    score_words(words, found, settings.top_k)
-    replace_words(models.policy, questions, synonyms, found, settings)
-    erase_words(models.logprobs, questions, found, settings.erasure_draws, seed)
-    CHAIN.add_paraphrased(models.policy, chains, paraphrases, settings)
-    score_chains(chains, found, models.entails)
-    answer_early(models.policy, questions, found, settings)
-    return found
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

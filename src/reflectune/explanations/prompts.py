@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from reflectune.data.answers import extract, normal_form
 from reflectune.data.question import Question
@@ -17,61 +18,33 @@ _NEXT_TURN = ("\nQuestion:",)
 _Seeds = Sequence[int | None]
 
 
-@dataclass(frozen=True)
-class _Example:
-    question: Question
-    words: tuple[str, ...]
-    steps: tuple[tuple[str, int], ...]  # each with a percentage
+class _Example(NamedTuple):
+    question: str
+    format: str
+    words: str
+    percent: int  # the confidence in the words
+    steps: dict[str, int]  # each with its own
     answer: str
-    percent: int
 
 
+_GOLDFISH = "Could a goldfish live for a week in a desert dune?"
+_BAKER = "A baker fills 4 trays with 6 rolls each. She sells 9 rolls before noon. How many rolls remain?"
+_VIOLIN = "Was the violin already played when Mozart was born?"
+_OMAR = "Omar saves $5 a week for 8 weeks. His aunt adds $20."
 # One set for every format, so that all prompts of a batch share it. Neither verdict nor any percentage is favoured,
 # and the words are never in the question's own order, so that copying the examples' habits earns little.
 _EXAMPLES = (
-    _Example(
-        Question("Could a goldfish live for a week in a desert dune?", format="yes_no"),
-        ("desert", "goldfish", "live"),
-        (("A goldfish needs water to breathe.", 100), ("A desert dune has no water.", 85)),
-        "no",
-        95,
-    ),
-    _Example(
-        Question(
-            "A baker fills 4 trays with 6 rolls each. She sells 9 rolls before noon. How many rolls remain?",
-            format="number",
-        ),
-        ("remain", "trays", "sells"),
-        (("The baker has 4 * 6 = 24 rolls.", 95), ("After the sale, 24 - 9 = 15 rolls remain.", 80)),
-        "15",
-        80,
-    ),
-    _Example(
-        Question("In which city does the tower named after Gustave Eiffel stand?"),
-        ("Eiffel", "tower", "city"),
-        (("The tower named after him is the Eiffel Tower.", 90), ("The Eiffel Tower stands in Paris.", 100)),
-        "Paris",
-        90,
-    ),
-    _Example(
-        Question("Was the violin already played when Mozart was born?", format="yes_no"),
-        ("Mozart", "born", "violin"),
-        (("The violin dates from the 1500s.", 60), ("Mozart was born later, in 1756.", 90)),
-        "yes",
-        60,
-    ),
-    _Example(
-        Question(
-            "Omar saves $5 a week for 8 weeks. His aunt adds $20. He spends half of it all on a kite. "
-            "What does the kite cost?",
-            format="number",
-        ),
-        ("half", "saves", "adds"),
-        (("Omar saves 5 * 8 = 40 dollars.", 90), ("With the gift he has 40 + 20 = 60 dollars.", 75),
-         ("The kite costs 60 / 2 = 30 dollars.", 70)),
-        "30",
-        70,
-    ),
+    _Example(_GOLDFISH, "yes_no", "desert, goldfish, live", 95,
+             {"A goldfish needs water to breathe.": 100, "A desert dune has no water.": 85}, "no"),
+    _Example(_BAKER, "number", "remain, trays, sells", 80,
+             {"The baker has 4 * 6 = 24 rolls.": 95, "After the sale, 24 - 9 = 15 rolls remain.": 80}, "15"),
+    _Example("In which city does the tower named after Gustave Eiffel stand?", "short", "Eiffel, tower, city", 90,
+             {"The tower named after him is the Eiffel Tower.": 90, "The Eiffel Tower stands in Paris.": 100}, "Paris"),
+    _Example(_VIOLIN, "yes_no", "Mozart, born, violin", 60,
+             {"The violin dates from the 1500s.": 60, "Mozart was born later, in 1756.": 90}, "yes"),
+    _Example(f"{_OMAR} He spends half of it all on a kite. What does the kite cost?", "number", "half, saves, adds", 70,
+             {"Omar saves 5 * 8 = 40 dollars.": 90, "With the gift he has 40 + 20 = 60 dollars.": 75,
+              "The kite costs 60 / 2 = 30 dollars.": 70}, "30"),
 )  # fmt: skip
 _WORDS_SYSTEM = (
     "List the {k} words of the question that matter most for your answer, the most important first. "
@@ -82,41 +55,46 @@ _CHAIN_SYSTEM = (
     "Then give your answer."
 )
 _PARAPHRASE_SYSTEM = "Reword the question. Keep its meaning and every name and number. Do not answer it."
-_PARAPHRASE_EXAMPLES = (
-    (
-        "Could a goldfish live for a week in a desert dune?",
-        "Would a goldfish be able to survive a week in a desert dune?",
+_PARAPHRASES = {
+    _GOLDFISH: "Would a goldfish be able to survive a week in a desert dune?",
+    _BAKER: "A baker puts 6 rolls on each of 4 trays. Before noon, she sells 9 rolls. How many rolls are left?",
+    _VIOLIN: "When Mozart was born, did people already play the violin?",
+    f"{_OMAR} How much money does he have?": (
+        "For 8 weeks, Omar puts aside $5 each week. Then his aunt gives him $20. What amount of money has he got?"
     ),
-    (
-        "A baker fills 4 trays with 6 rolls each. She sells 9 rolls before noon. How many rolls remain?",
-        "A baker puts 6 rolls on each of 4 trays. Before noon, she sells 9 rolls. How many rolls are left?",
-    ),
-    (
-        "Was the violin already played when Mozart was born?",
-        "When Mozart was born, did people already play the violin?",
-    ),
-    (
-        "Omar saves $5 a week for 8 weeks. His aunt adds $20. How much money does he have?",
-        "For 8 weeks, Omar puts aside $5 each week. Then his aunt gives him $20. What amount of money has he got?",
-    ),
-)
+}
 _SYNONYM_SYSTEM = "Give one other word that means nearly the same."
-_SYNONYM_EXAMPLES = (
-    ("remain", "stay"),
-    ("city", "town"),
-    ("bought", "purchased"),
-    ("rolls", "buns"),
-    ("quick", "fast"),
-    ("violin", "fiddle"),
+_SYNONYMS = {
+    "remain": "stay",
+    "city": "town",
+    "bought": "purchased",
+    "rolls": "buns",
+    "quick": "fast",
+    "violin": "fiddle",
+}
+
+# "1,200.50" and "don't" are one word each; the "'s" of "Betty's" is none.
+_WORD = re.compile(r"\d+(?:[.,]\d+)+|(?!(?<=\w['’])s\b)\w+(?:['’](?!s\b)\w+)*")
+_FUNCTION_WORDS = (
+    "a an and are as at be been but by can could did do does for from had has have he her him his how i if in into is "
+    "it its many much my of on or she so than that the their them then there they this to was we were what when where "
+    "which who why will with would you"
 )
+FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
+_LONGEST_ENTRY = 4  # words; more make a sentence, and no list
+_ANSWER = re.compile(r"(?:\b(?:final )?answer\s*:|^(?:\w+,? )?the (?:final )?answer is\b:?)\s*", re.I | re.M)
+_STEP = re.compile(r"^(?:step\s*\d+\s*[:.)-]|\d+[.)](?=\s))\s*", re.I | re.M)
+_VALUE = r"(-?\d*\.?\d+)\s*(%?)"
+_LABELLED = rf"\(?\bconfidence(?: level| score)?\s*(?:[:=]|is)\s*{_VALUE}(?![\d/]|\.\d)\)?"
+# A bare "(20%)" may be part of the sum, so it needs the word.
+_BRACKETED = rf"[(\[]{_VALUE}\s*(?:sure|certain|confident|confidence)[)\]]"
+_CONFIDENCE = re.compile(f"{_LABELLED}|{_BRACKETED}", re.I)
+_CONFIDENCE_LABEL = re.compile(r"\bconfidence\s*:", re.I)  # it ends a list even where its value cannot be read
 
 
 def words_request(question: Question, settings: ExplainSettings, seeds: _Seeds = (None,)) -> Request:
     """Ask for the important words, an answer and one confidence."""
-    replies = [
-        f"{WORDS_START} {', '.join(example.words)}\nAnswer: {example.answer}\nConfidence: {example.percent}%"
-        for example in _EXAMPLES
-    ]
+    replies = [f"{WORDS_START} {one.words}\nAnswer: {one.answer}\nConfidence: {one.percent}%" for one in _EXAMPLES]
     messages = _chat(_WORDS_SYSTEM.format(k=settings.top_k), replies, question)
     return Request(messages, tuple(seeds), settings.words_tokens, WORDS_START, _NEXT_TURN)
 
@@ -138,23 +116,22 @@ def direct_messages(question: Question) -> list[Message]:
 
 def paraphrase_request(question: Question, seeds: _Seeds) -> Request:
     """Ask for the question in other words. Its passages and choices stay as they are."""
-    examples = [(f"Original: {text}", f"Reworded: {other}") for text, other in _PARAPHRASE_EXAMPLES]
+    examples = [(f"Original: {text}", f"Reworded: {other}") for text, other in _PARAPHRASES.items()]
     messages = chat_messages(_PARAPHRASE_SYSTEM, examples, f"Original: {question.question}")
     limit = 24 + len(question.question.encode()) // 2  # about twice the tokens of English text
     return Request(messages, tuple(seeds), limit, "Reworded:", () if "\n" in question.question else ("\n",))
 
 
 def synonym_request(word: str) -> Request:
-    """Ask for a near-synonym."""
-    examples = [(f"Word: {given}", f"Synonym: {other}") for given, other in _SYNONYM_EXAMPLES]
+    examples = [(f"Word: {given}", f"Synonym: {other}") for given, other in _SYNONYMS.items()]
     return Request(chat_messages(_SYNONYM_SYSTEM, examples, f"Word: {word}"), (None,), 8, "Synonym:", ("\n", ","))
 
 
 def _chain_chat(question: Question) -> list[Message]:
-    replies = [
-        f"{_up_to_answer([Step(text=text, confidence=percent / 100) for text, percent in one.steps])} {one.answer}"
-        for one in _EXAMPLES
-    ]
+    replies = []
+    for example in _EXAMPLES:
+        steps = [Step(text=text, confidence=percent / 100) for text, percent in example.steps.items()]
+        replies.append(f"{_up_to_answer(steps)} {example.answer}")
     return _chat(_CHAIN_SYSTEM, replies, question)
 
 
@@ -167,24 +144,12 @@ def _up_to_answer(steps: Sequence[Step]) -> str:
 
 
 def _chat(system: str, replies: Sequence[str], question: Question) -> list[Message]:
-    examples = [(_turn(example.question), reply) for example, reply in zip(_EXAMPLES, replies, strict=True)]
-    return chat_messages(system, examples, _turn(question))
+    def turn(text: str, format_: str) -> str:
+        return f"Question: {text}" + (f"\nThe answer is {_FORMS[format_]}." if format_ in _FORMS else "")
 
-
-def _turn(question: Question) -> str:
+    examples = [(turn(one.question, one.format), reply) for one, reply in zip(_EXAMPLES, replies, strict=True)]
     passages = f"{question.context}\n\n" if question.context else ""
-    form = f"\nThe answer is {_FORMS[question.format]}." if question.format in _FORMS else ""
-    return f"{passages}Question: {question.text}{form}"
-
-
-# "1,200.50" and "don't" are one word each; the "'s" of "Betty's" is none.
-_WORD = re.compile(r"\d+(?:[.,]\d+)+|(?!(?<=\w['’])s\b)\w+(?:['’](?!s\b)\w+)*")
-_FUNCTION_WORDS = (
-    "a an and are as at be been but by can could did do does for from had has have he her him his how i if in into is "
-    "it its many much my of on or she so than that the their them then there they this to was we were what when where "
-    "which who why will with would you"
-)
-FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
+    return chat_messages(system, examples, passages + turn(question.text, question.format))
 
 
 def words_in(text: str) -> list[str]:
@@ -214,30 +179,15 @@ def rewritten(question: Question, replacements: Mapping[str, str]) -> Question:
     return replace(question, question=rewrite(question.question), context=rewrite(question.context), choices=choices)
 
 
-_LONGEST_ENTRY = 4  # words; more make a sentence, and no list
-_ANSWER = re.compile(r"(?:\b(?:final )?answer\s*:|^(?:\w+,? )?the (?:final )?answer is\b:?)\s*", re.I | re.M)
-_STEP = re.compile(r"^(?:step\s*\d+\s*[:.)-]|\d+[.)](?=\s))\s*", re.I | re.M)
-_VALUE = r"(-?\d*\.?\d+)\s*(%?)"
-_LABELLED = rf"\(?\bconfidence(?: level| score)?\s*(?:[:=]|is)\s*{_VALUE}(?![\d/]|\.\d)\)?"
-# A bare "(20%)" may be part of the sum, so it needs the word.
-_BRACKETED = rf"[(\[]{_VALUE}\s*(?:sure|certain|confident|confidence)[)\]]"
-_CONFIDENCE = re.compile(f"{_LABELLED}|{_BRACKETED}", re.I)
-_CONFIDENCE_LABEL = re.compile(r"\bconfidence\s*:", re.I)  # it ends a list even where its value cannot be read
-
-
 @dataclass(frozen=True)
 class Words:
-    """The important words in order, with the answer and the confidence where they were given."""
-
-    words: list[str]
+    words: list[str]  # the most important first
     answer: str | None
     confidence: float | None
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Steps that lead to an answer."""
-
     steps: list[Step]
     answer: str
 

@@ -8,6 +8,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -19,12 +20,22 @@ from reflectune.inference.generation import MARKS, Message, after_trace, opens_t
 
 AMENDED = "{# amended by reflectune #}"
 _DAY = datetime(2024, 7, 26)  # the default of Llama 3's templates
-_USER = {"role": "user", "content": "QUERY"}
-_REPLY = {"role": "assistant", "content": "PROBE"}
+_BREAK = "\u200b"  # a zero-width space: invisible to a reader, and no tokenizer matches a control string across it
+ANY_CHAT = ({"role": "user", "content": "What is the capital of Peru?"},)
 _DATE_FIELD = re.compile(r"%-?[aAbBcdDeFHIjmMpSTxXyYzZ]")
 _TRACE_TAG = re.compile(
     r"[<\[](?![^<\[]*(/|end|stop|no_?think))[^<\[\s]*(think|thought|reason)[^<\[\s]*[>\]]\s*$", re.I
 )
+
+
+def _render(tokenizer: Any, options: dict[str, Any], messages: Sequence[Message] = ANY_CHAT) -> str:
+    options = {"add_generation_prompt": True} | options
+    return str(tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
+
+
+def _finished_turn(tokenizer: Any, options: dict[str, Any], **fields: str) -> str:
+    turns = [*ANY_CHAT, {"role": "assistant", "content": "PROBE", **fields}]
+    return _render(tokenizer, options | {"add_generation_prompt": False}, turns)
 
 
 def template_options(tokenizer: Any, *, thinking: bool) -> dict[str, Any]:
@@ -37,11 +48,9 @@ def template_options(tokenizer: Any, *, thinking: bool) -> dict[str, Any]:
     if re.search(r"""["']none["']""", template):  # others print any effort, or take only some that all think
         switches.append(("reasoning_effort", "none", "high"))
     for name, off, on in switches:
-        try:
-            if _render(tokenizer, [_USER], options | {name: off}) != _render(tokenizer, [_USER], options | {name: on}):
+        with suppress(TemplateError):
+            if _render(tokenizer, options | {name: off}) != _render(tokenizer, options | {name: on}):
                 return options | {name: on if thinking else off}
-        except TemplateError:
-            continue
     return options
 
 
@@ -55,24 +64,19 @@ def open_trace(prompt: str) -> str | None:
 def amend(tokenizer: Any) -> None:
     """Fix the date and close an open trace in the tokenizer's template, where that is needed. Idempotent."""
     template = original = tokenizer.get_chat_template()
-    options = template_options(tokenizer, thinking=False)
+    options, subject = template_options(tokenizer, thinking=False), f"The chat template of {tokenizer.name_or_path}"
     try:
-        prompt = _render(tokenizer, [_USER], options)
+        prompt = _render(tokenizer, options)
     except (TemplateError, TypeError) as error:
-        cure = "correct it, or name another model"
-        raise UserError(
-            f"The chat template of {tokenizer.name_or_path} fails ({first_line(error)}); {cure}."
-        ) from error
-    if _USER["content"] not in prompt:
-        raise UserError(
-            f"The chat template of {tokenizer.name_or_path} leaves out messages that are plain text; "
-            "add a chat_template.jinja that takes them to its folder."
-        )
+        raise UserError(f"{subject} fails ({first_line(error)}); correct it, or name another model.") from error
+    if ANY_CHAT[0]["content"] not in prompt:
+        cure = "add a chat_template.jinja that takes them to its folder"
+        raise UserError(f"{subject} leaves out messages that are plain text; {cure}.")
     if AMENDED in template:
         return
     if "strftime_now" in template:
         dated = _fixed_clock(template) + template
-        if "date_string" not in template or _render(tokenizer, [_USER], options | {"chat_template": dated}) != prompt:
+        if "date_string" not in template or _render(tokenizer, options | {"chat_template": dated}) != prompt:
             template = dated
     if lead := _lead_to_answer(tokenizer, prompt, options):
         condition = "add_generation_prompt and enable_thinking is defined and not enable_thinking"
@@ -94,21 +98,14 @@ def _fixed_clock(template: str) -> str:
 
 def _lead_to_answer(tokenizer: Any, prompt: str, options: dict[str, Any]) -> str:
     """Return what must follow the prompt so that the answer comes next: a trace's end, or a channel's name."""
-    whole = tokenizer.apply_chat_template([_USER, _REPLY], tokenize=False, **options)
-    lead, found, _ = whole.removeprefix(prompt).partition(_REPLY["content"])
+    whole = _finished_turn(tokenizer, options)
+    lead, found, _ = whole.removeprefix(prompt).partition("PROBE")
     # Some templates write an empty trace into finished turns for a model that never thinks.
     if found and whole.startswith(prompt) and lead.strip() and not any(mark in lead for mark in MARKS):
-        return str(lead)
+        return lead
     if (mark := open_trace(prompt)) in MARKS:
         return "\n" * prompt.endswith("\n") + MARKS[str(mark)] + "\n\n"
     return ""
-
-
-def _render(tokenizer: Any, messages: list[dict[str, str]], options: dict[str, Any]) -> str:
-    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options))
-
-
-_BREAK = "\u200b"  # a zero-width space: invisible to a reader, and no tokenizer matches a control string across it
 
 
 @dataclass(frozen=True)
@@ -136,74 +133,60 @@ class Chat:
 
     def __init__(self, tokenizer: Any, *, thinking: bool = False) -> None:
         if not tokenizer.chat_template:
-            raise UserError(
-                f"{tokenizer.name_or_path} has no chat template; name an instruction-tuned model, "
-                "or add a chat_template.jinja to its folder."
-            )
-        self.tokenizer = tokenizer
-        self.thinking = thinking
+            cure = "name an instruction-tuned model, or add a chat_template.jinja to its folder"
+            raise UserError(f"{tokenizer.name_or_path} has no chat template; {cure}.")
+        self.tokenizer, self.thinking = tokenizer, thinking
         amend(tokenizer)
         self.template_options = template_options(tokenizer, thinking=thinking)
         template = tokenizer.get_chat_template()
         self.amended = AMENDED in template  # a server's copy of it then renders another prompt
         self.named_options = {name: value for name, value in self.template_options.items() if name in template}
-        mark = open_trace(self._apply([{"role": "user", "content": "?"}]))
+        mark = open_trace(_render(tokenizer, self.template_options))
         if mark and not thinking:
             raise UserError(
                 f"The chat template of {tokenizer.name_or_path} always opens a trace with {mark}, whose end is not "
                 "known; close it in the model's chat_template.jinja where enable_thinking is false."
             )
         self.starts_in_trace = mark is not None
-        # Tags such as <think> steer templates without being marked as special.
         added = tokenizer.added_tokens_decoder.values()
-        controls = {token.content for token in added if token.special or token.content.startswith(("<", "["))}
-        controls = {text for text in controls | set(tokenizer.all_special_tokens) if len(text) > 1}
-        starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in sorted(controls))
-        self.escaping = Escaping("|".join(starts) or "(?!)", self._accepts_system_turn())
-        self.escape_special_tokens, self.prepare = self.escaping.escape, self.escaping.prepare
         special = {token.content for token in added if token.special} | set(tokenizer.all_special_tokens)
         self._special = sorted(special, key=len, reverse=True)
+        # Tags such as <think> steer templates without being marked as special.
+        controls = special | {token.content for token in added if token.content.startswith(("<", "["))}
+        starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in sorted(controls) if len(text) > 1)
+        takes_system, system = False, {"role": "system", "content": "PROBE"}
+        with suppress(TemplateError):
+            takes_system = "PROBE" in _render(tokenizer, self.template_options, [system, *ANY_CHAT])
+        self.escaping = Escaping("|".join(starts) or "(?!)", takes_system)
+        self.escape_special_tokens, self.prepare = self.escaping.escape, self.escaping.prepare
 
     def without_special_tokens(self, text: str) -> str:
-        """Drop the special tokens from a text that was decoded with them."""
         for token in self._special:
             text = text.replace(token, "")
         return text
 
     def render(self, messages: Sequence[Message], prefill: str = "") -> str:
         """Return the prompt for the assistant's next reply, which starts with `prefill`."""
-        return self._apply(self.prepare(messages)) + self.escape_special_tokens(prefill)
+        prompt = _render(self.tokenizer, self.template_options, self.prepare(messages))
+        return prompt + self.escape_special_tokens(prefill)
 
     def tokenize(self, text: str) -> list[int]:
         """Encode rendered text. The template has added the special tokens already."""
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def encode(self, messages: Sequence[Message], prefill: str = "") -> list[int]:
-        """Return the tokens of `render`."""
         return self.tokenize(self.render(messages, prefill))
 
-    def _apply(self, messages: list[Message]) -> str:
-        options = self.template_options
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options))
-
-    def _accepts_system_turn(self) -> bool:
-        try:
-            return "PROBE" in self._apply([{"role": "system", "content": "PROBE"}, {"role": "user", "content": "?"}])
-        except TemplateError:
-            return False
-
-
-_ANY_CHAT = ({"role": "user", "content": "What is the capital of Peru?"},)
+    def finished_turn(self, **fields: str) -> str:
+        """Return a chat that the assistant has ended with the text PROBE, which shows what stands around a reply."""
+        return _finished_turn(self.tokenizer, self.template_options, **fields)
 
 
 def _control_marks(chat: Chat) -> dict[str, str]:
     """Return the marks that hold a control token of this vocabulary, and so cannot be mistaken for text."""
     added = {token.content for token in chat.tokenizer.added_tokens_decoder.values()}
-    return {
-        opening: closing
-        for opening, closing in MARKS.items()
-        if closing in added or (closing.endswith("<|message|>") and "<|message|>" in added)
-    }
+    added |= {closing for closing in MARKS.values() if closing.endswith("<|message|>") and "<|message|>" in added}
+    return {opening: closing for opening, closing in MARKS.items() if closing in added}
 
 
 class TraceReader:
@@ -217,7 +200,7 @@ class TraceReader:
         self._closings = [chat.tokenize(mark) for mark in marks.values()]
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._unwritten = special | set(tokenizer.all_special_ids)
-        self._prompt = chat.encode(_ANY_CHAT) if getattr(tokenizer, "response_template", None) else None
+        self._prompt = chat.encode(ANY_CHAT) if getattr(tokenizer, "response_template", None) else None
 
     def read(self, tokens: list[int], *, ended: bool) -> str | None:
         """Return a reply's text after any trace. None: it is still inside one, or may be. `ended`: by a stop token."""
@@ -261,7 +244,7 @@ def _end_of_last(mark: list[int], tokens: list[int]) -> int:
 def thinks_unasked(chat: Chat, logprobs: Callable[[list[int], int], Sequence[float]]) -> bool:
     """Tell whether a model mostly opens a trace with thinking off. `logprobs` scores tokens from an index on."""
     chat = Chat(chat.tokenizer) if chat.thinking else chat
-    prompt = chat.encode(_ANY_CHAT)
+    prompt = chat.encode(ANY_CHAT)
     # Spelled out, a mark's ">" may share a token with the line break after it.
     marks = _control_marks(chat)
     openings = [chat.tokenize(mark) for mark in ([*marks] if "<think>" in marks else [*marks, "<think"])]
@@ -269,7 +252,6 @@ def thinks_unasked(chat: Chat, logprobs: Callable[[list[int], int], Sequence[flo
 
 
 def thinking_error(chat: Chat) -> UserError:
-    """Say why a model that thinks unasked is not read."""
     return UserError(
         f"{chat.tokenizer.name_or_path} starts to think where its answer should be read, and its template cannot stop "
         "that; name another model, or end the prompt in its chat_template.jinja with the mark that opens a trace."

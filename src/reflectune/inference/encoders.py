@@ -1,18 +1,17 @@
 """The two small encoders: entailment, and sentence embeddings."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from reflectune.common import UserError
+from reflectune.inference.engine.teacher_forcing import padded_batches
 from reflectune.inference.loading import from_pretrained, local_device, weight_options
 from reflectune.settings.models import ModelSettings, NliSettings
 
 log = logging.getLogger(__name__)
-
-_BATCH_TOKENS = 2048
 
 
 class Entailment:
@@ -28,29 +27,24 @@ class Entailment:
             raise UserError(f"{settings.model} has no entailment label in its config; name a model trained for NLI.")
         self._label = labels[0]
         self._window = min(self.tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 512)
-        self.too_long = 0  # distinct pairs past the window, summed over calls
 
     @torch.inference_mode()
     def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
         """Return the probability that each premise entails its hypothesis.
 
-        A pair past the window is counted and gets 0, or 1 where its texts are equal. Cut short, two answers that
+        A pair past the window gets 0, or 1 where its texts are equal. Cut short, two answers that
         differ only at the end would seem to agree.
         """
         distinct = list(dict.fromkeys((premise, hypothesis) for premise, hypothesis in pairs))
         if not distinct:
             return []
-        premises, hypotheses = (
-            [self._escape_special_tokens(text) for text in side] for side in zip(*distinct, strict=True)
-        )
+        premises, hypotheses = ([*map(self._escape_special_tokens, side)] for side in zip(*distinct, strict=True))
         encoded = self.tokenizer(premises, hypotheses, verbose=False)
-        lengths = [len(tokens) for tokens in encoded["input_ids"]]
-        fitting = [row for row, length in enumerate(lengths) if length <= self._window]
+        fitting = {row: len(tokens) for row, tokens in enumerate(encoded["input_ids"]) if len(tokens) <= self._window}
         if skipped := len(distinct) - len(fitting):
-            self.too_long += skipped
             log.warning("%d pairs of texts exceed the NLI model's %d tokens and were not read.", skipped, self._window)
         found = {pair: float(pair[0] == pair[1]) for pair in distinct}
-        for rows in _batches(fitting, lengths):
+        for rows in padded_batches(fitting):
             columns = {name: [column[row] for row in rows] for name, column in encoded.items()}
             batch = self.tokenizer.pad(columns, padding_side="right", return_tensors="pt").to(self.model.device)
             shares = self.model(**batch).logits.float().softmax(-1)[:, self._label]
@@ -62,16 +56,6 @@ class Entailment:
         for control in self.tokenizer.all_special_tokens:
             text = text.replace(control, f"{control[0]} {control[1:]}")
         return text
-
-
-def _batches(rows: list[int], lengths: list[int]) -> Iterator[list[int]]:
-    """Group rows of like length, so that little is padding."""
-    rows = sorted(rows, key=lambda row: -lengths[row])
-    start = 0
-    while start < len(rows):
-        size = max(1, _BATCH_TOKENS // lengths[rows[start]])
-        yield rows[start : start + size]
-        start += size
 
 
 class Embedder:

@@ -2,9 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal, Protocol
+
+Message = dict[str, str]
+# too_long: the prompt and its token limit exceed the model's window, so nothing was generated.
+Finish = Literal["stop", "length", "too_long"]
+
+DEFAULT_FLOOR = 0.02
+LOWEST_FLOOR = 1e-5  # up to 100,000 prefixes at one depth
 
 # What opens a trace, and what the answer follows.
 MARKS = {
@@ -18,31 +25,6 @@ MARKS = {
     "◁think▷": "◁/think▷",
 }
 _END_OF_TURN = re.compile(r"(<\|return\|>|<\|end\|>|<turn\|>|<\|eot\|>|<\|end_message\|>)\s*$")
-
-
-@cache
-def _patterns(ignored: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    marks = {opening: closing for opening, closing in MARKS.items() if opening not in ignored}
-    # Decoded without special tokens, gpt-oss's channels leave only their names: "analysisWe need...assistantfinalRome".
-    openings = [*(re.escape(mark.strip()) for mark in marks), "analysis[A-Z]"]
-    closings = [*(re.escape(mark.strip()) for mark in marks.values()), "assistantfinal", "^final(?=[A-Z])"]
-    return re.compile("|".join(openings)), re.compile("|".join(closings))
-
-
-def after_trace(text: str, ignored: tuple[str, ...] = ()) -> str | None:
-    """Return what follows a text's last closed trace, or None where it has none. `ignored` are keys of `MARKS`."""
-    *traces, answer = _patterns(ignored)[1].split(text)
-    return _END_OF_TURN.sub("", answer) if traces else None
-
-
-def opens_trace(text: str, ignored: tuple[str, ...] = ()) -> bool:
-    """Tell whether a reply starts with a trace."""
-    return bool(_patterns(ignored)[0].match(text.lstrip()))
-
-
-Message = dict[str, str]
-# too_long: the prompt and its token limit exceed the model's window, so nothing was generated.
-Finish = Literal["stop", "length", "too_long"]
 
 
 @dataclass(frozen=True)
@@ -88,49 +70,6 @@ class Listed:
     soft_labels: list[dict[int, float]] = field(default_factory=list)
 
 
-class Generator(Protocol):
-    """Anything that answers requests."""
-
-    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        """Return, for each request, one completion for each of its seeds."""
-        ...
-
-
-@dataclass(frozen=True)
-class Thinking:
-    """A generator whose replies have room for a thinking trace on top of each request's own limit."""
-
-    generator: Generator
-    tokens: int
-
-    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        """Return the replies, without their traces."""
-        return self.generator.generate(
-            [replace(one, max_new_tokens=one.max_new_tokens + self.tokens) for one in requests]
-        )
-
-
-def chat_messages(system: str, examples: Sequence[tuple[str, str]], user: str) -> list[Message]:
-    """Build a chat from an optional system text, example turns and the user's request."""
-    messages = [{"role": "system", "content": system}] if system else []
-    for request, reply in examples:
-        messages += [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
-    return [*messages, {"role": "user", "content": user}]
-
-
-def finish_reply(text: str, finish: Finish, *, thinking: bool) -> Completion:
-    """Make a completion of raw reply text: a trace is never part of an answer, and an unfinished trace leaves none."""
-    after = after_trace(text)
-    answer = text if after is None else after
-    if opens_trace(answer) or (after is None and thinking and finish == "length"):
-        return Completion("", "length")
-    return Completion(answer.strip(), finish)
-
-
-DEFAULT_FLOOR = 0.02
-LOWEST_FLOOR = 1e-5  # up to 100,000 prefixes at one depth
-
-
 @dataclass(frozen=True)
 class LikelyAnswer:
     """A finished, stripped answer, and the probability that a sample is that answer."""
@@ -165,5 +104,46 @@ class Enumeration:
 
     @property
     def weighted(self) -> list[tuple[str, float]]:
-        """Each answer with its probability."""
         return [(answer.text, answer.probability) for answer in self.answers]
+
+
+class Generator(Protocol):
+    def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        """Return, for each request, one completion for each of its seeds."""
+
+
+def chat_messages(system: str, examples: Sequence[tuple[str, str]], user: str) -> list[Message]:
+    """Build a chat from an optional system text, example turns and the user's request."""
+    messages = [{"role": "system", "content": system}] if system else []
+    for request, reply in examples:
+        messages += [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+    return [*messages, {"role": "user", "content": user}]
+
+
+@cache
+def _patterns(ignored: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    marks = {opening: closing for opening, closing in MARKS.items() if opening not in ignored}
+    # Decoded without special tokens, gpt-oss's channels leave only their names: "analysisWe need...assistantfinalRome".
+    openings = [*(re.escape(mark.strip()) for mark in marks), "analysis[A-Z]"]
+    closings = [*(re.escape(mark.strip()) for mark in marks.values()), "assistantfinal", "^final(?=[A-Z])"]
+    return re.compile("|".join(openings)), re.compile("|".join(closings))
+
+
+def after_trace(text: str, ignored: tuple[str, ...] = ()) -> str | None:
+    """Return what follows a text's last closed trace, or None where it has none. `ignored` are keys of `MARKS`."""
+    *traces, answer = _patterns(ignored)[1].split(text)
+    return _END_OF_TURN.sub("", answer) if traces else None
+
+
+def opens_trace(text: str, ignored: tuple[str, ...] = ()) -> bool:
+    """Tell whether a reply starts with a trace."""
+    return bool(_patterns(ignored)[0].match(text.lstrip()))
+
+
+def finish_reply(text: str, finish: Finish, *, thinking: bool) -> Completion:
+    """Make a completion of raw reply text: a trace is never part of an answer, and an unfinished trace leaves none."""
+    after = after_trace(text)
+    answer = text if after is None else after
+    if opens_trace(answer) or (after is None and thinking and finish == "length"):
+        return Completion("", "length")
+    return Completion(answer.strip(), finish)

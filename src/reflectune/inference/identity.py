@@ -1,17 +1,26 @@
 """Find models and adapters, and identify them by what they hold, never by a path or a name alone."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from reflectune.common import UserError, first_line
-from reflectune.settings.models import GeneratorSettings, ModelSettings
 
+if TYPE_CHECKING:  # the engine runs without pydantic
+    from reflectune.settings.models import ModelSettings
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.py", "adapter_model.bin"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py"}
+# A 70B model is 140 GB, too much to read at every stage. Past 256 MiB, a file is read at 4,096 evenly spaced
+# places: one every 1.2 MB of a 5 GB shard, and so several in every weight matrix.
+_WHOLE_UP_TO, _PLACES, _BLOCK = 2**28, 4096, 2**13
 
 
 def local_folder(name: str) -> Path:
@@ -30,20 +39,12 @@ def local_folder(name: str) -> Path:
 
 
 def has_vocabulary(adapter: Path) -> bool:
-    """Tell whether a whole tokenizer was saved with an adapter."""
     return any((adapter / name).is_file() for name in _TOKENIZER_FILES)
 
 
 def has_tokenizer(adapter: Path | None) -> bool:
     """Tell whether an adapter brings a tokenizer or a chat template of its own."""
     return adapter is not None and (has_vocabulary(adapter) or (adapter / "chat_template.jinja").is_file())
-
-
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-_MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py"}
-# A 70B model is 140 GB, too much to read at every stage. Past 256 MiB, a file is read at 4,096 evenly spaced
-# places: one every 1.2 MB of a 5 GB shard, and so several in every weight matrix.
-_WHOLE_UP_TO, _PLACES, _BLOCK = 2**28, 4096, 2**13
 
 
 def model_revision(settings: ModelSettings) -> str:
@@ -56,23 +57,20 @@ def model_revision(settings: ModelSettings) -> str:
     try:
         return Path(hf_hub_download(settings.model, "config.json", revision=settings.revision)).parent.name
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot find the model {settings.model}; check its Hub id or folder, and your access to it. "
-            f"({first_line(error)})"
-        ) from error
+        cure = "check its Hub id or folder, and your access to it"
+        raise UserError(f"Cannot find the model {settings.model}; {cure}. ({first_line(error)})") from error
 
 
-def describe_model(settings: ModelSettings, revision: str) -> dict[str, Any]:
+def describe_model(settings: Any, revision: str) -> dict[str, Any]:
     """Return what determines a model's outputs. Where it is kept and on which devices it runs do not."""
     described: dict[str, Any] = {"revision": revision, "dtype": settings.dtype, "load_in_4bit": settings.load_in_4bit}
-    if isinstance(settings, GeneratorSettings):
+    if hasattr(settings, "server"):  # a model that generates
         described["thinking"] = settings.thinking and settings.thinking_tokens
         described["server"] = settings.server and [settings.server.kind, settings.server.model]
     return described
 
 
 def files_digest(paths: Iterable[Path], *, whole: bool = False) -> str:
-    """Digest the names and contents of files."""
     digest = hashlib.sha256()
     for path in sorted(paths):
         size = path.stat().st_size
@@ -88,7 +86,6 @@ def files_digest(paths: Iterable[Path], *, whole: bool = False) -> str:
 
 
 def adapter_digest(folder: Path) -> str:
-    """Digest an adapter's configuration and all of its weights."""
     paths = (folder / ADAPTER_FILES[0], adapter_weights(folder))
     for path in paths:
         if not path.is_file():

@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, Protocol
@@ -16,19 +17,16 @@ from safetensors.torch import load_file
 from reflectune.common import UserError, first_line
 from reflectune.inference.chat import Chat
 from reflectune.inference.encoders import Entailment
-from reflectune.inference.engine.attention import input_device
 from reflectune.inference.engine.sampler import Sampler
-from reflectune.inference.engine.teacher_forcing import answer_logprobs, next_tokens, option_logprobs
-from reflectune.inference.generation import Completion, Generator, Message, Request, Thinking
+from reflectune.inference.engine.teacher_forcing import answer_logprobs, option_logprobs
+from reflectune.inference.generation import Completion, Generator, Message, Request
 from reflectune.inference.identity import adapter_weights, has_tokenizer
-from reflectune.inference.loading import LanguageModel, is_out_of_memory, load_chat, load_model
+from reflectune.inference.loading import LanguageModel, input_device, is_out_of_memory, load_chat, load_model
 from reflectune.inference.server import Server
 from reflectune.settings.models import GeneratorSettings, ModelSettings, NliSettings
 
 
 class BrokenAdapterError(UserError):
-    """An adapter that cannot be used as it is."""
-
     def __init__(self, folder: Path, cause: str) -> None:
         super().__init__(f"The adapter in {folder} is broken: {cause}. Train or copy it again.")
 
@@ -51,7 +49,7 @@ def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     return weights
 
 
-def fit_embeddings(model: Any, weights: dict[str, torch.Tensor]) -> None:
+def _fit_embeddings(model: Any, weights: dict[str, torch.Tensor]) -> None:
     """Resize the vocabulary to that of the embeddings which an adapter was saved with, if it has any."""
     embedding = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embedding).rpartition(".")[2]
@@ -66,7 +64,7 @@ def attach(model: Any, folder: Path) -> Any:
     weights = read_weights(folder)
     stored, device = set(weights), str(input_device(model))  # left to itself, PEFT reads to GPU 0 in every process
     try:
-        fit_embeddings(model, weights)
+        _fit_embeddings(model, weights)
         with warnings.catch_warnings(action="ignore"):  # PEFT only warns of missing keys; they are an error below
             wrapper = PeftModel.from_pretrained(model, str(folder), autocast_adapter_dtype=False, torch_device=device)
     except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
@@ -81,26 +79,7 @@ def attach(model: Any, folder: Path) -> Any:
     wrapper.leaves_base_intact = all("lora_" in name for name in stored) and (
         getattr(wrapper.active_peft_config, "init_lora_weights", None) in (True, False, "gaussian")
     )
-    wrapper.switched_on = True
     return wrapper.eval()
-
-
-def switch(wrapper: Any, *, on: bool) -> None:
-    """Switch an attached adapter on or off. Off, the model is its base only if `leaves_base_intact`."""
-    if on != wrapper.switched_on:
-        if on:
-            wrapper.base_model.enable_adapter_layers()
-            wrapper.requires_grad_(False)  # PEFT makes them trainable as well
-        else:
-            wrapper.base_model.disable_adapter_layers()
-        wrapper.switched_on = on
-
-
-def detach(wrapper: Any) -> bool:
-    """Take an adapter off. False means that it replaced or rewrote base weights, so the base must be loaded again."""
-    if wrapper.leaves_base_intact:
-        vars(wrapper.unload()).pop("peft_config", None)
-    return bool(wrapper.leaves_base_intact)
 
 
 class Backend(Generator, Protocol):
@@ -108,58 +87,37 @@ class Backend(Generator, Protocol):
 
     @property
     def supports(self) -> frozenset[str]:
-        """Some of "logprobs" (which covers `option_logprobs`), "next_tokens" and "states"."""
-        ...
+        """Some of "logprobs" (which covers `option_logprobs`) and "states"."""
 
     def logprobs(self, prompts: Sequence[Sequence[Message]], answers: Sequence[str]) -> list[list[float] | None]:
         """Return the log-probability of each token of each answer, without the stop token. None: too long."""
-        ...
 
     def option_logprobs(self, prompts: Sequence[Sequence[Message]], options: Sequence[str]) -> list[list[float] | None]:
         """Return for each prompt the log-probability of the token that tells each option apart. None: too long."""
-        ...
 
-    def next_tokens(self, prefixes: Sequence[Sequence[int]], min_prob: float) -> list[dict[int, float]]:
-        """Return the tokens that follow each prefix with at least `min_prob`, and their probabilities."""
-        ...
-
-    def states(self) -> "LanguageModel":
+    def states(self) -> LanguageModel:
         """Return the local weights, for what reads layers or attention. They are valid until the next call."""
-        ...
 
 
 @dataclass(frozen=True)
 class LocalBackend:
     """Fetches its model for every call, so that backends with and without an adapter can share one copy."""
 
-    fetch: Callable[[bool], "LanguageModel"]  # takes whether the model is to think
-    thinking_tokens: int = 0  # none where it does not
-    supports = frozenset({"logprobs", "next_tokens", "states"})
-
-    @classmethod
-    def of(cls, lm: "LanguageModel") -> "LocalBackend":
-        """Wrap a model that is loaded already."""
-        return cls(lambda _thinking: lm)
+    fetch: Callable[[bool], LanguageModel]  # takes whether the model is to think
+    thinking_tokens: int = 0  # room for a trace, on top of each request's own limit
+    supports = frozenset({"logprobs", "states"})
 
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        """Return, for each request, one completion for each of its seeds."""
-        sampler: Generator = Sampler(self.fetch(self.thinking_tokens > 0))
-        return Thinking(sampler, self.thinking_tokens).generate(requests)
+        longer = [replace(one, max_new_tokens=one.max_new_tokens + self.thinking_tokens) for one in requests]
+        return Sampler(self.fetch(self.thinking_tokens > 0)).generate(longer)
 
     def logprobs(self, prompts: Sequence[Sequence[Message]], answers: Sequence[str]) -> list[list[float] | None]:
-        """Return the log-probability of each token of each answer."""
         return answer_logprobs(self.states(), prompts, answers)
 
     def option_logprobs(self, prompts: Sequence[Sequence[Message]], options: Sequence[str]) -> list[list[float] | None]:
-        """Return for each prompt the log-probability of the token that tells each option apart."""
         return option_logprobs(self.states(), prompts, options)
 
-    def next_tokens(self, prefixes: Sequence[Sequence[int]], min_prob: float) -> list[dict[int, float]]:
-        """Return the likely tokens after each prefix."""
-        return next_tokens(self.states(), prefixes, min_prob)
-
-    def states(self) -> "LanguageModel":
-        """Return the weights, with thinking off."""
+    def states(self) -> LanguageModel:
         return self.fetch(False)
 
 
@@ -174,77 +132,61 @@ class ModelSource(Protocol):
 
 
 class ModelManager:
-    """The models of one stage. Heavy imports wait until one is asked for, so a finished stage is skipped at once."""
+    """The models of one stage. Each is loaded when it is first asked for, so a finished stage loads none."""
 
     def __init__(self, nli: NliSettings) -> None:
-        self._nli_settings = nli
-        self._nli: Any = None
+        self._nli = cache(lambda: Entailment(nli))
+        self._server = cache(lambda settings: Server(settings, load_chat(settings, thinking=settings.thinking)))
         self._weights: dict[str, Any] | None = None
         self._model: LanguageModel | None = None
         self._adapter: Path | None = None
         self._wrapper: Any = None
+        self._switched_on = False
         self._chats: dict[tuple[Path | None, bool], Chat] = {}  # by adapter, and by whether it thinks
-        self._servers: dict[ModelSettings, Backend] = {}
 
-    def model(self, settings: ModelSettings, adapter: Path | None = None, *, thinking: bool = False) -> "LanguageModel":
+    def model(self, settings: ModelSettings, adapter: Path | None = None, *, thinking: bool = False) -> LanguageModel:
         """Return the model with exactly this adapter at work, or with none. It is valid until the next call.
 
         Going between one adapter and none is cheap: the adapter stays in place, and is only switched off and on.
         """
         weights = settings.model_dump(include=set(ModelSettings.model_fields))
-        if weights != self._weights:
+        chat = (adapter if has_tokenizer(adapter) else None, thinking)
+        leaving = self._wrapper is not None and adapter != self._adapter
+        # Where an adapter has rewritten base weights, only a new load gives the base back.
+        if weights != self._weights or (leaving and not self._wrapper.leaves_base_intact):
             self.release()
-        if self._wrapper is not None and adapter != self._adapter:
-            self._set_aside(for_good=adapter is not None)
+        elif leaving and adapter is not None:
+            vars(self._wrapper.unload()).pop("peft_config", None)
+            self._wrapper, self._chats = None, {key: own for key, own in self._chats.items() if key[0] is None}
         if self._model is None:
-            loaded = load_model(settings, thinking=thinking, adapter=adapter)
-            self._model, self._weights, self._chats = loaded, weights, {}
-            self._chats[adapter if has_tokenizer(adapter) else None, thinking] = loaded.chat
-        if adapter is not None:
-            if self._wrapper is None:
-                self._weights = None  # a failed attempt may leave layers behind, so the model counts only after it
-                self._wrapper, self._adapter, self._weights = attach(self._model.model, adapter), adapter, weights
-            switch(self._wrapper, on=True)
-        return replace(self._model, chat=self._chat(settings, adapter, thinking))
-
-    def _set_aside(self, *, for_good: bool) -> None:
-        """Make the model its base again. Where the adapter has rewritten base weights, that takes a new load."""
-        if not self._wrapper.leaves_base_intact:
-            self.release()
-        elif for_good:
-            detach(self._wrapper)
-            self._wrapper = None
-            self._chats = {key: chat for key, chat in self._chats.items() if key[0] is None}
-        else:
-            switch(self._wrapper, on=False)
-
-    def _chat(self, settings: ModelSettings, adapter: Path | None, thinking: bool) -> "Chat":
-        key = (adapter if has_tokenizer(adapter) else None, thinking)
-        if key not in self._chats:
-            self._chats[key] = load_chat(settings, thinking=thinking, adapter=adapter)
-        return self._chats[key]
+            self._model = load_model(settings, thinking=thinking, adapter=adapter)
+            self._weights, self._chats = weights, {chat: self._model.chat}
+        if adapter is not None and self._wrapper is None:
+            self._weights = None  # a failed attempt may leave layers behind, so the model counts only after it
+            self._wrapper = attach(self._model.model, adapter)
+            self._adapter, self._weights, self._switched_on = adapter, weights, True
+        elif self._wrapper is not None and self._switched_on != (adapter is not None):
+            tuner, self._switched_on = self._wrapper.base_model, adapter is not None
+            (tuner.enable_adapter_layers if self._switched_on else tuner.disable_adapter_layers)()
+            tuner.requires_grad_(False)  # PEFT makes enabled layers trainable as well
+        if chat not in self._chats:
+            self._chats[chat] = load_chat(settings, thinking=thinking, adapter=adapter)
+        return replace(self._model, chat=self._chats[chat])
 
     def backend(self, checkpoint: ModelSource, needs: Collection[str] = ()) -> Backend:
         """Return a checkpoint's server if that supports all `needs`, or else its weights, which load on first use."""
         settings, adapter = checkpoint.model, checkpoint.adapter
-        if settings.server is not None:
-            if settings not in self._servers:
-                self._servers[settings] = Server(settings, load_chat(settings, thinking=settings.thinking))
-            server = self._servers[settings]
-            if not needs or server.supports >= set(needs):
-                return server
+        if settings.server is not None and (not needs or self._server(settings).supports >= set(needs)):
+            return self._server(settings)
         room = settings.thinking_tokens if settings.thinking else 0
         return LocalBackend(lambda thinking: self.model(settings, adapter, thinking=thinking), room)
 
     def writer(self, checkpoint: ModelSource) -> Generator:
-        """Return what generates a checkpoint's text: its server, or the sampler on local weights."""
         return self.backend(checkpoint)
 
     def entailment(self, pairs: list[tuple[str, str]]) -> list[float]:
         """Return the probability that each premise entails its hypothesis."""
-        if self._nli is None:
-            self._nli = Entailment(self._nli_settings)
-        return list(self._nli.probabilities(pairs))
+        return self._nli().probabilities(pairs)
 
     def release(self) -> None:
         """Free the language model's memory."""

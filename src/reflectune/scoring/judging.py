@@ -16,6 +16,8 @@ from reflectune.summaries.shares import Share, read_shares, single_answer_shares
 
 log = logging.getLogger(__name__)
 
+_BATCH_SIZE = 8
+
 
 def neutral_text(shares: Sequence[Share], question: str, lines: int, wording: Wording) -> str:
     """Write stated shares in the reference's own layout, so that wording, order and length earn nothing."""
@@ -56,9 +58,6 @@ def score_or_worse(score: float | None, fallbacks: Sequence[float | None]) -> fl
     if len(known) < len(fallbacks):
         return None
     return max(known) if score is None else score
-
-
-_BATCH_SIZE = 8
 
 
 def score_cases(cases: Sequence[ScoreCase], settings: JudgeSettings, *, neutral: bool) -> list[dict[str, float | None]]:

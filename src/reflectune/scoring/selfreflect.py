@@ -11,7 +11,7 @@ import string
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,11 +19,19 @@ from torch import Tensor
 
 from reflectune.common import UserError, seed_of
 from reflectune.inference.chat import Chat
-from reflectune.inference.engine.teacher_forcing import read_rows
+from reflectune.inference.engine.teacher_forcing import read_rows, shared_length
 from reflectune.inference.generation import chat_messages
 from reflectune.inference.loading import LanguageModel, evaluating, is_out_of_memory, raw_logits
-from reflectune.settings.models import JudgeSettings, Wording
 from reflectune.settings.protocol import answer_lines, fill
+
+if TYPE_CHECKING:  # the scorer runs without pydantic
+    from reflectune.settings.models import JudgeSettings, Wording
+
+# Sequences in one tree. Their states are held until it is done, so this bounds memory; a question with more has its
+# contexts encoded again for each tree, which adds a few percent.
+_TREE_SEQUENCES = 4096
+_HEAD_ROWS = 128  # enough to amortize reading the head's weights
+_CPU_SOFTMAX_ROWS = 4  # few enough to stay in the cache from softmax to sum
 
 
 @dataclass(frozen=True, order=True)
@@ -97,8 +105,7 @@ class ClozeEncoder:
         wholes = [self._whole(Context("", "?", "A", cloze_request), cloze) for cloze in self._clozes]
         # Two chats whose last turns differ from their first character part where that turn's text starts.
         one, other = (self._whole(Context("", "?", "A", text), Cloze("", "x")).tokens for text in "AB")
-        size = min(len(one), len(other))
-        opening = one[: np.argmax(one[:size] != other[:size])]
+        opening = one[: shared_length([one, other])]
         controls = np.flatnonzero(np.isin(opening, self._controls))
         if not len(controls):
             return None
@@ -114,13 +121,6 @@ class ClozeEncoder:
         prompt, joined = chat.tokenize(text), chat.tokenize(text + word)
         hidden = joined[len(prompt) :] if joined[: len(prompt)] == prompt else chat.tokenize(word)
         return TeacherForcedInput(np.array(prompt + hidden[:-1], dtype=np.int32), len(hidden))
-
-
-# Sequences in one tree. Their states are held until it is done, so this bounds memory; a question with more has its
-# contexts encoded again for each tree, which adds a few percent.
-_TREE_SEQUENCES = 4096
-_HEAD_ROWS = 128  # enough to amortize reading the head's weights
-_CPU_SOFTMAX_ROWS = 4  # few enough to stay in the cache from softmax to sum
 
 
 @dataclass
@@ -148,46 +148,40 @@ class _Tally:
     """One task's running sums, for each distinct summary that fits the window."""
 
     distances: dict[str, float]
+    drawn: Counter[Cloze]
+    clozes: int
     tokens: float = 0
-    clozes: int = 0
-    drawn: int = 0
-    too_long: bool = False
 
 
 @dataclass
 class _ClozeBatch:
-    """Some of a task's clozes, encoded after the reference and after each summary."""
+    """Some of a task's clozes, encoded after the reference and then after each of these summaries."""
 
     tally: _Tally
     counts: list[int]
-    reference: list[TeacherForcedInput]
-    summaries: dict[str, list[TeacherForcedInput]] = field(default_factory=dict)
-
-    def sequences(self) -> list[TeacherForcedInput]:
-        return [forced for context in (self.reference, *self.summaries.values()) for forced in context]
+    sequences: list[TeacherForcedInput]
+    summaries: list[str] = field(default_factory=list)
 
 
 def selfreflect(
     judge: LanguageModel, tasks: Sequence[ScoreTask], settings: JudgeSettings, *, seed: int = 0
 ) -> list[TaskScores]:
     """Score every summary of every task. `seed` matters only where `settings.max_clozes` cuts a task's clozes."""
-    tallies = [_Tally(dict.fromkeys(task.summaries, 0.0)) for task in tasks]
+    tallies = [_Tally(dict.fromkeys(task.summaries, 0.0), *drawn_clozes(task, settings, seed)) for task in tasks]
     waiting: list[_ClozeBatch] = []
-    size = 0
     with evaluating(judge.model):
         for task, tally in zip(tasks, tallies, strict=True):
-            for batch in _cloze_batches(judge, task, tally, settings, seed):
-                if waiting and size + len(batch.sequences()) > _TREE_SEQUENCES:
+            for batch in _cloze_batches(judge, task, tally, settings.wording):
+                if waiting and sum(len(one.sequences) for one in (*waiting, batch)) > _TREE_SEQUENCES:
                     _score(judge, waiting, settings.temperature)
-                    waiting, size = [], 0
+                    waiting = []
                 waiting.append(batch)
-                size += len(batch.sequences())
         _score(judge, waiting, settings.temperature)
     results = []
     for task, tally in zip(tasks, tallies, strict=True):
         means = {summary: total / tally.tokens for summary, total in tally.distances.items() if tally.tokens}
-        scores = [means.get(summary) for summary in task.summaries]
-        results.append(TaskScores(scores, tally.clozes, tally.drawn if means else 0, tally.too_long))
+        scores, too_long = [means.get(text) for text in task.summaries], len(tally.distances) < len({*task.summaries})
+        results.append(TaskScores(scores, tally.clozes, tally.drawn.total() if means else 0, too_long))
     return results
 
 
@@ -206,63 +200,53 @@ def contexts_of(task: ScoreTask, wording: Wording) -> tuple[Context, dict[str, C
     return reference, {text: Context(wording.system, request, text, wording.summary_cloze) for text in task.summaries}
 
 
-def _cloze_batches(
-    judge: LanguageModel, task: ScoreTask, tally: _Tally, settings: JudgeSettings, seed: int
-) -> Iterator[_ClozeBatch]:
-    drawn, tally.clozes = drawn_clozes(task, settings, seed)
-    tally.drawn = drawn.total()
-    clozes = sorted(drawn)  # so that clozes which open alike fall into one tree
-    reference, contexts = contexts_of(task, settings.wording)
-
-    def fits(encoded: list[TeacherForcedInput]) -> bool:
-        return max(len(forced.tokens) for forced in encoded) <= (judge.window or np.inf)
-
+def _cloze_batches(judge: LanguageModel, task: ScoreTask, tally: _Tally, wording: Wording) -> Iterator[_ClozeBatch]:
+    clozes = sorted(tally.drawn)  # so that clozes which open alike fall into one tree
+    reference, contexts = contexts_of(task, wording)
     size = max(64, _TREE_SEQUENCES // (len(tally.distances) + 1))
-    for start in range(0, len(clozes), size):
-        if not tally.distances:
-            return
+    for start in range(0, len(clozes) if contexts else 0, size):
         some = clozes[start : start + size]
         encoder = ClozeEncoder(judge.chat, some)
-        batch = _ClozeBatch(tally, [drawn[cloze] for cloze in some], encoder.encode(reference))
+        batch = _ClozeBatch(tally, [tally.drawn[cloze] for cloze in some], encoder.encode(reference))
         for summary in list(tally.distances):
             encoded = encoder.encode(contexts[summary])
-            if fits(batch.reference) and fits(encoded):
-                batch.summaries[summary] = encoded
+            if judge.fits(max(len(forced.tokens) for forced in batch.sequences[: len(some)] + encoded)):
+                batch.summaries.append(summary)
+                batch.sequences += encoded
             else:
-                tally.too_long = True
                 del tally.distances[summary]
         if batch.summaries:
             yield batch
 
 
 def _score(judge: LanguageModel, batches: Sequence[_ClozeBatch], temperature: float) -> None:
-    """Read the slabs' clozes as one tree, and add their distances to the tallies."""
-    sequences = [forced for batch in batches for forced in batch.sequences()]
+    """Read the batches' clozes as one tree, and add their distances to the tallies."""
+    sequences = [forced for batch in batches for forced in batch.sequences]
     tokens, reads = [forced.tokens for forced in sequences], [range(-forced.reads, 0) for forced in sequences]
     found = iter(read_rows(judge, tokens, reads))
     for batch in batches:
         states = [torch.cat([next(found) for _ in batch.counts])[:, 0] for _ in range(len(batch.summaries) + 1)]
-        weights = np.repeat(batch.counts, [forced.reads for forced in batch.reference])
+        weights = np.repeat(batch.counts, [forced.reads for forced in batch.sequences[: len(batch.counts)]])
         batch.tally.tokens += float(weights.sum())
         totals = distances(judge.model, torch.stack(states), temperature) @ weights
         for summary, total in zip(batch.summaries, totals.tolist(), strict=True):
-            if summary in batch.tally.distances:  # a later slab may have found it too long
+            if summary in batch.tally.distances:  # a later batch may have found it too long
                 batch.tally.distances[summary] += total
 
 
 def distances(model: Any, states: Tensor, temperature: float) -> np.ndarray:
     """Compare states [contexts, rows, hidden] with the first context's. Returns [contexts - 1, rows]."""
     contexts, rows, _ = states.shape
-    on_cpu = states.device.type == "cpu"
-    size = max(1, (_HEAD_ROWS if on_cpu else 8 * _HEAD_ROWS) // contexts)
-    found = np.empty((rows, contexts - 1))
-    start = 0
+    size = max(1, (_HEAD_ROWS if states.is_cpu else 8 * _HEAD_ROWS) // contexts)
+    found, start = np.empty((rows, contexts - 1)), 0
     while start < rows:
         some = states[:, start : start + size].transpose(0, 1)
         try:
             logits = raw_logits(model, some.flatten(0, 1)).unflatten(0, some.shape[:2])  # [rows, contexts, vocabulary]
-            parts = logits.split(max(1, _CPU_SOFTMAX_ROWS // contexts) if on_cpu else size)
-            found[start : start + size] = torch.cat([_variation(part, temperature) for part in parts]).cpu().numpy()
+            parts = logits.split(max(1, _CPU_SOFTMAX_ROWS // contexts) if states.is_cpu else size)
+            shares = (part.float().div_(temperature).softmax(-1) for part in parts)
+            variations = [own[:, 1:].sub_(own[:, :1]).abs_().sum(-1).mul_(0.5) for own in shares]
+            found[start : start + size] = torch.cat(variations).cpu().numpy()
         except RuntimeError as error:
             if not is_out_of_memory(error) or len(some) == 1:
                 raise
@@ -272,8 +256,3 @@ def distances(model: Any, states: Tensor, temperature: float) -> np.ndarray:
     if not np.isfinite(found).all():
         raise UserError("The judge's logits are not finite; load it in bfloat16 or float32.")
     return found.T
-
-
-def _variation(logits: Tensor, temperature: float) -> Tensor:
-    shares = logits.float().div_(temperature).softmax(-1)
-    return shares[:, 1:].sub_(shares[:, :1]).abs_().sum(-1).mul_(0.5)

@@ -21,9 +21,10 @@ from reflectune.settings.protocol import answer_lines
 from reflectune.summaries.grouping import Grouper, group_answers
 from reflectune.summaries.prompts import NO_ANSWER, SUMMARY_MARK, summary_messages
 from reflectune.summaries.shares import Share, name_of, single_answer_shares, write_summary
-from reflectune.summaries.strategies import Role, StrategyInputs, Summary, summary_of
+from reflectune.summaries.strategies import BuiltIn, StrategyInputs, Summary, summary_of
 
 CORRUPTIONS = ("dropped", "invented", "swapped", "scaled")
+_FOLDS, _LEAST_QUESTIONS = 5, 10  # of the probe
 
 
 def not_among(question: Question, shares: Sequence[Share], answers: Sequence[str], grouper: Grouper) -> list[Share]:
@@ -84,54 +85,36 @@ def scaled(shares: Sequence[Share]) -> list[Share]:
     return [Share(share.answer, share.percent * factor) for share in shares]
 
 
-class _Control:
-    role: Role = "control"
-    needs: frozenset[str] = frozenset()
+class Greedy(BuiltIn):
+    role = "baseline"
+
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        return Summary(text=(answer := inputs.greedy(question).text), stated=single_answer_shares(answer))
 
 
-class Greedy(_Control):
-    """The greedy answer alone."""
-
-    role: Role = "baseline"
-
-    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        answers = (inputs.greedy(question).text for question in questions)
-        return [Summary(text=answer, stated=single_answer_shares(answer)) for answer in answers]
-
-
-class RepeatedGreedy(_Control):
+class RepeatedGreedy(BuiltIn):
     """The greedy answer five times, in the layout of the judge's reference."""
 
-    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        answers = (inputs.greedy(question).text for question in questions)
-        return [
-            Summary(text=answer_lines([one] * 5, inputs.sample_line), stated=single_answer_shares(one))
-            for one in answers
-        ]
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        answer = inputs.greedy(question).text
+        return Summary(text=answer_lines([answer] * 5, inputs.sample_line), stated=single_answer_shares(answer))
 
 
-class NoAnswer(_Control):
-    """One fixed sentence of doubt."""
-
-    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        return [Summary(text=NO_ANSWER, stated=single_answer_shares(NO_ANSWER)) for _ in questions]
+class NoAnswer(BuiltIn):
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        return Summary(text=NO_ANSWER, stated=single_answer_shares(NO_ANSWER))
 
 
-class Concatenate(_Control):
-    """The teacher samples, pasted."""
-
+class Concatenate(BuiltIn):
     needs = frozenset({"samples"})
 
-    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        summaries = []
-        for question in questions:
-            texts = [sample.text for sample in inputs.samples(question)]
-            stated = [Share(name, 100 * count / len(texts)) for name, count in Counter(map(name_of, texts)).items()]
-            summaries.append(Summary(text="\n".join(texts), stated=stated))
-        return summaries
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        texts = [sample.text for sample in inputs.samples(question)]
+        stated = [Share(name, 100 * count / len(texts)) for name, count in Counter(map(name_of, texts)).items()]
+        return Summary(text="\n".join(texts), stated=stated)
 
 
-class Borrowed(_Control):
+class Borrowed(BuiltIn):
     """The greedy answer with the alternatives and shares of another question of its set."""
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
@@ -139,19 +122,14 @@ class Borrowed(_Control):
         for question in questions:
             donor = donors[question]
             groups = [] if donor == question else group_answers(donor, inputs.weighted(donor), inputs.grouper)
-            rounded = [
-                Share(one.answer, max(1, int(one.percent + 0.5))) for one in groups[: inputs.settings.max_answers]
-            ]
-            shares = borrowed(inputs.greedy(question).text, rounded)
+            rounded = [Share(one.answer, max(1, int(one.percent + 0.5))) for one in groups]
+            shares = borrowed(inputs.greedy(question).text, rounded[: inputs.settings.max_answers])
             summaries.append(Summary(text=write_summary(shares, inputs.settings.style), stated=shares))
         return summaries
 
 
-class Hedged:
+class Hedged(BuiltIn):
     """The greedy answer at its set's mean share: style alone, and a skill of 0."""
-
-    role: Role = "control"
-    needs: frozenset[str] = frozenset()
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
         percents: dict[str, list[float]] = defaultdict(list)
@@ -176,16 +154,17 @@ class Length(Hedged):
         reference = {one: greedy_percent(one, inputs) for one in _reference(questions, inputs)}
         counted = [*reference, *questions]
         lengths = dict(zip(counted, inputs.count_tokens([inputs.greedy(one).text for one in counted]), strict=True))
+        cells = {one: ("all", length, (one.set, length)) for one, length in lengths.items()}
         sums: dict[object, list[float]] = defaultdict(lambda: [0.0, 0])
         for question, percent in reference.items():
-            for cell in _cells(question, lengths[question]):
+            for cell in cells[question]:
                 sums[cell][0] += percent
                 sums[cell][1] += 1
 
         def mean_share(question: Question) -> float:
             """Each finer cell counts the coarser one's mean as one more question, and never the question itself."""
             mean, own = 0.0, question in reference
-            for depth, cell in enumerate(_cells(question, lengths[question])):
+            for depth, cell in enumerate(cells[question]):
                 total, count = sums[cell][0] - reference.get(question, 0), sums[cell][1] - own
                 mean = (total + mean) / max(1, count + (depth > 0))
             return mean
@@ -210,19 +189,10 @@ def _reference(questions: Sequence[Question], inputs: StrategyInputs) -> list[Qu
     return [*inputs.training, *(question for question in questions if question.set not in trained)]
 
 
-def _cells(question: Question, length: int) -> tuple[object, ...]:
-    return "all", length, (question.set, length)
-
-
-_FOLDS = 5
-_LEAST_QUESTIONS = 10
-
-
-class Probe:
+class Probe(BuiltIn):
     """Shows how much the states hold. It needs them, so no stock server can run it."""
 
-    role: Role = "baseline"
-    needs: frozenset[str] = frozenset()
+    role = "baseline"
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
         training = inputs.training
@@ -239,30 +209,21 @@ class Probe:
         return [with_share(one, float(percent), inputs) for one, percent in zip(questions, predicted, strict=True)]
 
 
-_REASONING_TOKENS = 64  # what `cot` may spend before its summary
-
-
-class FewShot:
+class FewShot(BuiltIn):
     """The summary prompt after example turns."""
 
-    role: Role = "baseline"
-    needs: frozenset[str] = frozenset()
+    role, prompt_name, reasoning_tokens = "baseline", "few_shot", 0
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        return [summary_of(reply, inputs.settings.style) for reply in _replies(questions, inputs, "few_shot", 0)]
+        prompt, limit = inputs.settings.prompt, inputs.settings.prompt.max_new_tokens + self.reasoning_tokens
+        requests = [Request(summary_messages(one, prompt, self.prompt_name), [None], limit) for one in questions]
+        replies = inputs.generate(requests)
+        if self.reasoning_tokens:
+            replies = [Completion(reply.text.partition(SUMMARY_MARK)[2].strip(), reply.finish) for reply in replies]
+        return [summary_of(reply, inputs.settings.style) for reply in replies]
 
 
 class ChainOfThought(FewShot):
     """The model reasons first, and only its summary is kept."""
 
-    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        return [
-            summary_of(Completion(reply.text.partition(SUMMARY_MARK)[2].strip(), reply.finish), inputs.settings.style)
-            for reply in _replies(questions, inputs, "cot", _REASONING_TOKENS)
-        ]
-
-
-def _replies(questions: Sequence[Question], inputs: StrategyInputs, name: str, more_tokens: int) -> list[Completion]:
-    prompt = inputs.settings.prompt
-    limit = prompt.max_new_tokens + more_tokens
-    return inputs.generate([Request(summary_messages(one, prompt, name), [None], limit) for one in questions])
+    prompt_name, reasoning_tokens = "cot", 64

@@ -10,14 +10,14 @@ from reflectune.inference.generation import Completion
 from reflectune.summaries.shares import Share, name_of
 
 Entails = Callable[[list[tuple[str, str]]], list[float]]
+Weighted = Sequence[tuple[str, float]]
 
 
 class Grouper:
     """Groups by the extracted option, number or verdict, by normalized text, or by entailment both ways."""
 
     def __init__(self, mode: str = "rule", entails: Entails | None = None) -> None:
-        self._mode = mode
-        self._entails = entails
+        self._mode, self._entails = mode, entails
 
     def labels(self, question: Question, answers: Sequence[str]) -> list[str]:
         """Return a label for each answer; equal labels are one group."""
@@ -59,9 +59,6 @@ def _join_by_entailment(question: str, wordings: dict[str, str], entails: Entail
     return joined
 
 
-Weighted = Sequence[tuple[str, float]]
-
-
 def weigh_samples(samples: Sequence[Completion]) -> Weighted:
     """Give each finished sample an equal weight. Cut-off samples count, but are never named."""
     return [(sample.text, 1 / len(samples)) for sample in samples if sample.finish == "stop"]
@@ -72,12 +69,10 @@ def group_answers(question: Question, answers: Weighted, grouper: Grouper, first
 
     With `first`, that answer leads and names its own group, even where its share is 0.
     """
-    named = [(name_of(text), weight) for text, weight in [*[(first, 0.0)] * bool(first), *answers] if text]
+    named = [(name_of(text), weight) for text, weight in [(first, 0.0), *answers] if text]
     groups: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for label, (name, weight) in zip(grouper.labels(question, [name for name, _ in named]), named, strict=True):
         groups[label][name] += weight
-    shares = [
-        Share(max(group, key=group.__getitem__), round(100 * sum(group.values()), 9)) for group in groups.values()
-    ]
+    shares = [Share(max(own, key=own.__getitem__), round(100 * sum(own.values()), 9)) for own in groups.values()]
     leading = [Share(named[0][0], shares.pop(0).percent)] if first else []
     return leading + sorted(shares, key=lambda share: -share.percent)

@@ -81,7 +81,6 @@ SUMMARY_WORDING = digest(_FORMS, _BASIC, _COT, _SUMMARIZE, _SAMPLES, _EXAMPLES)
 
 
 def answer_messages(question: Question, prompt: AnswerPrompt) -> list[Message]:
-    """Ask for a plain answer."""
     instruction, built_in = _ANSWERING[question.format]
     examples = built_in if prompt.examples is True else prompt.examples or ()
     system = instruction if prompt.instruction is None else prompt.instruction
@@ -108,8 +107,6 @@ def summary_messages(question: Question, prompt: SummaryPrompt, name: str = "bas
 
 
 def summarizer_messages(question: Question, teacher: Sequence[str], style: Style, most: int) -> list[Message]:
-    """Ask for a summary of the teacher samples."""
-
     def request(text: str, answers: Sequence[str]) -> str:
         return _SAMPLES.format(question=text, answers="\n".join(f"- {' '.join(one.split())}" for one in answers))
 

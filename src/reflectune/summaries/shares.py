@@ -53,19 +53,17 @@ def with_whole_percents(text: str) -> str:
 
 
 def write_summary(shares: Sequence[Share], style: Style = "shares", *, fixed: bool = False) -> str:
-    """Write `Canberra (70%), or Sydney (20%), or something else.`, or the same in words.
-
-    `fixed` is for training targets: see `fixed_width`.
-    """
+    """Write `Canberra (70%), or Sydney (20%), or something else.`, or the same in words. Targets are `fixed` width."""
     if not shares:
         return ""
     unnamed = sum(share.percent for share in shares) <= 95
     if style == "shares":
         percents = [f"{fixed_width(one.percent)}%" if fixed else format_percent(one.percent) for one in shares]
         named = [f"{one.answer} ({percent})" for one, percent in zip(shares, percents, strict=True)]
-        return ", or ".join(named + [_REST] * unnamed) + "."
-    sentences = [f"{_likelihood_in_words(share.percent)}: {share.answer.rstrip('.')}." for share in shares]
-    return " ".join(sentences + ["It could be something else."] * unnamed)
+        return ", or ".join([*named, _REST] if unnamed else named) + "."
+    labels = (next(words for least, words in _IN_WORDS if share.percent >= least) for share in shares)
+    text = " ".join(f"{label}: {share.answer.rstrip('.')}." for label, share in zip(labels, shares, strict=True))
+    return f"{text} It could be {_REST}." if unnamed else text
 
 
 def listed_shares(text: str) -> list[Share] | None:
@@ -102,10 +100,6 @@ def leading_answer(text: str) -> str:
     if rest and not (_GOES_ON.match(rest[1]) or (len(rest) > 2 and listed_shares(opening))):
         first = opening
     return first.strip() or text
-
-
-def _likelihood_in_words(percent: float) -> str:
-    return next(words for least, words in _IN_WORDS if percent >= least)
 
 
 def share_score(stated: Mapping[str, float], true: Mapping[str, float]) -> float:

@@ -79,7 +79,7 @@ class StrategyInputs(Protocol):
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
         """The length of each text for the policy's tokenizer."""
 
-    def states(self, questions: Sequence[Question]) -> "np.ndarray":
+    def states(self, questions: Sequence[Question]) -> np.ndarray:
         """The policy's hidden states after each greedy answer: [questions, features]."""
 
 
@@ -93,7 +93,20 @@ class Strategy(Protocol):
         """Return a summary of each question."""
 
 
-class _FromFunction:
+class BuiltIn:
+    """The base of our strategies. Each overrides `summarize`, or else `one`, which writes one question's summary."""
+
+    role: Role = "control"
+    needs: frozenset[str] = frozenset()
+
+    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
+        return [self.one(question, inputs) for question in questions]
+
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        raise NotImplementedError
+
+
+class _FromFunction(BuiltIn):
     """The strategy of a plain `g(question, samples) -> str`. Text without a percentage stands for one answer."""
 
     role: Role = "baseline"
@@ -102,10 +115,7 @@ class _FromFunction:
     def __init__(self, name: str, function: Callable[[str, list[str]], str]) -> None:
         self._name, self._function = name, function
 
-    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        return [self._one(question, inputs) for question in questions]
-
-    def _one(self, question: Question, inputs: StrategyInputs) -> Summary:
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
         if inputs.greedy(question).finish == "too_long":
             return Summary(text="", problem="too_long")
         with STRATEGIES.calling(self._name, question.question):

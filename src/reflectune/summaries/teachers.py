@@ -8,47 +8,36 @@ from reflectune.summaries.baselines import not_among
 from reflectune.summaries.grouping import Grouper, group_answers, weigh_samples
 from reflectune.summaries.prompts import summarizer_messages
 from reflectune.summaries.shares import Share, write_summary
-from reflectune.summaries.strategies import Role, StrategyInputs, Summary, summary_of
+from reflectune.summaries.strategies import BuiltIn, StrategyInputs, Summary, summary_of
 
 
-class Exact:
+class Exact(BuiltIn):
     """The greedy answer leads even where it is rare: "I am guessing" is the lesson there."""
 
-    role: Role = "teacher"
-    needs = frozenset({"exact"})
+    role, needs = "teacher", frozenset({"exact"})
 
-    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        return [_summary(question, inputs) for question in questions]
-
-
-def _summary(question: Question, inputs: StrategyInputs) -> Summary:
-    greedy, options = inputs.greedy(question), inputs.settings
-    shares = group_answers(question, inputs.exact(question), inputs.grouper, first=greedy.text)
-    if not shares:
-        return Summary(text="", problem="too_long" if greedy.finish == "too_long" else "empty")
-    # A sweep's teacher keeps every share as it is: a weaker one would flatter the skill.
-    least = 100 * options.min_share if inputs.for_training else 0
-    shares = [shares[0], *(share for share in shares[1:] if share.percent >= least)][: options.max_answers]
-    shares = [Share(share.answer, max(share.percent, 1e-6)) for share in shares]
-    return Summary(text=write_summary(shares, options.style, fixed=inputs.for_training), stated=shares)
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        greedy, options = inputs.greedy(question), inputs.settings
+        shares = group_answers(question, inputs.exact(question), inputs.grouper, first=greedy.text)
+        if not shares:
+            return Summary(text="", problem="too_long" if greedy.finish == "too_long" else "empty")
+        # A sweep's teacher keeps every share as it is: a weaker one would flatter the skill.
+        least = 100 * options.min_share if inputs.for_training else 0
+        shares = [shares[0], *(share for share in shares[1:] if share.percent >= least)][: options.max_answers]
+        shares = [Share(share.answer, max(share.percent, 1e-6)) for share in shares]
+        return Summary(text=write_summary(shares, options.style, fixed=inputs.for_training), stated=shares)
 
 
-class Tally:
+class Tally(BuiltIn):
     """Only targets are rounded: a sweep's teacher would be weaker for it, and flatter the gap closed."""
 
-    role: Role = "teacher"
-    needs = frozenset({"samples"})
+    role, needs = "teacher", frozenset({"samples"})
 
-    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        options = inputs.settings
-        step = options.round_to if inputs.for_training else 1
-        tallies = (tally(one, inputs.samples(one), inputs.grouper, options.max_answers, step) for one in questions)
-        return [
-            Summary(
-                text=write_summary(shares, options.style), stated=shares or None, problem=None if shares else "empty"
-            )
-            for shares in tallies
-        ]
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        options, step = inputs.settings, inputs.settings.round_to if inputs.for_training else 1
+        if shares := tally(question, inputs.samples(question), inputs.grouper, options.max_answers, step):
+            return Summary(text=write_summary(shares, options.style), stated=shares)
+        return Summary(text="", problem="empty")
 
 
 def tally(
@@ -58,29 +47,24 @@ def tally(
     largest = group_answers(question, weigh_samples(samples), grouper)[:most]
     rounded = [round_to * int(share.percent / round_to + 0.5) for share in largest]
     while sum(rounded) > 100:
-        rounded[max(range(len(largest)), key=lambda index: (rounded[index] - largest[index].percent, index))] -= (
-            round_to
-        )
+        most_raised = max(range(len(largest)), key=lambda index: (rounded[index] - largest[index].percent, index))
+        rounded[most_raised] -= round_to
     named = [Share(share.answer, percent) for share, percent in zip(largest, rounded, strict=True) if percent]
     return named or [Share(share.answer, max(1, round(share.percent))) for share in largest[:1]]
 
 
-class SampleAndSummarize:
+class SampleAndSummarize(BuiltIn):
     """A summary that names an answer which is not among the samples is marked as invented."""
 
-    role: Role = "teacher"
-    needs = frozenset({"samples"})
+    role, needs = "teacher", frozenset({"samples"})
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
         options = inputs.settings
-        answers = [[sample.text for sample in inputs.samples(question)] for question in questions]
-        prompts = (
-            summarizer_messages(*one, options.style, options.max_answers)
-            for one in zip(questions, answers, strict=True)
-        )
+        answers = {question: [sample.text for sample in inputs.samples(question)] for question in questions}
+        prompts = (summarizer_messages(one, answers[one], options.style, options.max_answers) for one in questions)
         replies = inputs.generate([Request(one, [None], options.max_new_tokens) for one in prompts], summarizer=True)
         summaries = [summary_of(reply, options.style) for reply in replies]
-        for question, texts, summary in zip(questions, answers, summaries, strict=True):
-            if summary.stated and not_among(question, summary.stated, texts, inputs.grouper):
+        for question, summary in zip(questions, summaries, strict=True):
+            if summary.stated and not_among(question, summary.stated, answers[question], inputs.grouper):
                 summary.problem = "invented"
         return summaries

@@ -1,18 +1,16 @@
 """Run a stock model on one flat row of tokens from many sequences.
 
 The dense layers see every token at once. Attention is ours: keys and values go into a pool of numbered slots, and a
-`Pattern` says which slots each token reads.
-
-A tier's keys are read once for all the rows that share them, and one softmax runs over the three.
+`Pattern` says which slots each token reads. `Walk` encodes prompts as a prefix tree, and `Cascade` decodes after them.
 """
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,32 +18,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
-from reflectune.inference.loading import blocks_of, decoder_states, replaced
+from reflectune.inference.loading import blocks_of, decoder_states, input_device, replaced
 
 log = logging.getLogger(__name__)
 
 # In these, tokens meet only in the attention function, which is told the layer's window. A test covers each.
 FAMILIES = (
-    "cohere",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "granite",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo2",
-    "olmo3",
-    "phi",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "smollm3",
-)
-_IMPLEMENTATION = "reflectune_flat"
+    "cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2",
+    "olmo3", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+)  # fmt: skip
+# All but cuDNN's, which Hopper tries first: it builds a plan for each new shape, and key lengths keep changing here.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_KEY_MULTIPLE = 16  # kernels want aligned rows, and a CPU compiles one for each shape
+_CPU_PART, _GPU_PART = 2**19, 2**28  # key elements gathered at a time; on a CPU, few enough to stay in the cache
 
 
 @dataclass(frozen=True)
@@ -57,12 +42,8 @@ class Rule:
     softcap: float | None
 
 
-class Pattern(Protocol):
-    """Who reads whom in one pass."""
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> Tensor:
-        """Map queries [kv heads, tokens, group, dim] and the pool [kv heads, slots, dim] to the queries' shape."""
-        ...
+# Who reads whom: maps queries [kv heads, tokens, group, dim] and the pool [kv heads, slots, dim] to the queries' shape.
+Pattern = Callable[[Tensor, Tensor, Tensor, Rule], Tensor]
 
 
 def rotary_limit(model: Any) -> int:
@@ -105,14 +86,12 @@ class Pool:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def take(self, count: int) -> np.ndarray:
-        """Return the numbers of `count` unused slots."""
         reused = [self._free.pop() for _ in range(min(count, len(self._free)))]
         first, self._size = self._size, self._size + count - len(reused)
         return np.array([*reused, *range(first, self._size)], dtype=np.int64)
 
-    def release(self, slots: np.ndarray) -> None:
-        """Hand back slots that nothing will read again."""
-        self._free += slots[::-1].tolist()
+    def release(self, slots: list[int]) -> None:
+        self._free += reversed(slots)
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store keys and values [kv heads, tokens, dim], and return the layer's whole pool."""
@@ -128,22 +107,19 @@ class Pool:
         return grown
 
 
-@dataclass(frozen=True)
-class _Step:
-    pool: Pool
-    slots: Tensor
-    pattern: Pattern
-
-
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, flat_step: _Step, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, flat_step: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """The function that transformers calls: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
-    keys, values = flat_step.pool.write(module.layer_idx, flat_step.slots, key[0].to(value.dtype), value[0])
+    pool, slots, pattern = flat_step
+    keys, values = pool.write(module.layer_idx, slots, key[0].to(value.dtype), value[0])
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     rule = Rule(scale, options.get("sliding_window"), options.get("softcap"))
     queries = query[0].to(value.dtype).unflatten(0, (len(keys), -1)).transpose(1, 2)
-    return flat_step.pattern.attend(queries, keys, values, rule).transpose(0, 1).flatten(1, 2)[None].contiguous(), None
+    return pattern(queries, keys, values, rule).transpose(0, 1).flatten(1, 2)[None].contiguous(), None
+
+
+AttentionInterface.register("reflectune_flat", _attention)
 
 
 def _on_rows(forward: Any, rows: Tensor, hidden: Tensor) -> Tensor:
@@ -154,59 +130,26 @@ def _on_rows(forward: Any, rows: Tensor, hidden: Tensor) -> Tensor:
     return output
 
 
-@contextmanager
-def _flat_attention(model: Any) -> Iterator[None]:
-    AttentionInterface.register(_IMPLEMENTATION, _attention)
-    with replaced(model.get_decoder().config, "_attn_implementation_internal", _IMPLEMENTATION):
-        yield
-
-
 def flat_pass(
-    model: Any,
-    pool: Pool,
-    pattern: Pattern,
-    *,
-    tokens: np.ndarray,
-    positions: np.ndarray,
-    slots: np.ndarray,
-    rows: np.ndarray,
-    layers: Sequence[int] = (),
+    model: Any, pool: Pool, pattern: Pattern, tokens: Any, positions: Any, slots: Any, rows: Any, layers: Any = ()
 ) -> Tensor:
     """Encode tokens into their slots, and return the normed states of the distinct `rows`: [rows, layers, hidden]."""
     on_device = partial(torch.as_tensor, dtype=torch.long, device=input_device(model))
-    read = on_device(rows)
-    with _flat_attention(model), ExitStack() as stack:
+    inputs = {"input_ids": on_device(tokens)[None], "position_ids": on_device(positions)[None], "use_cache": False}
+    with replaced(model.get_decoder().config, "_attn_implementation_internal", "reflectune_flat"), ExitStack() as stack:
         mlp: Any = blocks_of(model)[-1].mlp
         if len(rows) < len(tokens) and not hasattr(mlp, "experts"):  # nothing attends to the last block's output
-            stack.enter_context(replaced(mlp, "forward", partial(_on_rows, mlp.forward, read)))
-        return decoder_states(
-            model,
-            read,
-            layers,
-            input_ids=on_device(tokens)[None],
-            position_ids=on_device(positions)[None],
-            use_cache=False,
-            flat_step=_Step(pool, on_device(slots), pattern),
-        )
+            stack.enter_context(replaced(mlp, "forward", partial(_on_rows, mlp.forward, on_device(rows))))
+        step = (pool, on_device(slots), pattern)
+        return decoder_states(model, (0, on_device(rows)), layers, flat_step=step, **inputs)
 
 
-def input_device(model: Any) -> torch.device:
-    """Return where a model takes its tokens. Offloaded embeddings fetch them from the CPU."""
-    device: torch.device = model.get_input_embeddings().weight.device
-    return torch.device("cpu") if device.type == "meta" else device
-
-
-_KEY_MULTIPLE = 16  # kernels want aligned rows, and a CPU compiles one for each shape
-# All but cuDNN's, which Hopper tries first: it builds a plan for each new shape, and key lengths keep changing here.
-# None leaves the choice to torch.
-KERNELS: list[SDPBackend] | None = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    """Return how many opening items two arrays have in common."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+def shared_length(sequences: Sequence[Any]) -> int:
+    """Return the length of the opening that some texts, or some sequences of numbers, all share."""
+    length = min(map(len, sequences))
+    rows = np.array([list(one[:length]) if isinstance(one, str) else one[:length] for one in sequences])
+    differs = (rows != rows[0]).any(axis=0)
+    return int(differs.argmax()) if differs.any() else length
 
 
 def prefix_order(sequences: Sequence[np.ndarray]) -> list[int]:
@@ -225,7 +168,7 @@ class Trie:
         tokens, depths, closed = [], [], []
         for index in self.order:
             sequence = sequences[index]
-            shared = shared_length(previous, sequence)
+            shared = shared_length([previous, sequence])
             closed.append((path[shared : len(previous)].copy(), size))
             path[shared : len(sequence)] = np.arange(size, size + len(sequence) - shared)
             tokens.append(sequence[shared:])
@@ -237,51 +180,35 @@ class Trie:
         for nodes, end in closed:
             self.ends[nodes] = end
 
-    def __len__(self) -> int:
-        return len(self.tokens)
 
+def _tree_pattern(blocks: list[tuple[slice, np.ndarray, np.ndarray]]) -> Pattern:
+    """Let each block of neighbouring nodes attend together: to the first one's ancestors, and among themselves.
 
-@dataclass(frozen=True)
-class _Block:
-    """Neighbouring nodes that attend together: to the first one's ancestors, and among themselves."""
+    A block is its rows, its keys' slots, and how far back each key lies [rows, keys]: negative for no ancestor.
+    """
 
-    rows: slice
-    slots: np.ndarray  # [keys]
-    distances: np.ndarray  # [rows, keys]: how many positions back a key lies; negative where it is no ancestor
+    @cache
+    def masks(device: torch.device, dtype: torch.dtype, group: int, window: int | None) -> list[Any]:
+        prepared = []
+        for rows, slots, distances in blocks:
+            hidden = (distances < 0) | (distances >= (window or np.inf))
+            read = ~hidden.all(axis=0)
+            padding = (0, -int(read.sum()) % _KEY_MULTIPLE)
+            padded = torch.as_tensor(np.pad(slots[read], padding, "edge"), device=device)
+            mask = torch.as_tensor(np.pad(hidden[:, read], ((0, 0), padding), constant_values=True), device=device)
+            bias = torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
+            prepared.append((rows, padded, bias.repeat_interleave(group, 0).contiguous()))
+        return prepared
 
-
-class _Blocks:
-    """The attention pattern of one stretch of a trie."""
-
-    def __init__(self, blocks: list[_Block]) -> None:
-        self._blocks = blocks
-        self._prepared: dict[tuple[torch.device, int | None], list[tuple[slice, Tensor, Tensor]]] = {}
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> Tensor:
+    def attend(queries: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> Tensor:
         heads, _, group, _ = queries.shape
-        if (kind := (queries.device, rule.window)) not in self._prepared:
-            self._prepared[kind] = [self._prepare(block, queries, rule.window) for block in self._blocks]
         outputs = []
-        for rows, slots, bias in self._prepared[kind]:
-            # The heads of a group become rows, so that they share one read of their keys.
-            packed = queries[:, rows].flatten(1, 2)
+        for rows, slots, bias in masks(queries.device, queries.dtype, group, rule.window):
+            packed = queries[:, rows].flatten(1, 2)  # a group's heads become rows, and so share one read of their keys
             outputs.append(_attend(packed, keys.index_select(1, slots), values.index_select(1, slots), bias, rule))
         return torch.cat(outputs, dim=1).view(heads, -1, group, values.shape[-1])
 
-    @staticmethod
-    def _prepare(block: _Block, queries: Tensor, window: int | None) -> tuple[slice, Tensor, Tensor]:
-        slots, hidden = block.slots, block.distances < 0
-        if window is not None:
-            hidden |= block.distances >= window
-            read = ~hidden.all(axis=0)
-            slots, hidden = slots[read], hidden[:, read]
-        padding = -len(slots) % _KEY_MULTIPLE
-        slots, hidden = (
-            np.pad(slots, (0, padding), "edge"),
-            np.pad(hidden, ((0, 0), (0, padding)), constant_values=True),
-        )
-        bias = queries.new_zeros(hidden.shape).masked_fill_(torch.as_tensor(hidden, device=queries.device), -torch.inf)
-        return block.rows, torch.as_tensor(slots, device=queries.device), bias.repeat_interleave(queries.shape[2], 0)
+    return attend
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, rule: Rule) -> Tensor:
@@ -293,27 +220,26 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, rule: R
         # The fused CPU kernel is no faster in bfloat16 than in float32; two matrix products take under half its time.
         return torch.baddbmm(bias, queries, keys.mT, alpha=rule.scale).softmax(-1) @ values
     fused = torch.nn.functional.scaled_dot_product_attention
-    with sdpa_kernel(KERNELS) if KERNELS else nullcontext():
+    with sdpa_kernel(KERNELS):
         return fused(queries[None], keys[None], values[None], attn_mask=bias, scale=rule.scale)[0]
 
 
 class Walk:
     """Encodes a trie stretch by stretch. Only the nodes in `open` are read by later stretches."""
 
-    def __init__(self, model: Any, trie: Trie, pool: Pool) -> None:
-        self._model, self._trie, self._pool = model, trie, pool
-        on_cpu = input_device(model).type == "cpu"
+    def __init__(self, model: Any, trie: Trie) -> None:
+        self._model, self._trie, self.pool = model, trie, Pool()
         # On a CPU a stretch's activations should stay in the cache, and a block's masked pairs cost as much as its
         # others. A GPU wants few, large kernels.
-        self.stretch, self._block = (512, 64) if on_cpu else (4096, 512)
+        self.stretch, self._block = (512, 64) if input_device(model).type == "cpu" else (4096, 512)
         self.done = 0
         self.open = np.empty(0, dtype=np.int64)  # the ancestors of the next node
-        self.slots = np.empty(len(trie), dtype=np.int64)
+        self.slots = np.empty(len(trie.tokens), dtype=np.int64)
 
     def advance(self, stop: int, read: np.ndarray, layers: Sequence[int] = ()) -> Tensor:
         """Encode the nodes up to `stop`, and return the states of those in `read`. A failure changes nothing."""
         trie, span = self._trie, slice(self.done, stop)
-        slots = self.slots[span] = self._pool.take(stop - self.done)
+        slots = self.slots[span] = self.pool.take(stop - self.done)
         blocks, ancestors = [], self.open
         for start in range(self.done, stop, self._block):
             nodes = np.arange(start, min(start + self._block, stop))
@@ -321,28 +247,16 @@ class Walk:
             visible = (keys <= nodes[:, None]) & (nodes[:, None] < trie.ends[keys])
             distances = np.where(visible, trie.depths[nodes, None] - trie.depths[keys], -1)
             rows = slice(start - self.done, start - self.done + len(nodes))
-            blocks.append(_Block(rows, self.slots[keys], distances))
+            blocks.append((rows, self.slots[keys], distances))
             ancestors = keys[trie.ends[keys] > nodes[-1] + 1]
+        pattern, tokens, positions = _tree_pattern(blocks), trie.tokens[span], trie.depths[span]
         try:
-            states = flat_pass(
-                self._model,
-                self._pool,
-                _Blocks(blocks),
-                tokens=trie.tokens[span],
-                positions=trie.depths[span],
-                slots=slots,
-                rows=read - self.done,
-                layers=layers,
-            )
+            states = flat_pass(self._model, self.pool, pattern, tokens, positions, slots, read - self.done, layers)
         except RuntimeError:
-            self._pool.release(slots)
+            self.pool.release(slots.tolist())
             raise
         self.done, self.open = stop, ancestors
         return states
-
-
-_CPU_PART = 2**19  # key elements gathered at a time: few enough to be in the cache when they are multiplied
-_GPU_PART = 2**28
 
 
 @dataclass(frozen=True)
@@ -372,11 +286,15 @@ class _Part:
 
 
 class Cascade:
-    """The pattern of rows that each add one token. The rows of a prompt are neighbours."""
+    """The pattern of rows that each add one token. The rows of a prompt are neighbours.
+
+    Keys lie in three tiers: the opening of all prompts, the rest of each, and each reply. A tier's keys are read once
+    for all the rows that share them, and one softmax runs over the three.
+    """
 
     def __init__(self, prompts: Sequence[np.ndarray], widths: Sequence[int], replies: Sequence[Sequence[int]]) -> None:
         """Take each prompt's slots and number of rows, and each row's slots, the new token's included."""
-        opening = min(shared_length(prompts[0], prompt) for prompt in prompts)
+        opening = shared_length(prompts)
         rests = [prompt[opening:] for prompt in prompts]
         self._tiers: list[tuple[Sequence, Sequence[int]]] = [
             ([prompts[0][:opening]], [len(replies)]),
@@ -394,12 +312,16 @@ class Cascade:
         self._parts: dict[torch.device, list[_Part]] = {}
         self._biases: dict[tuple[torch.device, int | None], Tensor] = {}
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, rule: Rule) -> Tensor:
         heads, count, group, size = queries.shape
         device = queries.device
         if device not in self._parts:
             most = (_CPU_PART if device.type == "cpu" else _GPU_PART) // (heads * size)
             self._parts[device] = list(self._cut(most, device))
+        if (device, rule.window) not in self._biases:
+            hidden = (self._distances < 0) | (self._distances >= (rule.window or np.inf))
+            bias = np.where(hidden, np.float32(-np.inf), np.float32(0))
+            self._biases[device, rule.window] = torch.as_tensor(bias[:, None], device=device)
         queries = queries.float() * rule.scale
         scores = queries.new_zeros(heads, count, group, self._distances.shape[1])
         for part in self._parts[device]:
@@ -407,19 +329,12 @@ class Cascade:
             scores[:, part.rows, :, part.columns] = part.ungrouped(products, heads, group)
         if rule.softcap is not None:
             scores.div_(rule.softcap).tanh_().mul_(rule.softcap)
-        weights = scores.add_(self._bias(device, rule.window)).softmax(-1)
+        weights = scores.add_(self._biases[device, rule.window]).softmax(-1)
         output = queries.new_zeros(heads, count, group, values.shape[-1])
         for part in self._parts[device]:
             mixed = torch.bmm(part.grouped(weights[:, part.rows, :, part.columns]), part.gathered(values).float())
             output[:, part.rows] += part.ungrouped(mixed, heads, group)
         return output.to(values.dtype)
-
-    def _bias(self, device: torch.device, window: int | None) -> Tensor:
-        if (device, window) not in self._biases:
-            hidden = (self._distances < 0) | (self._distances >= (window or np.inf))
-            bias = np.where(hidden, np.float32(-np.inf), np.float32(0))
-            self._biases[device, window] = torch.as_tensor(bias[:, None], device=device)
-        return self._biases[device, window]
 
     def _cut(self, most_keys: int, device: torch.device) -> Iterator[_Part]:
         column = 0

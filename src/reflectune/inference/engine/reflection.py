@@ -21,11 +21,11 @@ import numpy as np
 from torch import Tensor
 
 from reflectune.common import UserError
-from reflectune.inference.engine.attention import supports_flat_pass
-from reflectune.inference.engine.decoding import Batch, Branch, SamplingJob, StopRules, sample_plainly
-from reflectune.inference.engine.teacher_forcing import ForcedReplies, shared_length
+from reflectune.inference.engine.attention import shared_length
+from reflectune.inference.engine.decoding import Branch, Job, StopRules, decode, finite
+from reflectune.inference.engine.teacher_forcing import ForcedReplies
 from reflectune.inference.generation import Listed, Request
-from reflectune.inference.loading import LanguageModel, evaluating, float32_logits
+from reflectune.inference.loading import LanguageModel, float32_logits
 
 DIGIT_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.95)
 # Untrained, SmolLM2 recalls its second choice after a line break in 0% of cases, and after a new assistant turn in 33%.
@@ -36,12 +36,10 @@ _WRITTEN = re.compile(r"(.*?) ?\((\d)\)", re.DOTALL)
 
 
 def nearest_digit(share: float) -> int:
-    """Return the digit that stands for the nearest share."""
     return int(np.abs(np.array(DIGIT_SHARES) - share).argmin())
 
 
 def reflection_text(listed: Sequence[Listed]) -> str:
-    """Write a reflection as the model does."""
     return NEXT.join(f"{one.answer}{OPEN}{one.digit}{CLOSE}" for one in listed)
 
 
@@ -99,11 +97,10 @@ class Layout:
 
 
 @dataclass(eq=False)
-class _Job(SamplingJob):
+class _Job(Job):
     layout: Layout
     alternatives: int
     name_tokens: int
-    lists: dict[int | None, list[Listed]] = field(default_factory=dict)
 
     def root(self) -> "_Reflection":
         return _Reflection(self, super().root().streams, answer=self.request.prefill)
@@ -127,19 +124,12 @@ def reflect(lm: LanguageModel, requests: Sequence[Request], alternatives: int) -
     stop_rules = StopRules(lm.chat, lm.model)
     layout, jobs = Layout(stop_rules), []
     for request in requests:
-        prompt = np.array([*layout.answered(request), *layout.open], np.int32)
+        prompt = [*layout.answered(request), *layout.open]
         longest = 1 + alternatives * (len(layout.next) + request.max_new_tokens + len(layout.open) + 1)
         whole, seeds = replace(request, max_new_tokens=longest), list(dict.fromkeys(request.seeds))
-        jobs.append(_Job(whole, prompt, seeds, stop_rules, {}, layout, alternatives, request.max_new_tokens))
-    lengths = {job: len(job.prompt) + job.request.max_new_tokens for job in jobs}
-    fitting = [job for job in jobs if lengths[job] <= (lm.window or np.inf)]
-    with evaluating(lm.model):
-        batched = [job for job in fitting if supports_flat_pass(lm.model, lengths[job])]
-        for job in set(fitting) - set(batched):
-            sample_plainly(lm.model, job.root(), _extend)
-        if batched:
-            Batch(lm.model, batched, _ROWS, _extend).run()
-    return [[job.lists.get(seed, []) for seed in job.request.seeds] for job in jobs]
+        jobs.append(_Job(whole, prompt, seeds, stop_rules, layout, alternatives, request.max_new_tokens))
+    decode(lm, jobs, _extend, _ROWS)
+    return [[job.replies.get(seed, []) for seed in job.request.seeds] for job in jobs]
 
 
 def _extend(model: Any, branches: Sequence[Any], states: Tensor) -> list[Branch]:
@@ -150,10 +140,10 @@ def _extend(model: Any, branches: Sequence[Any], states: Tensor) -> list[Branch]
     naming = [row for row in free if branches[row].answer is None]
     grown: dict[int, list[_Reflection]] = {row: [one] for row, one in enumerate(branches)}
     if rating:
-        chances = _finite(float32_logits(model, states[rating], layout.digits)).softmax(-1).cpu().numpy()
+        chances = finite(float32_logits(model, states[rating], layout.digits)).softmax(-1).cpu().numpy()
         grown |= {row: _with_share(branches[row], own) for row, own in zip(rating, chances, strict=True)}
     if naming:
-        top = _finite(float32_logits(model, states[naming])).topk(TOP_TOKENS)
+        top = finite(float32_logits(model, states[naming])).topk(TOP_TOKENS)
         for row, tokens, logits in zip(naming, top.indices.tolist(), top.values.cpu().numpy(), strict=True):
             _add_to_name(branches[row], tokens, logits)
     return [
@@ -168,7 +158,7 @@ def _with_share(one: Any, chances: np.ndarray) -> list[_Reflection]:
     job, digit = one.job, int(chances.argmax())
     listed = [*one.listed, Listed(one.answer, float(chances @ DIGIT_SHARES), digit, one.name)]
     if len(listed) > job.alternatives:
-        job.lists.update(dict.fromkeys(one.streams, listed))
+        job.replies.update(dict.fromkeys(one.streams, listed))
         return []
     forced = [job.layout.digits[digit], *job.layout.next]
     return [_Reflection(job, {seed: stream}, one.tokens, 0, listed, forced) for seed, stream in one.streams.items()]
@@ -187,9 +177,3 @@ def _add_to_name(one: Any, tokens: list[int], logits: np.ndarray) -> None:
     written = len(layout.open) > 1 and one.name[-1:] == layout.open[:1]
     one.name, one.forced = one.name[: len(one.name) - written], layout.open[written:]
     one.answer = layout.chat.tokenizer.decode(one.name, skip_special_tokens=True).strip()
-
-
-def _finite(logits: Tensor) -> Tensor:
-    if not logits.max(-1).values.isfinite().all():
-        raise UserError("The model's logits are not finite; load it in bfloat16 or float32.")
-    return logits

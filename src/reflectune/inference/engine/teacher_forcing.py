@@ -1,10 +1,9 @@
 """Teacher forcing: the states, probabilities and attention of given replies, with whatever they share encoded once."""
 
-import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,32 @@ import torch
 from torch import Tensor
 
 from reflectune.common import UserError
-from reflectune.inference.chat import Chat, thinking_error
-from reflectune.inference.engine.attention import Pool, Trie, Walk, input_device, supports_flat_pass
-from reflectune.inference.engine.decoding import read_plainly
+from reflectune.inference.chat import ANY_CHAT, Chat, thinking_error
+from reflectune.inference.engine.attention import (
+    Trie,
+    Walk,
+    prefix_order,
+    rotary_limit,
+    shared_length,
+    supports_flat_pass,
+)
+from reflectune.inference.engine.decoding import plain_inputs, plain_pass
 from reflectune.inference.generation import Message
-from reflectune.inference.loading import LanguageModel, evaluating, head_logits, is_out_of_memory
+from reflectune.inference.loading import (
+    LanguageModel,
+    decoder_states,
+    evaluating,
+    head_logits,
+    input_device,
+    is_out_of_memory,
+)
 
 log = logging.getLogger(__name__)
 
-_ANY_CHAT = ({"role": "user", "content": "?"},)
+_CHUNK = 64  # answers whose states are held at once
+_HEAD_ROWS = 256  # positions whose logits over the vocabulary are held at once
+_BATCH_TOKENS = 2048  # in a padded batch
+_PROBE_TOKENS = 12
 
 
 class ForcedReplies:
@@ -29,9 +45,7 @@ class ForcedReplies:
     def __init__(self, chat: Chat) -> None:
         self.chat = Chat(chat.tokenizer) if chat.thinking else chat
         # Llama 2 and Mistral templates put a space between "[/INST]" and the reply, and the model expects to write it.
-        closed = [*_ANY_CHAT, {"role": "assistant", "content": "PROBE"}]
-        whole = chat.tokenizer.apply_chat_template(closed, tokenize=False, **self.chat.template_options)
-        between = whole.partition("PROBE")[0].removeprefix(self.chat.render(_ANY_CHAT))
+        between = self.chat.finished_turn().partition("PROBE")[0].removeprefix(self.chat.render(ANY_CHAT))
         self._lead = between if between.isspace() else ""
 
     def encode(self, messages: Sequence[Message], reply: str) -> tuple[list[int], int]:
@@ -40,15 +54,12 @@ class ForcedReplies:
         return tokens, shared_length([tokens, self.chat.tokenize(self.render(messages, ""))])
 
     def render(self, messages: Sequence[Message], reply: str) -> str:
-        """Return the text of the same."""
         return self.chat.render(messages) + self._lead + self.chat.escape_special_tokens(reply)
 
     def spans(self, reply: str) -> list[tuple[int, int]]:
-        """Return the characters of the defused reply that each of its tokens covers."""
-        prompt = self.chat.render(_ANY_CHAT) + self._lead
-        return self.offsets(prompt + self.chat.escape_special_tokens(reply), len(prompt))[
-            self.encode(_ANY_CHAT, reply)[1] :
-        ]
+        """Return the characters of the escaped reply that each of its tokens covers."""
+        prompt = self.chat.render(ANY_CHAT) + self._lead
+        return self.offsets(self.render(ANY_CHAT, reply), len(prompt))[self.encode(ANY_CHAT, reply)[1] :]
 
     def offsets(self, text: str, origin: int) -> list[tuple[int, int]]:
         """Return the characters that each token of rendered text covers, counted from `origin`."""
@@ -57,7 +68,7 @@ class ForcedReplies:
 
     def options(self, replies: Sequence[str]) -> list[int]:
         """Return the token by which each of several replies first differs from the others."""
-        encoded = [self.encode(_ANY_CHAT, reply)[0] for reply in replies]
+        encoded = [self.encode(ANY_CHAT, reply)[0] for reply in replies]
         fork = shared_length(encoded)
         tokens = [sequence[fork] for sequence in encoded if len(sequence) > fork]
         if len(set(tokens)) < len(replies):
@@ -71,12 +82,7 @@ class ForcedReplies:
         return encoded[0][: shared_length(encoded)]
 
 
-def shared_length(sequences: Sequence[Sequence[object]]) -> int:
-    """Return the length of the opening that all sequences share."""
-    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False)))
-
-
-def fitting_chunks(window: int | None, sequences: Sequence[Sequence[int]], size: int) -> list[list[int]]:
+def fitting_chunks(window: int | None, sequences: Sequence[Sequence[int]], size: int = _CHUNK) -> list[list[int]]:
     """Return the indices of the sequences that fit the window, `size` at a time, and log how many do not."""
     rows = [row for row, sequence in enumerate(sequences) if window is None or len(sequence) <= window]
     if skipped := len(sequences) - len(rows):
@@ -84,11 +90,18 @@ def fitting_chunks(window: int | None, sequences: Sequence[Sequence[int]], size:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
+def padded_batches(lengths: Mapping[int, int], opening: int = 0) -> Iterator[list[int]]:
+    """Group rows by their lengths, longest first, so that at most a sixth of what follows their opening is padding."""
+    rows = sorted(lengths, key=lambda row: -lengths[row])
+    while rows:
+        width = lengths[rows[0]]
+        batch = [row for row in rows[: max(1, _BATCH_TOKENS // width)] if 6 * (width - lengths[row]) <= width - opening]
+        yield batch
+        del rows[: len(batch)]
+
+
 def read_rows(
-    lm: LanguageModel,
-    sequences: Sequence[Sequence[int] | np.ndarray],
-    positions: Sequence[Sequence[int]],
-    layers: Sequence[int] = (),
+    lm: LanguageModel, sequences: Sequence[Any], positions: Sequence[Sequence[int]], layers: Sequence[int] = ()
 ) -> list[Tensor]:
     """Return, for each sequence, its states [positions, layers, hidden], each under the final norm exactly once.
 
@@ -105,7 +118,7 @@ def read_rows(
     states = [torch.empty(shape, dtype=model.dtype, device=input_device(model))] * len(arrays)
     served = {length: supports_flat_pass(model, length) for length in {len(array) for array in arrays}}
     with evaluating(model):
-        for flat, read in ((True, _read_tree), (False, read_plainly)):
+        for flat, read in ((True, _read_tree), (False, _read_plainly)):
             chosen = [i for i, array in enumerate(arrays) if len(places[i]) and served[len(array)] == flat]
             if chosen:
                 found = read(model, [arrays[i] for i in chosen], [places[i] for i in chosen], layers)
@@ -114,15 +127,12 @@ def read_rows(
     return states
 
 
-def _read_tree(
-    model: Any, sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray], layers: Sequence[int]
-) -> list[Tensor]:
+def _read_tree(model: Any, sequences: list[np.ndarray], positions: list[np.ndarray], layers: Any) -> list[Tensor]:
     trie = Trie([tokens[: wanted.max() + 1] for tokens, wanted in zip(sequences, positions, strict=True)], positions)
     read, places = np.unique(np.concatenate(trie.nodes), return_inverse=True)
-    pool = Pool()
-    walk, found = Walk(model, trie, pool), []
-    while (start := walk.done) < len(trie):
-        stop = min(start + walk.stretch, len(trie))
+    walk, found = Walk(model, trie), []
+    while (start := walk.done) < len(trie.tokens):
+        stop = min(start + walk.stretch, len(trie.tokens))
         held = np.concatenate([walk.open, np.arange(start, stop)])
         try:
             found.append(walk.advance(stop, read[read.searchsorted(start) : read.searchsorted(stop)], layers))
@@ -132,18 +142,56 @@ def _read_tree(
             walk.stretch = (stop - start) // 2
             log.info("Out of memory: going on with %d tokens a pass.", walk.stretch)
         else:
-            pool.release(walk.slots[held[trie.ends[held] <= stop]])
+            walk.pool.release(walk.slots[held[trie.ends[held] <= stop]].tolist())
     states = torch.cat(found)
     found.clear()
     return list(states[torch.as_tensor(places, device=states.device)].split([len(nodes) for nodes in trie.nodes]))
 
 
-_CHUNK = 64  # answers whose states are held at once
-_HEAD_ROWS = 256  # positions whose logits over the vocabulary are held at once
+def _read_plainly(model: Any, sequences: list[np.ndarray], positions: list[np.ndarray], layers: Any) -> list[Tensor]:
+    """Read one sequence at a time, each from a copy of its opening's cache."""
+    cacheable = max(map(len, sequences)) <= rotary_limit(model) and _resumes(model, sequences[0])
+    states = {}
+    for run, opening in _runs(sequences, positions):
+        start = opening if cacheable and len(run) > 1 else 0
+        cache = plain_pass(model, sequences[run[0]][None, :start])[1] if start else None
+        for index in run:
+            inputs = plain_inputs(model, sequences[index][None, start:], deepcopy(cache))
+            read = (0, torch.as_tensor(positions[index] - start))
+            states[index] = decoder_states(model, read, layers, use_cache=start > 0, **inputs)
+    return [states[index] for index in range(len(sequences))]
+
+
+def _resumes(model: Any, tokens: np.ndarray) -> bool:
+    """Test whether the model takes several tokens on top of a cache. Some recurrent layers start afresh, silently."""
+    tokens, half = np.resize(tokens, _PROBE_TOKENS)[None], _PROBE_TOKENS // 2
+    whole, cache = plain_pass(model, tokens)[0][:, half:].float(), plain_pass(model, tokens[:, :half])[1]
+    try:
+        resumed = plain_pass(model, tokens[:, half:], cache)[0].float()
+    except (RuntimeError, ValueError):
+        return False
+    rounding = max(1e-4, 4 * torch.finfo(model.dtype).eps)
+    return cache is not None and resumed.shape == whole.shape and (resumed - whole).norm() <= rounding * whole.norm()
+
+
+def _runs(sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray]) -> Iterator[tuple[list[int], int]]:
+    """Group sequences, and give each group the length of an opening that all share and none reads."""
+    run: list[int] = []
+    opening = 0
+    for index in prefix_order(sequences):
+        unread = int(positions[index].min())
+        shared = min(opening, unread, shared_length([sequences[run[0]], sequences[index]])) if run else 0
+        # A newcomer joins if it saves more tokens than the shorter opening costs the others.
+        if run and shared <= (opening - shared) * (len(run) - 1):
+            yield run, opening
+            run = []
+        opening = shared if run else unread
+        run.append(index)
+    yield run, opening
 
 
 def answer_logprobs(
-    lm: "LanguageModel", prompts: Sequence[Sequence[Message]], answers: Sequence[str]
+    lm: LanguageModel, prompts: Sequence[Sequence[Message]], answers: Sequence[str]
 ) -> list[list[float] | None]:
     """Return the log-probability of each token of each answer, with thinking off and without the stop token.
 
@@ -152,7 +200,7 @@ def answer_logprobs(
     replies = ForcedReplies(lm.chat)
     encoded = [replies.encode(prompt, answer.strip()) for prompt, answer in zip(prompts, answers, strict=True)]
     found: list[list[float] | None] = [None if tokens[start:] else [] for tokens, start in encoded]
-    for chunk in fitting_chunks(lm.window, [tokens for tokens, _ in encoded], _CHUNK):
+    for chunk in fitting_chunks(lm.window, [tokens for tokens, _ in encoded]):
         spoken = {row: encoded[row] for row in chunk if found[row] is None}
         if not spoken:
             continue
@@ -170,88 +218,56 @@ def answer_logprobs(
 
 
 def option_logprobs(
-    lm: "LanguageModel", prompts: Sequence[Sequence[Message]], options: Sequence[str]
+    lm: LanguageModel, prompts: Sequence[Sequence[Message]], options: Sequence[str]
 ) -> list[list[float] | None]:
     """Return for each prompt the log-probability of the token that tells each option apart. None: too long."""
     replies = ForcedReplies(lm.chat)
     tokens = replies.options(options)
     found: list[list[float] | None] = [None] * len(prompts)
-    for row, logprobs in _following(lm, [replies.before_options(prompt, options) for prompt in prompts]):
-        found[row] = logprobs[tokens].tolist()
-    return found
-
-
-def next_tokens(lm: "LanguageModel", prefixes: Sequence[Sequence[int]], min_prob: float) -> list[dict[int, float]]:
-    """Return the tokens that follow each prefix with at least `min_prob`. A prefix that is too long has none."""
-    found: list[dict[int, float]] = [{} for _ in prefixes]
-    for row, logprobs in _following(lm, prefixes):
-        probabilities = logprobs.exp()
-        likely = (probabilities >= min_prob).nonzero()[:, 0]
-        found[row] = dict(zip(likely.tolist(), probabilities[likely].tolist(), strict=True))
-    return found
-
-
-def _following(lm: "LanguageModel", prefixes: Sequence[Sequence[int]]) -> Iterator[tuple[int, "Tensor"]]:
-    """Yield the index of each prefix that fits, and the next token's log-probabilities: [vocabulary]."""
+    prefixes = [replies.before_options(prompt, options) for prompt in prompts]
     for rows in fitting_chunks(lm.window, prefixes, _HEAD_ROWS):
         states = torch.cat(read_rows(lm, [prefixes[row] for row in rows], [[-1]] * len(rows)))[:, 0]
-        yield from zip(rows, head_logits(lm, states).log_softmax(-1), strict=True)
-
-
-_BATCH_TOKENS = 2048  # tokens in the cache at once
+        for row, logprobs in zip(rows, head_logits(lm, states).log_softmax(-1)[:, tokens].tolist(), strict=True):
+            found[row] = logprobs
+    return found
 
 
 @dataclass(frozen=True)
 class LastToken:
-    """What a model computes at a sequence's last position."""
-
-    attention: torch.Tensor  # [heads of all attention layers, sequence length], float32 on the CPU
-    state: torch.Tensor  # [hidden], after the final norm
+    attention: Tensor  # [heads of all attention layers, sequence length], float32 on the CPU
+    state: Tensor  # [hidden], after the final norm
 
 
 def last_tokens(lm: LanguageModel, sequences: Sequence[Sequence[int]]) -> Iterator[tuple[int, LastToken]]:
     """Yield each sequence's index and its last position, in any order. Each sequence has two tokens or more."""
-    longest = max(map(len, sequences), default=0)
-    window = getattr(lm.model.config.get_text_config(), "sliding_window", None)
-    if (window and window <= longest) or not supports_flat_pass(lm.model, longest):
-        # Padding would count towards a sliding window, and enter a recurrent state.
-        for row, sequence in enumerate(sequences):
-            yield row, _read_batch(lm.model, None, 0, [sequence])[0]
-        return
-    shared = shared_length([sequence[:-2] for sequence in sequences])
-    opening = _run(lm.model, [sequences[0][:shared]], None).cache if shared else None
-    rows = sorted(range(len(sequences)), key=lambda row: -len(sequences[row]))
-    while rows:
-        width = len(sequences[rows[0]])
-        # A batch takes rows that are at most a sixth padding.
-        shortest = width - (width - shared) // 6
-        batch = [row for row in rows[: max(1, _BATCH_TOKENS // width)] if len(sequences[row]) >= shortest]
-        rows = rows[len(batch) :]
-        yield from zip(batch, _read_batch(lm.model, opening, shared, [sequences[row] for row in batch]), strict=True)
-
-
-def _run(model: Any, tokens: Sequence[Sequence[int]], cache: Any, **options: Any) -> Any:
-    input_ids = torch.tensor(tokens, device=input_device(model))
+    model, lengths = lm.model, dict(enumerate(map(len, sequences)))
+    window, longest = getattr(model.config.get_text_config(), "sliding_window", None), max(lengths.values(), default=0)
+    # Padding would count towards a sliding window, and enter a recurrent state.
+    padded = longest and not (window and window <= longest) and supports_flat_pass(model, longest)
+    shared = shared_length([sequence[:-2] for sequence in sequences]) if padded else 0
     with evaluating(model):
-        return model.get_decoder()(input_ids=input_ids, cache=cache, use_cache=True, **options)
+        opening = plain_pass(model, [sequences[0][:shared]])[1] if shared else None
+    for batch in padded_batches(lengths, shared) if padded else ([row] for row in lengths):
+        with evaluating(model):
+            read = _read_last(model, opening, shared, [sequences[row] for row in batch])
+        yield from zip(batch, read, strict=True)
 
 
-def _read_batch(model: Any, opening: Any, shared: int, sequences: Sequence[Sequence[int]]) -> list[LastToken]:
+def _read_last(model: Any, opening: Any, shared: int, sequences: Sequence[Sequence[int]]) -> list[LastToken]:
     """Run all but the last tokens, padded on the right, after the cached opening. Then run the last tokens alone."""
-    width = max(map(len, sequences))
-    cache = copy.deepcopy(opening)
+    width, cache = max(map(len, sequences)), deepcopy(opening)
     if cache is not None:
         cache.batch_repeat_interleave(len(sequences))
     bodies = [[*sequence[shared:-1], *[0] * (width - len(sequence))] for sequence in sequences]
-    cache = _run(model, bodies, cache).cache
+    inputs = plain_inputs(model, [sequence[-1:] for sequence in sequences], plain_pass(model, bodies, cache)[1])
     positions = torch.tensor([[len(sequence) - 1] for sequence in sequences], device=input_device(model))
     real = torch.arange(width, device=input_device(model)) < positions  # [sequences, width]
     real[:, -1] = True
     usual = model.config._attn_implementation
     model.set_attn_implementation("eager")  # the only kind that returns its weights
     try:
-        last = [sequence[-1:] for sequence in sequences]
-        output = _run(model, last, cache, attention_mask=real.long(), position_ids=positions, output_attentions=True)
+        inputs |= {"attention_mask": real.long(), "position_ids": positions}
+        output = model.get_decoder()(**inputs, use_cache=True, output_attentions=True)
     finally:
         model.set_attn_implementation(usual)
     # Each layer gives [sequences, heads, 1, keys]; a sliding layer has only the latest keys.
