@@ -1,6 +1,5 @@
 """The commands that answer questions: `ask` and `serve`."""
 
-import dataclasses
 import ipaddress
 import json
 import logging
@@ -9,6 +8,7 @@ import socket
 import sys
 from argparse import SUPPRESS, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -29,12 +29,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+API_KEY_VARIABLE = "REFLECTUNE_API_KEY"
 _SET_KEYS = [name for name in QuestionSet.model_fields if name not in ("source", "columns", "format", "limit", "use")]
 _SET_KEYS += [f"columns.{name}" for name in Columns.model_fields]
 
 
 def add_ask(commands: Any) -> None:
-    """Add `reflectune ask`."""
     summary = "show a model's likely answers, its answer, and its confidence"
     ask = commands.add_parser("ask", help=summary, description=summary)
     ask.add_argument("question", nargs="?")
@@ -50,15 +50,14 @@ def add_ask(commands: Any) -> None:
     ask.add_argument("--explain", action="store_true", help="add an explanation with its probing confidence")
     ask.add_argument("--json", action="store_true", help="print one JSON object a question")
     ask.add_argument("--format", choices=get_args(AnswerFormat), help="the kind of answer (default: short)")
-    add_model_options(ask)
+    _add_model_options(ask)
     for key in _SET_KEYS:  # declared, since argparse would take an unknown option's value for the question
         ask.add_argument(f"--{key}", dest=key, help=SUPPRESS)
     ask.epilog = "With --questions, the options of a question set work too, such as --columns.question TEXT."
     ask.set_defaults(handler=_ask)
 
 
-def add_model_options(parser: Any) -> None:
-    """Add the options that `ask` and `serve` share."""
+def _add_model_options(parser: Any) -> None:
     parser.add_argument("--calibration", metavar="FILE", help="a file of `reflectune calibrate`")
     parser.add_argument("--confidences", metavar="LIST", help="more confidences to measure, such as '[p_true]'")
     parser.add_argument("--floor", type=float, default=0.02, help="the least probability of an exact answer (0.02)")
@@ -70,8 +69,7 @@ def add_model_options(parser: Any) -> None:
     parser.add_argument("--trust-remote-code", action="store_true")
 
 
-def load_as_asked(name: str, arguments: Namespace, *, exact: bool | None) -> "Reflector":
-    """Load a model under the shared options."""
+def _load(name: str, arguments: Namespace, *, exact: bool | None) -> "Reflector":
     from reflectune.serving.asking import load
 
     shared = ("base", "trust_remote_code", "floor", "calibration", "dtype", "device", "max_new_tokens")
@@ -90,7 +88,7 @@ def _ask(arguments: Namespace, rest: Sequence[str]) -> None:
     questions = _questions(arguments)
     chosen, more = names_in(arguments.outputs), names_in(arguments.confidences)
     read_outputs(["answer", *chosen, *more])  # before the model is loaded
-    reflector = load_as_asked(arguments.adapter or arguments.model, arguments, exact=arguments.adapter is None)
+    reflector = _load(arguments.adapter or arguments.model, arguments, exact=arguments.adapter is None)
     replies = reflector.ask_each(
         questions,
         explain=arguments.explain,
@@ -103,16 +101,14 @@ def _ask(arguments: Namespace, rest: Sequence[str]) -> None:
             print(json.dumps(to_jsonable_python(reply)), flush=True)
         else:
             text = as_text(reply, chosen + more, question=bool(arguments.questions), summary=bool(arguments.adapter))
-            print("\n" * (index > 0) + text, flush=True)
+            print(f"\n{text}" if index else text, flush=True)
 
 
 def _questions(arguments: Namespace) -> list[Question]:
     from reflectune.serving.replies import in_chat, read_row
 
     if sum(map(bool, [(arguments.question or "").strip(), arguments.messages, arguments.questions])) != 1:
-        raise UserError(
-            'Give either one question, as in `reflectune ask "QUESTION"`, or --messages, or a file as --questions.'
-        )
+        raise UserError('Give either one question, as in `reflectune ask "QUESTION"`, or --messages, or --questions.')
     if arguments.questions:
         given = {key: parse_value(text) for key in _SET_KEYS if (text := getattr(arguments, key)) is not None}
         options = with_overrides({"source": arguments.questions, "format": arguments.format}, given)
@@ -121,13 +117,8 @@ def _questions(arguments: Namespace) -> list[Question]:
         row = {"question": arguments.question or None, "messages": _json(arguments.messages, "--messages")}
         questions = [read_row(row | {"format": arguments.format})[0]]
     history = _json(arguments.history, "--history") or ()
-    return [
-        dataclasses.replace(
-            in_chat(one, arguments.system, history),
-            context="\n\n".join(filter(None, [*arguments.context, one.context])),
-        )
-        for one in questions
-    ]
+    questions = [in_chat(one, arguments.system, history) for one in questions]
+    return [replace(one, context="\n\n".join(filter(None, [*arguments.context, one.context]))) for one in questions]
 
 
 def _json(text: str | None, option: str) -> Any:
@@ -137,11 +128,7 @@ def _json(text: str | None, option: str) -> Any:
         raise UserError(f'{option} is no JSON ({error}); write [{{"role": "user", "content": "..."}}].') from None
 
 
-API_KEY_VARIABLE = "REFLECTUNE_API_KEY"
-
-
 def add_serve(commands: Any) -> None:
-    """Add `reflectune serve`."""
     summary = "serve a model or an adapter through OpenAI's API, with alternatives and a confidence"
     serve = commands.add_parser("serve", help=summary, description=summary)
     serve.add_argument("model", metavar="MODEL_OR_ADAPTER", help="an untrained model's alternatives are exact")
@@ -149,7 +136,7 @@ def add_serve(commands: Any) -> None:
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     serve.add_argument("--max-requests", type=int, default=128, metavar="N", help="refuse more than N at once (128)")
     serve.add_argument("--exact", action="store_true", default=None, help="exact alternatives for an adapter too")
-    add_model_options(serve)
+    _add_model_options(serve)
     serve.epilog = f"If {API_KEY_VARIABLE} is set, every request to /v1 must send it as its API key."
     serve.set_defaults(handler=_serve)
 
@@ -172,7 +159,7 @@ def _serve(arguments: Namespace, rest: Sequence[str]) -> None:
         from reflectune.serving.server import create_app
 
         app = create_app(
-            load_as_asked(arguments.model, arguments, exact=arguments.exact),
+            _load(arguments.model, arguments, exact=arguments.exact),
             public_name(arguments.model),
             api_key=key and key.strip(),
             confidences=confidences,

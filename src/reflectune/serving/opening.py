@@ -10,7 +10,7 @@ import torch
 
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator
-from reflectune.data.question import read_chat
+from reflectune.data.question import chat_turns, read_chat
 from reflectune.inference.engine.sampler import enumerate_answers
 from reflectune.inference.generation import DEFAULT_FLOOR, Message, Request
 from reflectune.inference.identity import model_revision
@@ -59,27 +59,25 @@ def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any])
         model, same = _base_of(folder, usage, base, model)
         checkpoint = Checkpoint(name, model, folder, is_adapter=True)
         if not same:
-            log.warning(
-                "%s is not the base that the adapter was trained on, so its calibration is not used.", model.model
-            )
+            log.warning("%s is not the base of the adapter's training, so its calibration is not used.", model.model)
         return Opened(checkpoint, checkpoint.answerer, calibrator if same else None)
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} holds no adapter and no model; give a folder such as RUN/adapters/main/dpo.")
     if base is not None:
         raise UserError(f"{name} is a full model and needs no base; leave out --base.")
     checkpoint = Checkpoint(name, model, folder)
-    if checkpoint.answerer != checkpoint:
-        return Opened(checkpoint, checkpoint.answerer, calibrator)
-    # Such a model's calibration was fitted on the answers of its base, which is out of reach.
-    return Opened(checkpoint, checkpoint, None if usage and usage.summary.answering else calibrator)
+    if usage and usage.summary.answering and checkpoint.answerer == checkpoint:
+        calibrator = None  # it was fitted on the answers of the base, which is out of reach
+    return Opened(checkpoint, checkpoint.answerer, calibrator)
 
 
 def model_options(dtype: str | None, device: str | None, trust_remote_code: bool) -> dict[str, Any]:
     """Check how a caller wants the model loaded, and return that as model settings."""
     if dtype not in (None, *get_args(DType)):
         raise UserError(f"The dtype is one of {', '.join(get_args(DType))} (given {dtype!r}).")
-    devices = ["auto", "cpu", *["cuda"] * torch.cuda.is_available()]
-    devices += [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    devices = ["auto", "cpu"]
+    if torch.cuda.is_available():
+        devices += ["cuda", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
     if device is not None and str(device) not in devices:
         raise UserError(f"There is no device {device} here; use {', '.join(devices)}.")
     options = {"dtype": dtype, "device_map": device and str(device), "trust_remote_code": trust_remote_code}
@@ -127,39 +125,27 @@ def likely_answers(
     a list for each: they run in one batch and, under a launcher, are shared among its processes.
     """
     validated(SampleSettings, {"floor": floor, "max_new_tokens": max_new_tokens, "temperature": temperature})
-    settings = validated(
-        ModelSettings,
-        {"model": str(model), "dtype": str(dtype).removeprefix("torch."), "trust_remote_code": trust_remote_code},
-    )
+    options = {"dtype": str(dtype).removeprefix("torch."), "trust_remote_code": trust_remote_code}
+    settings = validated(ModelSettings, {"model": str(model), **options})
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise UserError('Give the messages as a list, such as [{"role": "user", "content": "Who wrote Emma?"}].')
     single = isinstance(messages[0], Mapping)
-    requests = [
-        Request(_checked(chat), max_new_tokens=max_new_tokens, temperature=temperature)
-        for chat in ([messages] if single else messages)
-    ]
+    chats = [_as_text(chat) for chat in ([messages] if single else messages)]
+    requests = [Request(chat, max_new_tokens=max_new_tokens, temperature=temperature) for chat in chats]
     own = enumerate_answers(load_model(settings), requests[rank() :: world_size()], floor)
-    parts = from_all(
-        [
-            None
-            if one.greedy.finish == "too_long"
-            else [vars(answer) for answer in one.answers if answer.probability >= floor]
-            for one in own
-        ]
-    )
-    found: list[Any] = [parts[index % world_size()][index // world_size()] for index in range(len(requests))]
-    if None in found:
-        raise UserError(
-            f"Chat {found.index(None) + 1} and max_new_tokens exceed the model's context length; shorten it."
-        )
+    parts, found = from_all([(one.greedy.finish, [*map(vars, one.answers)]) for one in own]), []
+    for index in range(len(requests)):
+        finish, answers = parts[index % world_size()][index // world_size()]
+        if finish == "too_long":
+            raise UserError(f"Chat {index + 1} and max_new_tokens exceed the model's context length; shorten it.")
+        found.append([answer for answer in answers if answer["probability"] >= floor])
     return found[0] if single else found
 
 
-def _checked(chat: Any) -> list[Message]:
+def _as_text(chat: Any) -> list[Message]:
     if read_chat(chat)[1] is not None:
         raise UserError("The messages end in the assistant's answer; end them with the user's question.")
-    return [{"role": turn["role"], "content": _text(turn["content"])} for turn in chat]
-
-
-def _text(content: Any) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return [
+        {"role": turn["role"], "content": turn["content"] if isinstance(turn["content"], str) else text}
+        for turn, (_, text) in zip(chat, chat_turns(chat), strict=True)
+    ]

@@ -16,6 +16,7 @@ from reflectune.settings.stages import ESTIMATORS
 from reflectune.summaries.shares import Share, format_percent
 
 _PARTS = ("summary", "answer", "confidence", "explanation")
+_INDENT, _BAR = 13, 20  # columns of a label, and of a bar
 
 
 @dataclass(frozen=True)
@@ -94,17 +95,15 @@ def read_row(row: Any) -> tuple[Question, Any]:
         question, reply = read_chat(asked)
         if reply is not None:
             raise UserError("The messages end in the assistant's reply; end them with the user's question.")
-    system = "\n\n".join(_texts(values.get("system", ()), "system"))
-    question = in_chat(question, system, values.get("history", ()))
+    question = in_chat(question, _joined(values, "system"), values.get("history", ()))
     choices = values.get("choices", ())
     if not isinstance(choices, list | tuple) or len(choices) > len(OPTION_LETTERS):
         raise UserError(f"Give the choices as a list of at most {len(OPTION_LETTERS)} texts.")
     form = values.get("format", "choice" if choices else "short")
     if form not in get_args(AnswerFormat):
         raise UserError(f"The format is one of {', '.join(get_args(AnswerFormat))} (given {shown(form)}).")
-    context = "\n\n".join(_texts(values.get("context", ()), "context"))
     options = tuple(whole_text(str(choice)) for choice in choices)
-    return replace(question, context=context, choices=options, format=form), values.get("id")
+    return replace(question, context=_joined(values, "context"), choices=options, format=form), values.get("id")
 
 
 def read_rows(rows: Any) -> list[tuple[Question, Any]]:
@@ -130,42 +129,32 @@ def in_chat(question: Question, system: str, history: Any) -> Question:
     return replace(question, question=chat.question, system=chat.system, history=chat.history)
 
 
-def _texts(value: Any, name: str) -> Sequence[str]:
+def _joined(row: Mapping[str, Any], name: str) -> str:
+    value = row.get(name, ())
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
         raise UserError(f"Give the {name} as a text or a list of texts (given {shown(value)}).")
-    return [whole_text(text) for text in texts if text]
-
-
-_INDENT, _BAR = 13, 20
+    return "\n\n".join(whole_text(text) for text in texts if text)
 
 
 def as_text(reply: Reply, named: Sequence[str], *, question: bool, summary: bool) -> str:
     """Write a reply, with the raw confidences that are `named`, and with its question and summary if so asked."""
-    rows = [("Question", reply.question)] if question else []
-    rows += [("Summary", reply.summary)] if summary and reply.summary is not None else []
-    rows += _rows(reply, named)
-    # A model's own line breaks are indented, so that its text cannot pass for a line of ours.
-    lines = (f"{label + ':':{_INDENT}}" + printable(text).replace("\n", "\n" + " " * _INDENT) for label, text in rows)
-    return "\n".join(lines)
-
-
-def _rows(reply: Reply, named: Sequence[str]) -> list[tuple[str, str]]:
-    rows = [("Answers", _bars(reply.shares))] if reply.shares else []
-    rows += [("Answer", reply.answer)] if reply.answer is not None else []
+    rows = [("Question", reply.question if question else None), ("Summary", reply.summary if summary else None)]
+    rows += [("Answers", _bars(reply.shares) if reply.shares else None), ("Answer", reply.answer)]
     if reply.confidence is not None:
-        rows.append(
-            ("Confidence", f"{reply.confidence:.2f} ({reply.method}, {'un' * (not reply.calibrated)}calibrated)")
-        )
-    if reply.combined is not None and reply.combined != reply.confidence:
-        rows.append(("Combined", f"{reply.combined:.2f} (EAGLE, likelihood and P(true), fitted together)"))
+        kind = "calibrated" if reply.calibrated else "uncalibrated"
+        rows.append(("Confidence", f"{reply.confidence:.2f} ({reply.method}, {kind})"))
+    if reply.combined not in (None, reply.confidence):
+        rows.append(("Combined", f"{reply.combined:.2f} (several confidences, fitted together)"))
     if reply.abstain is not None:
         rows.append(("Abstain", "yes" if reply.abstain else "no"))
-    shown = [name for name in dict.fromkeys([*named, *["eagle"] * reply.calibrated]) if name in reply.confidences]
-    if raw := [f"{name} {value:.2f}" for name in shown if (value := reply.confidences[name]) is not None]:
-        rows.append(("Raw", ", ".join(raw)))
+    raw = {name: reply.confidences.get(name) for name in ([*named, "eagle"] if reply.calibrated else named)}
+    rows.append(("Raw", ", ".join(f"{name} {value:.2f}" for name, value in raw.items() if value is not None) or None))
     rows += _explained(reply.explanation) if reply.explanation else []
-    return rows + [("Note", note) for note in reply.notes]
+    rows += [("Note", note) for note in reply.notes]
+    # A model's own line breaks are indented, so that its text cannot pass for a line of ours.
+    lines = (f"{label + ':':{_INDENT}}{printable(text)}" for label, text in rows if text is not None)
+    return "\n".join(line.replace("\n", "\n" + " " * _INDENT) for line in lines)
 
 
 def _bars(shares: Sequence[Share]) -> str:
