@@ -48,6 +48,7 @@ PLAIN_SAMPLING: dict[str, dict[str, Any]] = {
 }
 _CONTEXT = re.compile(r"context[ _](length|size|window)|maximum (model|allowed) length|max[-_]model[-_]len", re.I)
 _UNKNOWN_FIELD = re.compile(r"(unrecognized request argument|unknown parameter).*(top_k|min_p|_penalty|_kwargs)", re.I)
+_PLAIN_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-type", "content-length", "user-agent"}
 _IMPOSSIBLE = -9999.0  # vLLM's value for probability 0. llama.cpp's, the lowest float32, would overflow a sum
 
 
@@ -74,18 +75,20 @@ class Connection:
     """A server's address and key. The client retries time-outs and failing statuses, with growing pauses."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        self.settings, self._key = settings, os.environ.get(settings.api_key_env, "").strip()
-        self.where = "The server at " + re.sub(r"(?<=//)[^/]*@|\?.*", "", settings.url)
+        self.settings, self._key = settings, os.environ.get(settings.api_key_env or "", "").strip()
+        self.where = f"The server at {settings.url}"
         if not re.match(r"https?://\S+$", settings.url):
             raise UserError(f"{self.where} has no usable address; write it as http://HOST:PORT/v1.")
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{settings.api_key_env} holds characters that no key has; set it again.")
         self._client = openai.OpenAI(
             base_url=settings.url,
-            api_key=self._key or "none",  # the client insists on one, though most local servers want none
+            api_key="none",  # the client insists on one
             max_retries=settings.retries,
             timeout=settings.timeout,
-            http_client=openai.DefaultHttpxClient(event_hooks={"response": [_mark_undecodable]}),
+            http_client=openai.DefaultHttpxClient(
+                event_hooks={"request": [self._sign], "response": [_mark_undecodable]}
+            ),
         )
         self.root = str(self._client.base_url).rstrip("/").removesuffix("/v1")  # of the server's own endpoints
 
@@ -121,6 +124,13 @@ class Connection:
         cure = "start it with a larger one (--max-model-len, --context-length or --ctx-size), and run again"
         return ContextError(f"{self.where} has too little context for a request ({said}); {cure}.")
 
+    def _sign(self, request: Any) -> None:
+        """Send this server's key alone. The client would add what the OPENAI_ variables hold, which is for OpenAI."""
+        for name in set(request.headers) - _PLAIN_HEADERS:
+            del request.headers[name]
+        if self._key and request.url.netloc == self._client.base_url.netloc:  # and not where it redirects to
+            request.headers["Authorization"] = self._key if self._key.startswith("Basic ") else f"Bearer {self._key}"
+
     def _quoted(self, text: str) -> str:
         text = text.replace(self._key, "[key]") if self._key else text
         return " ".join(text.encode(errors="replace").decode().split())[:300]
@@ -134,7 +144,8 @@ class Connection:
             return ServerError(f"{where} cannot be reached; start it, or correct server.url.")
         status, body = error.status_code, str(error.body)
         if status in (401, 403):  # these replies often quote part of the key
-            return ServerError(f"{where} refused the key; put the right one in {settings.api_key_env}.")
+            place = settings.api_key_env or "an environment variable, and name that in server.api_key_env"
+            return ServerError(f"{where} refused the key, or wants one; put the right one in {place}.")
         said = self._quoted(f"{status}: {body}")  # the error's own message leaves out what FastAPI servers say
         if "x-undecodable" in error.response.headers:
             return UndecodableError(f"{where} drew bytes that are no text ({said}); use a newer build of llama.cpp.")

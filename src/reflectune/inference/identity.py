@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from reflectune.common import UserError, first_line
+from reflectune.common import UserError, digest, first_line
 
 if TYPE_CHECKING:  # the engine runs without pydantic
     from reflectune.settings.models import ModelSettings
@@ -66,23 +66,24 @@ def describe_model(settings: Any, revision: str) -> dict[str, Any]:
     described: dict[str, Any] = {"revision": revision, "dtype": settings.dtype, "load_in_4bit": settings.load_in_4bit}
     if hasattr(settings, "server"):  # a model that generates
         described["thinking"] = settings.thinking and settings.thinking_tokens
-        described["server"] = settings.server and [settings.server.kind, settings.server.model]
+        server = settings.server  # two may serve other weights under one name, so its address counts
+        described["server"] = server and [server.kind, server.model, digest(server.url.rstrip("/"))]
     return described
 
 
 def files_digest(paths: Iterable[Path], *, whole: bool = False) -> str:
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for path in sorted(paths):
         size = path.stat().st_size
-        digest.update(f"{path.name}:{size}".encode())
+        hashed.update(f"{path.name}:{size}".encode())
         with path.open("rb") as file:
             if whole or size <= _WHOLE_UP_TO:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+                hashed.update(hashlib.file_digest(file, "sha256").digest())
             else:
                 for offset in range(0, size, size // _PLACES):
                     file.seek(offset)
-                    digest.update(file.read(_BLOCK))
-    return digest.hexdigest()[:16]
+                    hashed.update(file.read(_BLOCK))
+    return hashed.hexdigest()[:16]
 
 
 def adapter_digest(folder: Path) -> str:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
+from reflectune.common import UserError
 from reflectune.settings import protocol
 
 
@@ -35,11 +36,21 @@ class ServerSettings(Settings):
     url: str
     kind: Literal["vllm", "sglang", "llama.cpp", "transformers"] = "vllm"
     model: str | None = None  # the name that the server knows, where it is not the model's own
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: str | None = None  # the variable with this server's key; unset, none is sent
     concurrency: int = Field(16, ge=1)
     retries: int = Field(5, ge=0)
     timeout: float = Field(300, gt=0)
     compare_weights: bool | None = None  # test its samples against local weights; unset, if they are here and small
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_secret(cls, url: str) -> str:
+        if any(mark in url for mark in "@?#"):  # not a ValueError, whose report would quote the address
+            raise UserError(
+                "server.url is stored with the results, so it may hold no user, password or query; "
+                "put the key, or `Basic BASE64`, into an environment variable, and name that in server.api_key_env."
+            )
+        return url
 
 
 class ModelSettings(Settings):
