@@ -121,6 +121,12 @@ def test_a_bin_file_that_is_not_weights_alone_is_refused(tmp_path, content):
         attach(tiny_model().model, tmp_path)
 
 
+def test_an_activated_lora_is_refused_by_name(base, tmp_path):
+    adapted(tmp_path, lora={"alora_invocation_tokens": tiny_model().chat.encode(ASK)[-3:], "task_type": "CAUSAL_LM"})
+    with pytest.raises(UserError, match="activated LoRA"):
+        ModelManager(NliSettings()).model(base, tmp_path)
+
+
 def test_running_out_of_memory_does_not_make_an_adapter_broken(tmp_path, monkeypatch):
     def fail(*_, torch_device, **__):
         raise torch.OutOfMemoryError(f"no room on {torch_device}")

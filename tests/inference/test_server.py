@@ -178,6 +178,16 @@ def test_a_trace_is_no_answer_and_no_stop_string_ends_it(stand_in, message, fini
     assert "stop" not in stand_in.bodies[0]
 
 
+@pytest.mark.parametrize(
+    ("thinking", "content", "text"),
+    [(True, "analysisSydney?", ""), (True, "finalRome", "Rome"), (False, "finalScore", "finalScore")],
+)
+def test_bare_channel_names_are_marks_only_where_the_model_writes_channels(stand_in, thinking, content, text):
+    stand_in.answer = lambda _: [content]
+    server = client(stand_in.server_port, Chat(tiny_tokenizer("trl/gptoss"), thinking=thinking))
+    assert server.generate([Request(ASK)])[0][0].text == text
+
+
 def test_a_passing_failure_is_retried(stand_in):
     stand_in.answer = lambda body: (503, "busy") if len(stand_in.bodies) < 3 else obedient(body)
     assert client(stand_in.server_port, retries=2).generate([Request(ASK)]) == [[Completion("greedy", "stop")]]

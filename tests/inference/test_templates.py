@@ -132,6 +132,12 @@ def test_a_tokenizers_own_response_parser_reads_marks_that_are_not_known_here():
         ("[THINK]Ottawa", ""),
         ("analysis of variance", "analysis of variance"),
         ("final", "final"),
+        ("finalScore", "finalScore"),
+        ("analysisResult", "analysisResult"),
+        ("analysisUser holds finalValue", "analysisUser holds finalValue"),
+        ("call assistantfinalize()", "call assistantfinalize()"),
+        ("analysisOttawa?assistantfinalfinalScore", "finalScore"),
+        ("finalThe answer is Rome.", "The answer is Rome."),
     ],
 )
 def test_a_trace_is_cut_from_text_that_was_decoded_elsewhere(text, answer):
@@ -151,6 +157,17 @@ def test_a_prompt_is_the_same_on_any_day(name, monkeypatch):
     assert "2032" not in prompt and (name or prompt.startswith("Friday, 26 July 2024<|im_start|>"))
     plain = [tokenizer.apply_chat_template(question, chat_template=one, tokenize=False) for one in (None, original)]
     assert plain[0] == plain[1] and "2032" in plain[0]  # without our options, the template is as it was
+
+
+@pytest.mark.parametrize("text", ["finalScore", "analysisResult"])
+def test_another_familys_channel_names_are_text_in_a_models_own_reply(text):
+    assert reply(Chat(tiny_tokenizer()), text) == reply(model("gptoss").chat, text) == Completion(text, "stop")
+
+
+def test_a_chat_that_the_template_refuses_is_one_line():
+    greeted = [{"role": "assistant", "content": "Hello!"}, {"role": "user", "content": "Do you sell rye bread?"}]
+    with pytest.raises(UserError, match=r"cannot take.*assistant, user.*must alternate"):
+        local(model("gemma3")).logprobs([greeted], ["Yes"])
 
 
 def test_an_open_trace_that_cannot_be_closed_is_refused():

@@ -167,7 +167,14 @@ class Chat:
 
     def render(self, messages: Sequence[Message], prefill: str = "") -> str:
         """Return the prompt for the assistant's next reply, which starts with `prefill`."""
-        prompt = _render(self.tokenizer, self.template_options, self.prepare(messages))
+        try:
+            prompt = _render(self.tokenizer, self.template_options, self.prepare(messages))
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)[:200]
+            raise UserError(
+                f"The chat template of {self.tokenizer.name_or_path} cannot take a chat with the turns {roles} "
+                f"({first_line(error)}); change or leave out that chat."
+            ) from error
         return prompt + self.escape_special_tokens(prefill)
 
     def tokenize(self, text: str) -> list[int]:

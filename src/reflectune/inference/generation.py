@@ -25,6 +25,11 @@ MARKS = {
     "◁think▷": "◁/think▷",
 }
 _END_OF_TURN = re.compile(r"(<\|return\|>|<\|end\|>|<turn\|>|<\|eot\|>|<\|end_message\|>)\s*$")
+# Decoded without special tokens, gpt-oss's channels leave only their names: "analysisWe need...assistantfinalRome".
+# "analysisResult" and "finalScore" are ordinary text, so a lone name counts only where a sentence opens after it.
+_SENTENCE = r"(?=(?:We|I|It|The|This|They|There|Let)[ '’]|Need to |User (?:asks|says|wants))"
+_BARE_OPENING = f"analysis{_SENTENCE}"
+_BARE_CLOSING = rf"\A\s*(?:(?:assistant)?analysis(?s:.*)assistantfinal|final{_SENTENCE})"
 
 
 @dataclass(frozen=True)
@@ -123,9 +128,8 @@ def chat_messages(system: str, examples: Sequence[tuple[str, str]], user: str) -
 @cache
 def _patterns(ignored: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
     marks = {opening: closing for opening, closing in MARKS.items() if opening not in ignored}
-    # Decoded without special tokens, gpt-oss's channels leave only their names: "analysisWe need...assistantfinalRome".
-    openings = [*(re.escape(mark.strip()) for mark in marks), "analysis[A-Z]"]
-    closings = [*(re.escape(mark.strip()) for mark in marks.values()), "assistantfinal", "^final(?=[A-Z])"]
+    openings = [*(re.escape(mark.strip()) for mark in marks), _BARE_OPENING]
+    closings = [*(re.escape(mark.strip()) for mark in marks.values()), _BARE_CLOSING]
     return re.compile("|".join(openings)), re.compile("|".join(closings))
 
 

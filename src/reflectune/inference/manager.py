@@ -1,6 +1,7 @@
 """Keep one language model in memory and swap adapters on it, and hand out backends, local or remote."""
 
 import gc
+import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from reflectune.inference.encoders import Entailment
 from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.engine.teacher_forcing import answer_logprobs, option_logprobs
 from reflectune.inference.generation import Completion, Generator, Message, Request
-from reflectune.inference.identity import adapter_weights, has_tokenizer
+from reflectune.inference.identity import ADAPTER_FILES, adapter_weights, has_tokenizer
 from reflectune.inference.loading import LanguageModel, input_device, is_out_of_memory, load_chat, load_model
 from reflectune.inference.server import Server
 from reflectune.settings.models import GeneratorSettings, ModelSettings, NliSettings
@@ -33,7 +34,10 @@ class BrokenAdapterError(UserError):
 
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     """Open an adapter's file, and check that its tensors are there and finite."""
-    path = adapter_weights(folder)
+    path, config = adapter_weights(folder), folder / ADAPTER_FILES[0]
+    # PEFT's wrapper turns such an adapter on after its invocation tokens. Our passes, and stock servers, never would.
+    if config.is_file() and re.search(rb'"alora_invocation_tokens"\s*:\s*\[\s*\d', config.read_bytes()):
+        raise UserError(f"The adapter in {folder} is an activated LoRA, which is not supported; use a plain LoRA.")
     try:
         weights = torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
     except UnpicklingError as error:  # torch's own message advises running the file's code

@@ -5,6 +5,7 @@ Shares are true only if samples come from the whole distribution, so a server is
 
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -176,6 +177,9 @@ class Server:
             return Completion("", "too_long")
         text = reply.text
         finish: Finish = reply.finish
+        # Where the model is known to write channels, their bare names are marks that the server has dropped.
+        if self._chat.thinking and not reply.trace and "<|channel|>" in self._chat.tokenizer.get_added_vocab():
+            text = re.sub(r"(?s)\A(?:analysis.*assistant)?(analysis|final)", r"<|channel|>\1<|message|>", text)
         if self._chat.thinking or reply.trace or after_trace(text) is not None:
             unclosed = self._chat.starts_in_trace and not reply.trace and after_trace(text) is None
             if unclosed or (reply.trace and not text.strip()):
