@@ -24,6 +24,7 @@ OPTIONS = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "smollm3": _MIXED | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
     # The rest take the plain path.
+    "bloom": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
     "phi3 longrope": {"original_max_position_embeddings": 40, "rope_parameters": _LONG_ROPE},

@@ -49,11 +49,23 @@ def test_every_family_samples_as_the_plain_algorithm_does(name):
     assert Sampler(lm).generate(requests) == plain_replies(lm, requests)
 
 
+@pytest.mark.parametrize("name", ["lfm2", "mamba", "bloom"])
+def test_the_plain_path_decodes_prompts_of_unlike_lengths_together(name):
+    lm = family(name)
+    requests = [ask(letter * (1 + index % 4), (None, index), tokens=4) for index, letter in enumerate("abcdefgh")]
+    hook, sizes = count_tokens(lm)
+    with hook:
+        replies = Sampler(lm).generate(requests)
+    assert len(sizes) < 16
+    assert replies == plain_replies(lm, requests)
+
+
 def test_replies_that_cross_the_switch_of_rotary_frequencies():
     lm = family("phi3 longrope")
     request = ask("x" * 18, system="", tokens=8)
     assert len(lm.chat.encode(request.messages)) in range(35, 40)
-    assert Sampler(lm).generate([request]) == plain_replies(lm, [request])
+    requests = [request, *(ask("x" * size, (1,), system="", tokens=8) for size in (19, 24, 25, 60, 62))]
+    assert Sampler(lm).generate(requests) == plain_replies(lm, requests)
 
 
 @pytest.mark.parametrize("most_samples", [2, 9, 512])

@@ -83,6 +83,24 @@ def test_the_plain_path_encodes_an_opening_once_and_is_logged_once(caplog):
     assert caplog.text.count("plain path") == 1
 
 
+@pytest.mark.parametrize("name", ["lfm2", "mamba", "bloom"])
+def test_the_plain_path_reads_many_sequences_in_a_pass(name):
+    lm = family(name)
+    sequences = [[*range(20), *[last] * (20 + last % 3)] for last in range(30)]
+    positions = [[len(tokens) - 2, len(tokens) - 1] for tokens in sequences]
+    hook, sizes = count_tokens(lm)
+    with hook:
+        states = read_rows(lm, sequences, positions)
+    assert len(sizes) < 8
+    assert_plain(lm, sequences, positions, states)
+
+
+def test_a_model_that_looks_ahead_gets_no_padding():
+    lm = tiny_model("gemma3_text", use_bidirectional_attention=True)
+    sequences, positions = [[*range(30), *range(more)] for more in (1, 2, 2, 3)], [[29, 30]] * 4
+    assert_plain(lm, sequences, positions, read_rows(lm, sequences, positions))
+
+
 @pytest.mark.parametrize(
     "error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 )

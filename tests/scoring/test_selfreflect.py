@@ -35,8 +35,12 @@ TASK = ScoreTask("Who?", ["Al", "Bo Li"], ["Bo Li", "It is Al.", "Bo Li"], ["Al 
 def forced_chat(chat, system, request, reply, cloze_request, cloze):
     text = chat.render(chat_messages(system, [(request, reply)], fill(cloze_request, masked=cloze.masked)))
     word = chat.escape_special_tokens(cloze.word)
-    prompt, joined = chat.tokenize(text), chat.tokenize(text + word)
-    return prompt, joined[len(prompt) :] if joined[: len(prompt)] == prompt else chat.tokenize(word)
+    prompt, joined = (
+        chat.tokenize(text),
+        chat.tokenize(f"{text} {word}" if text.endswith("assistant:") else text + word),
+    )
+    assert joined[: len(prompt)] == prompt
+    return prompt, joined[len(prompt) :]
 
 
 def plain_score(lm, task, summary, judge):

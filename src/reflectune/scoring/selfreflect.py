@@ -19,7 +19,7 @@ from torch import Tensor
 
 from reflectune.common import UserError, seed_of
 from reflectune.inference.chat import Chat
-from reflectune.inference.engine.teacher_forcing import read_rows, shared_length
+from reflectune.inference.engine.teacher_forcing import ForcedReplies, read_rows, shared_length
 from reflectune.inference.generation import chat_messages
 from reflectune.inference.loading import LanguageModel, evaluating, is_out_of_memory, raw_logits
 from reflectune.settings.protocol import answer_lines, fill
@@ -83,7 +83,7 @@ class ClozeEncoder:
     """Encodes some clozes after any number of contexts, without tokenizing a long context once for each cloze."""
 
     def __init__(self, chat: Chat, clozes: Sequence[Cloze]) -> None:
-        self._chat, self._clozes = chat, clozes
+        self._replies, self._clozes = ForcedReplies(chat), clozes
         self._controls = list(chat.tokenizer.added_tokens_decoder)
         self._tails: dict[str, list[TeacherForcedInput] | None] = {}
 
@@ -115,12 +115,10 @@ class ClozeEncoder:
         return [TeacherForcedInput(whole.tokens[cut:], whole.reads) for whole in wholes]
 
     def _whole(self, context: Context, cloze: Cloze) -> TeacherForcedInput:
-        chat, asked = self._chat, fill(context.cloze_request, masked=cloze.masked)
-        text = chat.render(chat_messages(context.system, [(context.request, context.reply)], asked))
-        word = chat.escape_special_tokens(cloze.word)
-        prompt, joined = chat.tokenize(text), chat.tokenize(text + word)
-        hidden = joined[len(prompt) :] if joined[: len(prompt)] == prompt else chat.tokenize(word)
-        return TeacherForcedInput(np.array(prompt + hidden[:-1], dtype=np.int32), len(hidden))
+        asked = fill(context.cloze_request, masked=cloze.masked)
+        messages = chat_messages(context.system, [(context.request, context.reply)], asked)
+        tokens, start = self._replies.encode(messages, cloze.word)
+        return TeacherForcedInput(np.array(tokens[:-1], dtype=np.int32), len(tokens) - start)
 
 
 @dataclass

@@ -6,7 +6,9 @@ A model outside `FAMILIES` takes the plain path: its own forward pass and its ow
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +18,15 @@ from torch import Tensor
 
 from reflectune.common import UserError
 from reflectune.inference.chat import Chat, TraceReader
-from reflectune.inference.engine.attention import Cascade, Trie, Walk, flat_pass, rotary_limit, supports_flat_pass
+from reflectune.inference.engine.attention import (
+    Cascade,
+    Trie,
+    Walk,
+    flat_pass,
+    rotary_limit,
+    shared_length,
+    supports_flat_pass,
+)
 from reflectune.inference.generation import Completion, Finish, Request
 from reflectune.inference.loading import LanguageModel, evaluating, input_device, is_out_of_memory
 
@@ -24,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _CPU_SAMPLES, _GPU_SAMPLES = 512, 2048  # unfinished at a time
 _CPU_POOL_BYTES = 4 * 2**30  # for a batch's keys and values. On a GPU they get half of the free memory
+_PROBE = np.arange(40, 52)[None]  # any distinct tokens
 
 
 class StopRules:
@@ -120,7 +131,7 @@ def decode(lm: LanguageModel, jobs: Sequence[Job], extend: Extend, most_samples:
             waiting = [part for job in fitting for part in job.unfinished_parts(most)]
             flat = {job: supports_flat_pass(lm.model, job.longest) for job in waiting}
             try:
-                decode_plainly(lm.model, [job for job in waiting if not flat[job]], extend)
+                decode_plainly(lm.model, [job for job in waiting if not flat[job]], extend, most)
                 if any(flat.values()):
                     Batch(lm.model, [job for job in waiting if flat[job]], most).run(extend)
                 return
@@ -230,15 +241,69 @@ def plain_pass(model: Any, tokens: Any, cache: Any = None) -> tuple[Tensor, Any]
     return output.last_hidden_state, getattr(output, name, None)
 
 
-def decode_plainly(model: Any, jobs: Sequence[Job], extend: Extend) -> None:
-    """Finish each prompt's replies: the prompt is encoded once, and the cache follows the branches."""
-    for job in jobs:
-        branches = [job.root()]
-        states, cache = plain_pass(model, [job.prompt])
-        while branches := extend(model, branches, states[:, -1]):
+def copies_of(cache: Any, rows: int) -> Any:
+    """Return a cache of one row, if there is one, repeated for a batch."""
+    if (cache := deepcopy(cache)) is not None:
+        cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
+    return cache
+
+
+def exact_shortcuts(model: Any) -> tuple[bool, bool]:
+    """Test whether a model ignores later tokens, and whether it takes several on top of a cache.
+
+    Some models attend both ways, and some recurrent layers start afresh, silently.
+    """
+    opening, rest = np.split(_PROBE, 2, axis=1)
+    early, late = plain_pass(model, _PROBE)[0].float().chunk(2, dim=1)
+    rounding = max(1e-4, 4 * torch.finfo(model.dtype).eps)
+
+    def same(found: Tensor, expected: Tensor) -> bool:
+        return found.shape == expected.shape and bool((found.float() - expected).norm() <= rounding * expected.norm())
+
+    (states, cache), resumes = plain_pass(model, opening), False
+    with suppress(RuntimeError, ValueError):
+        resumes = cache is not None and same(plain_pass(model, rest, cache)[0], late)
+    return same(states, early), resumes
+
+
+def decode_plainly(model: Any, jobs: Sequence[Job], extend: Extend, most_samples: int = _CPU_SAMPLES) -> None:
+    """Decode prompts of like length in step. A longer one is fed token by token while the others write.
+
+    So there is no padding, which would enter a recurrent state or shift a position.
+    """
+    causal, resumes = exact_shortcuts(model) if len(jobs) > 1 else (False, False)
+    for group in _like_lengths(jobs, most_samples, exactly=not causal):
+        branches, length = [job.root() for job in group], len(group[0].prompt)
+        cacheable = causal and resumes and len(group) > 1 and length <= rotary_limit(model)
+        start = shared_length([job.prompt[: length - 1] for job in group]) if cacheable else 0
+        opening = plain_pass(model, [group[0].prompt[:start]])[1] if start else None
+        states, cache = plain_pass(model, [job.prompt[start:length] for job in group], copies_of(opening, len(group)))
+        while True:
+            writing = [row for row, branch in enumerate(branches) if len(branch.job.prompt) <= length]
+            reading = [row for row, branch in enumerate(branches) if len(branch.job.prompt) > length]
+            grown = extend(model, [branches[row] for row in writing], states[writing, -1]) if writing else []
+            if not (parents := [writing[branch.parent] for branch in grown] + reading):
+                break
+            branches, length = grown + [branches[row] for row in reading], length + 1
+            rows = [(branch.job.prompt + branch.tokens)[:length] for branch in branches]
             # Past the rotary limit the cached keys belong to other frequencies.
-            if cache is None or len(job.prompt) + len(branches[0].tokens) == rotary_limit(model) + 1:
-                states, cache = plain_pass(model, [job.prompt + branch.tokens for branch in branches])
+            if cache is None or length == rotary_limit(model) + 1:
+                states, cache = plain_pass(model, rows)
             else:
-                cache.reorder_cache(torch.tensor([branch.parent for branch in branches], device=states.device))
-                states, cache = plain_pass(model, [branch.tokens[-1:] for branch in branches], cache)
+                cache.reorder_cache(torch.tensor(parents, device=states.device))
+                states, cache = plain_pass(model, [row[-1:] for row in rows], cache)
+
+
+def _like_lengths(jobs: Sequence[Job], most_samples: int, *, exactly: bool) -> Iterator[list[Job]]:
+    """Group jobs, the shortest prompt first. A job joins if that adds no more steps than it would take alone."""
+    group: list[Job] = []
+    for job in sorted(jobs, key=lambda job: len(job.prompt)):
+        rows, spread = sum(len(one.seeds) for one in (*group, job)), 0 if exactly else job.request.max_new_tokens
+        # Each row holds a whole cache of its own here, so fewer fit than in a pool.
+        crowded = rows > most_samples // 4 or rows * job.longest > 64 * most_samples
+        if group and (crowded or len(job.prompt) > len(group[0].prompt) + spread):
+            yield group
+            group = []
+        group.append(job)
+    if group:
+        yield group

@@ -86,10 +86,10 @@ class Layout:
         return bool(name) if self.ends_name(token) else self.plain([*name, token]) not in {"", *openings}
 
     def _opening(self, answer: str) -> str:
-        """Return what no later answer may open with: an answer's first token, or its whole first number."""
+        """Return what no later answer may open with: its first token that is not blank, or its first number."""
         tokens, start = self.replies.encode([{"role": "user", "content": "?"}], answer)
         number = re.match(r"\d+", answer)
-        return number[0] if number else self.plain(tokens[start : start + 1])
+        return number[0] if number else next(filter(None, (self.plain([token]) for token in tokens[start:])), "")
 
     def _after(self, before: str, text: str) -> list[int]:
         tokens = self.chat.tokenize(before + text)

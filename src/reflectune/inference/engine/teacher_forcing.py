@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,7 @@ from reflectune.inference.engine.attention import (
     shared_length,
     supports_flat_pass,
 )
-from reflectune.inference.engine.decoding import plain_inputs, plain_pass
+from reflectune.inference.engine.decoding import copies_of, exact_shortcuts, plain_inputs, plain_pass
 from reflectune.inference.generation import Message
 from reflectune.inference.loading import (
     LanguageModel,
@@ -36,7 +35,6 @@ log = logging.getLogger(__name__)
 _CHUNK = 64  # answers whose states are held at once
 _HEAD_ROWS = 256  # positions whose logits over the vocabulary are held at once
 _BATCH_TOKENS = 2048  # in a padded batch
-_PROBE_TOKENS = 12
 
 
 class ForcedReplies:
@@ -49,9 +47,16 @@ class ForcedReplies:
         self._lead = between if between.isspace() else ""
 
     def encode(self, messages: Sequence[Message], reply: str) -> tuple[list[int], int]:
-        """Return the tokens of the prompt and the reply, with no stop token, and the index of the reply's first."""
-        tokens = self.chat.tokenize(self.render(messages, reply))
-        return tokens, shared_length([tokens, self.chat.tokenize(self.render(messages, ""))])
+        """Return the whole chat's tokens up to the reply's end, and the index of the first that the model writes."""
+        text = self.chat.render(messages)
+        prompt, tokens = map(self.chat.tokenize, (text, text + self._lead + self.chat.escape_special_tokens(reply)))
+        start = first = shared_length([prompt, tokens]) if reply else len(tokens)
+        # A reply can change how the prompt's end is cut. Tokens that hold only the prompt's text are not its own.
+        decode = self.chat.tokenizer.decode
+        recut = decode(prompt[first:])
+        while recut and tokens[start + 1 :] and recut.startswith(decode(tokens[first : start + 1])):
+            start += 1
+        return tokens, start
 
     def render(self, messages: Sequence[Message], reply: str) -> str:
         return self.chat.render(messages) + self._lead + self.chat.escape_special_tokens(reply)
@@ -90,12 +95,13 @@ def fitting_chunks(window: int | None, sequences: Sequence[Sequence[int]], size:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def padded_batches(lengths: Mapping[int, int], opening: int = 0) -> Iterator[list[int]]:
-    """Group rows by their lengths, longest first, so that at most a sixth of what follows their opening is padding."""
+def padded_batches(lengths: Mapping[int, int], opening: int = 0, padding: float = 1 / 6) -> Iterator[list[int]]:
+    """Group rows by their lengths, longest first, so that at most this share after their opening is padding."""
     rows = sorted(lengths, key=lambda row: -lengths[row])
     while rows:
         width = lengths[rows[0]]
-        batch = [row for row in rows[: max(1, _BATCH_TOKENS // width)] if 6 * (width - lengths[row]) <= width - opening]
+        shortest = width - padding * (width - opening)
+        batch = [row for row in rows[: max(1, _BATCH_TOKENS // width)] if lengths[row] >= shortest]
         yield batch
         del rows[: len(batch)]
 
@@ -149,29 +155,24 @@ def _read_tree(model: Any, sequences: list[np.ndarray], positions: list[np.ndarr
 
 
 def _read_plainly(model: Any, sequences: list[np.ndarray], positions: list[np.ndarray], layers: Any) -> list[Tensor]:
-    """Read one sequence at a time, each from a copy of its opening's cache."""
-    cacheable = max(map(len, sequences)) <= rotary_limit(model) and _resumes(model, sequences[0])
-    states = {}
-    for run, opening in _runs(sequences, positions):
-        start = opening if cacheable and len(run) > 1 else 0
-        cache = plain_pass(model, sequences[run[0]][None, :start])[1] if start else None
-        for index in run:
-            inputs = plain_inputs(model, sequences[index][None, start:], deepcopy(cache))
-            read = (0, torch.as_tensor(positions[index] - start))
-            states[index] = decoder_states(model, read, layers, use_cache=start > 0, **inputs)
+    """Read batches after their cached openings. They are padded on the right, which no earlier token sees."""
+    causal, resumes = exact_shortcuts(model)
+    # Past the rotary limit a token's state depends on how long its row is.
+    causal &= max(map(len, sequences)) <= rotary_limit(model)
+    runs = [(run, opening) for run, opening in _runs(sequences, positions) if causal and resumes and len(run) > 1]
+    runs.append((sorted({*range(len(sequences))}.difference(*(run for run, _ in runs))), 0))
+    states: dict[int, Tensor] = {}
+    for run, start in runs:
+        opening = plain_pass(model, sequences[run[0]][None, :start])[1] if start else None
+        for batch in padded_batches({row: len(sequences[row]) for row in run}, start, 1 / 6 if causal else 0):
+            width, counts = len(sequences[batch[0]]), [len(positions[row]) for row in batch]
+            tokens = np.stack([np.pad(sequences[row], (0, width - len(sequences[row])))[start:] for row in batch])
+            columns = torch.as_tensor(np.concatenate([positions[row] - start for row in batch]))
+            places = (torch.arange(len(batch)).repeat_interleave(torch.tensor(counts)), columns)
+            inputs = plain_inputs(model, tokens, copies_of(opening, len(batch)))
+            found = decoder_states(model, places, layers, use_cache=start > 0, **inputs)
+            states.update(zip(batch, found.split(counts), strict=True))
     return [states[index] for index in range(len(sequences))]
-
-
-def _resumes(model: Any, tokens: np.ndarray) -> bool:
-    """Test whether the model takes several tokens on top of a cache. Some recurrent layers start afresh, silently."""
-    tokens, half = np.resize(tokens, _PROBE_TOKENS)[None], _PROBE_TOKENS // 2
-    whole, cache = plain_pass(model, tokens)[0][:, half:].float(), plain_pass(model, tokens[:, :half])[1]
-    try:
-        resumed = plain_pass(model, tokens[:, half:], cache)[0].float()
-    except (RuntimeError, ValueError):
-        return False
-    rounding = max(1e-4, 4 * torch.finfo(model.dtype).eps)
-    return cache is not None and resumed.shape == whole.shape and (resumed - whole).norm() <= rounding * whole.norm()
 
 
 def _runs(sequences: Sequence[np.ndarray], positions: Sequence[np.ndarray]) -> Iterator[tuple[list[int], int]]:
@@ -255,9 +256,7 @@ def last_tokens(lm: LanguageModel, sequences: Sequence[Sequence[int]]) -> Iterat
 
 def _read_last(model: Any, opening: Any, shared: int, sequences: Sequence[Sequence[int]]) -> list[LastToken]:
     """Run all but the last tokens, padded on the right, after the cached opening. Then run the last tokens alone."""
-    width, cache = max(map(len, sequences)), deepcopy(opening)
-    if cache is not None:
-        cache.batch_repeat_interleave(len(sequences))
+    width, cache = max(map(len, sequences)), copies_of(opening, len(sequences))
     bodies = [[*sequence[shared:-1], *[0] * (width - len(sequence))] for sequence in sequences]
     inputs = plain_inputs(model, [sequence[-1:] for sequence in sequences], plain_pass(model, bodies, cache)[1])
     positions = torch.tensor([[len(sequence) - 1] for sequence in sequences], device=input_device(model))
