@@ -13,7 +13,7 @@ from reflectune.store.run import Run
 
 
 def trained_run(options: argparse.Namespace, folder: Path) -> Run:
-    """Train on the exact summaries of the first questions, for just long enough to learn their format."""
+    """Train an adapter to reflect on the first questions, briefly: it is timed, and not scored."""
     source, model = folder / "questions.jsonl", {"model": model_name(options), "dtype": options.dtype}
     source.write_text("".join(json.dumps({"question": text}) + "\n" for text in QUESTIONS[: options.questions]))
     recipe = {

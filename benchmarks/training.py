@@ -13,6 +13,8 @@ import torch
 from harness import Cost
 from workloads import QUESTIONS
 
+from reflectune.inference.engine.reflection import reflection_text
+from reflectune.inference.generation import Listed
 from reflectune.inference.loading import LanguageModel
 
 BATCH = 16  # sequences: 16 SFT rows or 8 pairs. Stock TRL keeps about 8 GB of activations for them at 135M in float32.
@@ -20,22 +22,21 @@ _GUESSES = ("Danube", "Antonio Vivaldi", "carbon dioxide", "1989", "Sicily", "Re
 
 
 def rows_of(lm: LanguageModel, count: int) -> list[dict[str, list[int]]]:
-    """Pairs under the default answering prompt. Every second one differs from its first answer on, the rest later."""
+    """Pairs of reflections. Every second one differs from its first alternative on, and the rest in their digits."""
     from reflectune.data.question import Question
     from reflectune.settings.stages import AnswerPrompt
     from reflectune.summaries.prompts import answer_messages
-    from reflectune.summaries.shares import Share, write_summary
 
     draw, rows = random.Random(0), []
 
     def summary(answers: list[str]) -> list[int]:
-        text = write_summary([Share(answer, draw.randint(1, 30)) for answer in answers], fixed=True)
+        text = reflection_text([Listed(answer, 0, draw.randrange(10)) for answer in answers])
         return [*lm.chat.tokenize(text), lm.chat.tokenizer.eos_token_id]
 
     for index, question in enumerate(QUESTIONS[:count]):
-        answers = draw.sample(_GUESSES, 2)
+        answers = draw.sample(_GUESSES, 3)
         prompt = lm.chat.encode(answer_messages(Question(question), AnswerPrompt()))
-        rejected = summary(answers[::-1] if index % 2 else answers)
+        rejected = summary([answers[0], *answers[:0:-1]] if index % 2 else answers)
         rows.append({"prompt_ids": prompt, "chosen_ids": summary(answers), "rejected_ids": rejected})
     return rows
 

@@ -26,7 +26,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 
 
 def run_bare(script, *options):
-    command = [sys.executable, "-c", BARE, FOLDER / script, "--json", "--model", "random-tiny", "--questions", "1"]
+    command = [sys.executable, "-c", BARE, FOLDER / script, "--json", "--model", "random-tiny"]
     done = subprocess.run([*command, *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
@@ -35,9 +35,15 @@ def run_bare(script, *options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("script", "figures"), [("scoring.py", {"of_limit"}), ("sampling.py", set())])
 def test_a_benchmark_agrees_with_its_baseline_on_a_bare_machine(script, figures):
-    result = run_bare(script, "--quick", "--samples", "4", "--dtype", "float32")
+    result = run_bare(script, "--questions", "1", "--quick", "--samples", "4", "--dtype", "float32")
     assert set(result) >= figures | {"speedup", "peak_memory_mb", "versions", "hardware", "threads"}
     assert [workload["agrees"] for workload in result["workloads"].values()] == [True, True]
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_on_a_bare_machine_and_says_what_it_skips():
+    parts = run_bare("gpu_check.py", "--device", "cpu", "--parts", "enumeration", "steps")["parts"]
+    assert parts["enumeration"]["agrees"] and "pydantic" in parts["steps"]["skipped"]
 
 
 @pytest.mark.slow
@@ -94,12 +100,10 @@ def test_the_whole_benchmark_runs_and_its_sides_agree(monkeypatch, tmp_path, cap
     import run
 
     model = save_model(brief_model(), tmp_path / "model")
-    # So small a model cannot learn the summaries' format, and the benchmark must notice.
-    with pytest.raises(SystemExit, match=r"same work in: ask\.$"):
-        run.main(["--quick", "--json", "--model", model, "--dtype", "float32", "--questions", "2"])
+    run.main(["--quick", "--json", "--model", model, "--dtype", "float32", "--questions", "2"])
     found = json.loads(capsys.readouterr().out.splitlines()[-1])  # saving the model above makes DeepSpeed print
-    assert all(found[part]["ratio"] > 0 for part in ("sampling", "enumeration", "training", "ranking", "ask"))
-    assert found["ask"]["readable"] == 0 and found["ask"]["likelihood_error"] < 1e-3
+    assert all(found[part]["ratio"] > 0 for part in ("sampling", "enumeration", "training", "ask"))
+    assert found["ask"]["readable"] == 1 and found["ask"]["likelihood_error"] < 1e-3
 
 
 def test_a_profile_counts_the_operations_of_dense_layers(monkeypatch):
