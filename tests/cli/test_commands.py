@@ -108,3 +108,24 @@ def test_the_long_answer_recipe_runs_with_passages_entailment_and_a_users_grader
     assert [system.name for system in results.systems[:3]] == ["base", "main/sft", "main/dpo"]
     (tally,) = folder.glob("summaries/tally-*/settings.json")
     assert json.loads(tally.read_text())["summarize"]["grouping"]["nli"]
+
+
+@pytest.mark.parametrize("content", ["confidence,correct\n0.5,yes\n", '{"weights": [1]}', '[{"question": "Q?"}]', "[]"])
+@pytest.mark.parametrize("command", ["calibration", "score", "check-judge"])
+def test_no_command_replaces_a_file_that_is_not_its_own_output(tmp_path, command, content):
+    (tmp_path / "p.csv").write_text("confidence,correct\n0.9,yes\n0.2,no\n")
+    (output := tmp_path / "mine").write_text(content)
+    words = {
+        "calibration": ["--predictions", tmp_path / "p.csv"],
+        "score": ["--answers", GOLDEN / "answers.json", "--summaries", GOLDEN / "summaries.json", "--judge", "./none"],
+        "check-judge": ["--judge", "./none"],
+    }
+    assert f"{output} is not an earlier output" in str(cli(command, *words[command], "--output", output))
+    assert output.read_text() == content
+
+
+def test_a_command_replaces_its_own_output(tmp_path):
+    for rows in (1, 2):
+        (tmp_path / "p.csv").write_text("confidence,correct\n" + "0.9,yes\n0.2,no\n" * rows)
+        assert cli("calibration", "--predictions", tmp_path / "p.csv", "--output", tmp_path / "out.json") is None
+        assert json.loads((tmp_path / "out.json").read_text())["n"] == 2 * rows

@@ -5,6 +5,7 @@ import json
 import logging
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -180,7 +181,9 @@ def add_checks(commands: Any) -> None:
 
 
 def score(arguments: Namespace, rest: Sequence[str]) -> None:
-    judge = _judge(arguments, rest)
+    judge, record = _judge(arguments, rest), arguments.output and Path(arguments.output).with_suffix(".settings.json")
+    _check_output(arguments.output, "question", "scores")
+    _check_output(record, "kind", "judge")
     cases = read_score_files(arguments.answers, arguments.summaries)
     kind, revision = "neutral" if arguments.neutral else "as_written", model_revision(judge)
     from reflectune.scoring.judging import score_cases
@@ -190,8 +193,7 @@ def score(arguments: Namespace, rest: Sequence[str]) -> None:
     emit(rows, arguments.output)
     log.info("Kind: %s. Judge: %s at temperature %g. Lower is better.", kind, judge.model, judge.temperature)
     if arguments.output and Path(arguments.output).is_file():  # the output's own layout is fixed, and has no room
-        record = {"kind": kind, "judge": {**judge.model_dump(mode="json"), "revision": revision}}
-        write_json(Path(arguments.output).with_suffix(".settings.json"), record)
+        write_json(record, {"kind": kind, "judge": {**judge.model_dump(mode="json"), "revision": revision}})
 
 
 def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
@@ -201,6 +203,7 @@ def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
         raise UserError(f"{arguments.run} is not a run folder; give one in which `reflectune sample` has finished.")
     recipe = load_recipe(arguments.run) if arguments.run else None
     judge = _judge(arguments, rest, recipe)
+    _check_output(arguments.output, "judge", "embedder", "preferred")
     from reflectune.eval.check_judge import check_judge, print_check
 
     result = check_judge(judge, arguments.embedder, recipe, arguments.limit)
@@ -211,6 +214,7 @@ def check_judge(arguments: Namespace, rest: Sequence[str]) -> None:
 
 def calibration(arguments: Namespace, rest: Sequence[str]) -> None:
     read_overrides(rest, allowed="nothing")
+    _check_output(arguments.output, "ece_interval", "ece_floor", "coverage")
     predictions = read_predictions(Path(arguments.predictions))
     emit(api.calibration(predictions.confidence, predictions.correct), arguments.output)
 
@@ -226,6 +230,16 @@ def _judge(arguments: Namespace, rest: Sequence[str], run: Recipe | None = None)
     values = {"judge": judge | ({"dtype": arguments.dtype} if arguments.dtype else {})}
     recipe: Recipe = validated(Recipe, with_overrides(values, read_overrides(rest, allowed="judge.")))
     return recipe.judge
+
+
+def _check_output(output: str | Path | None, *keys: str) -> None:
+    """Refuse to replace a file, unless it is empty or each of its JSON objects has this command's keys."""
+    if output and Path(output).is_file() and (content := Path(output).read_bytes()):
+        with suppress(ValueError):
+            rows = found if isinstance(found := json.loads(content), list) else [found]
+            if rows and all(isinstance(row, dict) and row.keys() >= set(keys) for row in rows):
+                return
+        raise UserError(f"{output} is not an earlier output of this command, and would be lost; name another --output.")
 
 
 def emit(result: object, output: str | None) -> None:
