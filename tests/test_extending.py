@@ -48,3 +48,47 @@ def test_a_plain_function_teaches_and_its_faults_get_one_line(tmp_path, monkeypa
         Path("mine.py").write_text(f"def g(question, samples):\n    return {body}")
         assert said in cli("run", "--config", recipe)
     assert "Unknown strategy 'taly'" in cli("run", "--config", recipe, "--summarize.teacher", "taly")
+
+
+OPTIONS = """
+from pathlib import Path
+from reflectune.summaries.strategies import Summary
+from reflectune.train.losses import cross_entropy
+
+class Noting:
+    def __init__(self, word="unset"):
+        with Path("built").open("a") as file:
+            print(type(self).__name__, word, file=file)
+
+class Strategy(Noting):
+    role, needs = "baseline", set()
+    summarize = staticmethod(lambda questions, inputs: [Summary(text="b") for _ in questions])
+
+class Confidence(Noting):
+    estimate = staticmethod(lambda items, backend: [0.5] * len(items))
+
+class Grader(Noting):
+    grade = staticmethod(lambda questions, answers, model: [True] * len(answers))
+
+class Loss(Noting):
+    __call__ = staticmethod(cross_entropy)
+"""
+
+
+def test_a_class_of_each_kind_is_built_with_its_options_and_a_misspelt_entry_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(OPTIONS)
+    kinds = ("Strategy", "Confidence", "Grader", "Loss")  # a trainer's are its config's: see train/test_stage.py
+    recipe = exact_recipe(
+        tmp_path,
+        8,
+        stages=["sample", "summarize", "sft", "sweep"],
+        questions={"grader": "mine.py:Grader"},
+        summarize={"baselines": ["mine.py:Strategy"]},
+        sft={"loss": "mine.py:Loss", "max_steps": 1},
+        sweep={"confidences": ["mine.py:Confidence"], "columns": ["shares", "accuracy", "confidence"]},
+        plugins={kind: {"word": kind.upper()} for kind in kinds},
+    )
+    assert "plugins.Gradr is for no plug-in" in cli("run", "--config", recipe, "--plugins.Gradr.word", "x")
+    assert cli("run", "--config", recipe) is None
+    assert set(Path("built").read_text().splitlines()) == {f"{kind} {kind.upper()}" for kind in kinds}

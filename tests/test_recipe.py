@@ -10,6 +10,7 @@ from reflectune.common import UserError
 from reflectune.settings.models import Settings
 from reflectune.settings.recipe import Recipe
 from reflectune.store.manifest import DEMO, STARTER, load_recipe
+from reflectune.store.run import Run
 from tests.runs import cli
 
 ROOT = Path(__file__).parents[1]
@@ -102,3 +103,14 @@ def test_a_recipe_that_extends_no_other_is_refused(tmp_path, parent, said):
     (tmp_path / "arm.yaml").write_text(f"extends: {parent}\n")
     with pytest.raises(UserError, match=said):
         load_recipe(tmp_path / "arm.yaml")
+
+
+def test_own_questions_do_not_inherit_the_demos_limits(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my.csv").write_text("question,answer\n" + "".join(f"What is item {number}?,b\n" for number in range(3610)))
+    runs = []
+    monkeypatch.setattr("reflectune.pipeline.run_stages", lambda recipe: runs.append(Run(recipe)))
+    assert cli("run", "--questions.source", "my.csv", "--processes", 1) is None
+    pool, recipe = runs[0].questions, runs[0].recipe
+    assert len(pool.train) + len(pool.dev) + len(pool.test) == 3610
+    assert (recipe.sample, recipe.sft, recipe.pairs) == (Recipe().sample, Recipe().sft, Recipe().pairs)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.commands.launch import launch_command, launch_command_parser
@@ -26,12 +27,13 @@ from reflectune.scoring.grading import check_grader, grader_name
 from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import Recipe
 from reflectune.settings.stages import ESTIMATORS
-from reflectune.settings.training import LOSSES, TRAINERS, TrainerSettings, trainer_name, trainer_settings
+from reflectune.settings.training import LOSSES, SHARED_BATCH, TRAINERS, TrainerSettings, trainer_name, trainer_settings
 from reflectune.store.manifest import library_versions, record_stage
 from reflectune.store.run import Run
 from reflectune.store.table import is_main, main_first, world_size
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.strategies import load_strategy
+from reflectune.train.losses import NEEDS_REFLECTIONS, ShareLoss
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +137,8 @@ def check_stages(run: Run, stages: Sequence[str]) -> None:
             ESTIMATORS.load(name)
     if "sft" in stages:
         LOSSES.load(run.sft_loss)
+    if "sft" in stages or ("dpo" in stages and run.reflects):
+        _check_share_loss(run)
     trainers = {stage for stage in stages if stage not in _MODULES}
     if len(set(map(trainer_name, trainers))) < len(trainers):
         raise UserError("Two trainers in stages have one class name, and would share a folder; rename one.")
@@ -142,6 +146,15 @@ def check_stages(run: Run, stages: Sequence[str]) -> None:
     for stage in sorted(trainers | {name for name in TRAINERS.names if trainer_settings(recipe, name).model_extra}):
         with TRAINERS.calling(stage):
             trainer_settings(recipe, stage).trl_options(run.adapters.trainer(stage).config_class)
+
+
+def _check_share_loss(run: Run) -> None:
+    """An adapter that an earlier release finished on whole summaries, under a share loss of its own, is let be."""
+    options, misplaced = run.recipe.plugins.get("share", {}), run.sft_loss == "share" and not run.reflects
+    if (options or misplaced) and (run.reflects or not run.adapters.training("sft").is_finished):
+        ShareLoss.settings(options)
+        if misplaced:
+            raise UserError(NEEDS_REFLECTIONS)
 
 
 def _check_splits(run: Run, stages: Sequence[str]) -> None:
@@ -186,13 +199,17 @@ def process_count(recipe: Recipe, asked: int | None = None) -> int:
 def launch(recipe: Recipe, processes: int, words: Sequence[str]) -> None:
     """Run `reflectune WORDS` on this many processes."""
     check_inputs(Run(recipe))  # a mistake is then said once, and not by each process
-    log.info("Starting %d processes, which multiplies each trainer's batch; --processes 1 starts none.", processes)
+    log.info("Starting %d processes, which share each trainer's batch; --processes 1 starts none.", processes)
+    for own in (trainer_settings(recipe, stage) for stage in recipe.stages if stage not in _MODULES):
+        if (batch := own.shared_among(processes).batch * processes) != own.batch:
+            log.warning("They cannot share %s's batch of %d evenly, so it is %d.", own.section, own.batch, batch)
     # Each is given, or the user's default config would decide it. Port 0 is any free one.
     flags = f"--multi_gpu --num_processes={processes} --num_machines=1 --machine_rank=0 --gpu_ids=all"
     flags += " --main_process_ip=127.0.0.1 --main_process_port=0 --mixed_precision=no --dynamo_backend=no"
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # a failed process gives its own line
     try:
-        launch_command(launch_command_parser().parse_args([*flags.split(), "--module", "reflectune", *words]))
+        with patch.dict(os.environ, {SHARED_BATCH: str(processes)}):
+            launch_command(launch_command_parser().parse_args([*flags.split(), "--module", "reflectune", *words]))
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         sys.exit(f"Process {rank} ended with status {failure.exitcode}. What was finished is kept.")
@@ -223,16 +240,19 @@ def dry_run(recipe: Recipe, processes: int = 1) -> str:
     lines += ["", "A prompt, as the policy sees it", chat.render(answer_messages(everything[0], recipe.sample))]
     question_tokens = fmean(len(chat.tokenize(question.text)) for question in some)
     lines += ["Rough estimates for a new run folder, if answers take half of sample.max_new_tokens"]
-    estimates = _estimates(run, config, question_tokens, processes * world_size())
+    estimates = _estimates(run, config, question_tokens, processes)
     return "\n".join(lines + [f"  {name}: {value}" for name, value in estimates.items()])
 
 
-def _estimates(run: Run, config: Any, question_tokens: float, processes: int) -> dict[str, str]:
+def _estimates(run: Run, config: Any, question_tokens: float, started: int) -> dict[str, str]:
     recipe, sample, stages = run.recipe, run.recipe.sample, set(run.recipe.stages)
     train, evaluated, strategies = run.questions.train, run.evaluation_questions, swept_strategies(run)
     ranked, groups = len(run.ranked_questions), recipe.grpo.num_generations
     rows = {"sft": len(train), "dpo": ranked * recipe.pairs.per_question, "grpo": ranked * groups}
-    trainers = {stage: trainer_settings(recipe, stage) for stage in recipe.stages if stage not in _MODULES}
+    trainers = {
+        one: trainer_settings(recipe, one).shared_among(started) for one in recipe.stages if one not in _MODULES
+    }
+    processes = started * world_size()
     steps = {stage: _steps(trainers[stage], rows.get(stage, len(train)) / processes) for stage in trainers}
     seeds = {stage: len(run.adapters.seeds(stage)) for stage in trainers}
     saved = sum(seeds[stage] * _snapshots(trainers[stage], steps[stage]) for stage in trainers)
@@ -246,7 +266,7 @@ def _estimates(run: Run, config: Any, question_tokens: float, processes: int) ->
         summaries += len(train)
     if strategies and {"summarize", "sweep"} & stages:
         summaries += len(evaluated) * (1 + swept + len(_GENERATING.intersection(strategies)))
-    rewarded = seeds["grpo"] * steps["grpo"] * recipe.grpo.batch * processes if "grpo" in stages else 0
+    rewarded = seeds["grpo"] * steps["grpo"] * trainers["grpo"].batch * processes if "grpo" in stages else 0
 
     length = sample.max_new_tokens / 2
     clozes = min(sample.held_out * length / 2, recipe.judge.max_clozes or math.inf)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from reflectune.inference.engine.sampler import Sampler
 from reflectune.pipeline import check_stages
@@ -116,6 +117,7 @@ def test_an_old_folder_warns_where_its_prompts_have_changed(tmp_path, caplog, fo
     recipe, template = brief_recipe(tmp_path), tmp_path / "policy/chat_template.jinja"
     template.write_text("{{ strftime_now('%d %B') }}" * dated + template.read_text())
     (tmp_path / "run").mkdir()
-    (tmp_path / "run/manifest.json").write_text(json.dumps({"format": format, "variants": {}}))
+    variants = {"main": {"recipe": yaml.safe_load(Path(recipe).read_text()), "stages": {}}}
+    (tmp_path / "run/manifest.json").write_text(json.dumps({"format": format, "variants": variants}))
     check_stages(Run(load_recipe(recipe)), ["sample"])
     assert ("begun under other prompts" in caplog.text) == warned

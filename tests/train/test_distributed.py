@@ -1,4 +1,4 @@
-"""Two real processes, through the shipped scripts and launcher configs, against one process.
+"""Two real processes, through the shipped scripts and launcher configs, against one process, on reflections.
 
 Where a machine has two GPUs these tests use them, in bfloat16 too: `pytest -m distributed` checks a cluster's node.
 """
@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from reflectune.inference.manager import attach
 from tests.launching import ROOT, Launch, free_port, has_gpus, history, records
-from tests.runs import brief_model, brief_recipe, cli
+from tests.runs import brief_model, cli, exact_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.distributed]
 # One process takes 4 rows a step; two take 1 row each, twice.
@@ -27,23 +27,26 @@ SAME_GLOBAL_BATCH = [
 ]
 ONE_SIDED_LOSS = """
 import os
-from reflectune.train.losses import cross_entropy
+from reflectune.train.losses import ShareLoss
 
 def loss(batch):
     if os.environ["RANK"] == "1":
         assert batch.base_logits().shape == batch.logits.shape
-    return cross_entropy(batch)
+    return ShareLoss()(batch)
 """
 
 
 class Alone:
-    """A run on one process, which the launches must match."""
+    """A run on reflections on one process, which the launches must match."""
 
     def __init__(self, folder, dtype):
         self.run, self.exact = folder / "run", dtype == "float32"
-        self.recipe = brief_recipe(
+        self.recipe = exact_recipe(
             folder,
+            32,  # 17 rows fill every batch; several processes would fill a short one with repeats
             policy={"dtype": dtype},
+            sample={"max_new_tokens": 4},
+            pairs={"per_question": 2},
             lora={"layers": 0.5},
             sft={"max_steps": 3, "save_steps": 2},
             dpo={"max_steps": 3, "save_steps": 2},
@@ -74,7 +77,7 @@ class Alone:
 
 
 def other_paths(folder):
-    """Options that must leave the training as it is: checkpointing, and cross-entropy as a plug-in."""
+    """Options that must leave the training as it is: checkpointing, and the share loss as a plug-in."""
     (folder / "mine.py").write_text(ONE_SIDED_LOSS)
     checkpointing = [f"--{stage}.gradient_checkpointing=true" for stage in ("sft", "dpo")]
     return ["--sft.loss", f"{folder}/mine.py:loss", *checkpointing]
@@ -151,7 +154,7 @@ def test_a_process_that_fails_ends_the_launch_with_its_message(alone, run):
     """Only the first process tokenizes, so it fails alone while the second waits for it."""
     ended = Launch("ddp", "train/sft.py", *alone.options(run), "--sft.max_length", 5).wait()
     assert ended.code == 1
-    assert len(re.findall(r"^error: All 17 sft rows are longer than 5 tokens", ended.err, re.MULTILINE)) == 1
+    assert len(re.findall(r"^error: All \d+ sft rows are longer than 5 tokens", ended.err, re.MULTILINE)) == 1
 
 
 def test_the_single_process_config_runs_the_grpo_script(alone, run):

@@ -9,11 +9,14 @@ from peft import PeftModel
 from tokenizers.processors import TemplateProcessing
 from trl import GRPOTrainer
 
+from reflectune.common import UserError
 from reflectune.inference.engine.reflection import DIGIT_SHARES
 from reflectune.store.manifest import load_recipe
 from reflectune.store.run import Run
+from reflectune.train.losses import ShareLoss
 from tests.launching import history
 from tests.runs import brief_model, cli, exact_recipe
+from tests.train.conftest import dpo, grpo, sft
 
 WHOLE_BATCH = {"per_device_train_batch_size": 64, "max_steps": 2, "save_steps": 1}
 CHAT = brief_model().chat
@@ -24,9 +27,9 @@ DIGITS = CHAT.tokenize("0123456789")
 def finished(tmp_path_factory):
     """Two steps of SFT and of DPO, each on all rows. The tokenizer adds a first token where it is let, as Llama's."""
     folder = tmp_path_factory.mktemp("reflections")
-    dpo = WHOLE_BATCH | {"beta": 0.2, "loss_type": ["sigmoid"]}
+    plain = WHOLE_BATCH | {"beta": 0.2, "loss_type": ["sigmoid"]}
     sections = {"questions": {"dev_share": 0, "test_share": 0}, "sample": {"max_new_tokens": 4}}
-    recipe = exact_recipe(folder, 4, sft=WHOLE_BATCH, dpo=dpo, pairs={"per_question": 2}, **sections)
+    recipe = exact_recipe(folder, 4, sft=WHOLE_BATCH, dpo=plain, pairs={"per_question": 2}, **sections)
     tokenizer, first = brief_model().chat.tokenizer, "<|im_start|>"
     special = [(first, tokenizer.convert_tokens_to_ids(first))]
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single=f"{first} $A", special_tokens=special)
@@ -137,6 +140,56 @@ def test_grpo_continues_the_base_models_answer_and_rewards_the_written_digits(ag
     assert high - low == pytest.approx(0.1 * (2 * 0.85 * true - 0.95**2 + 0.1**2), abs=1e-5)
     assert unreadable == cut_off < low
     assert math.isfinite(history(run.folder, "grpo", "grad_norm")[0])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"), [(ShareLoss, "VERSION", 3), (ShareLoss.__init__, "__defaults__", (9,))]
+)
+def test_an_edited_loss_or_default_leaves_no_adapter_finished(again, monkeypatch, owner, name, value):
+    run = again(dpo__start="main/sft")
+    assert all(run.adapters.training(stage).is_finished for stage in ("sft", "dpo"))
+    monkeypatch.setattr(owner, name, value)
+    for train in (sft, dpo):
+        with pytest.raises(UserError, match=r"other settings \(loss_options.(version|distance) was"):
+            train(run)
+
+
+def test_grpo_trains_on_its_own_samples_and_an_edited_reward_leaves_it_unfinished(again, monkeypatch):
+    run = again(grpo={"max_steps": 1, "num_generations": 2, "per_device_train_batch_size": 2})
+    assert grpo(run)["start"] == "main/sft"
+    assert -1 < history(run.folder, "grpo", "reward")[0] < 0.1
+    monkeypatch.setattr("reflectune.train.grpo.REWARD_VERSION", 2)
+    with pytest.raises(UserError, match="reward_version was 1"):
+        grpo(run)
+
+
+def test_dpos_seeds_take_the_questions_in_other_orders(again):
+    run = again("dpo", dpo__seeds=[0, 1], dpo__per_device_train_batch_size=2, dpo__save_steps=100)
+    dpo(run)
+    assert history(run.folder, "dpo-seed0") != history(run.folder, "dpo-seed1")
+
+
+@pytest.mark.parametrize(
+    ("sections", "said"),
+    [
+        ({"sft": {"loss": "share"}, "summarize": {"reflect": False}}, "unset sft.loss"),
+        ({"plugins": {"share": {"anchor": 10}}}, "no option plugins.share.anchor"),
+        ({"plugins": {"share": {"anchor": 10}}, "summarize": {"reflect": False}}, "no option plugins.share.anchor"),
+        ({"plugins": {"share": {"anchor": 10}}, "stages": ["sample", "dpo"]}, "no option plugins.share.anchor"),
+        ({"plugins": {"share": {"distance": "far"}}}, "plugins.share.distance must be a number"),
+    ],
+)
+def test_a_share_loss_that_cannot_be_had_is_refused_before_any_work(tmp_path, sections, said):
+    assert said in cli(
+        "run",
+        "--config",
+        exact_recipe(
+            tmp_path,
+            4,
+            **{"stages": ["sample", "summarize", "sft"], "questions": {"dev_share": 0, "test_share": 0}} | sections,
+        ),
+    )
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.slow

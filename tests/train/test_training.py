@@ -180,10 +180,33 @@ def test_an_option_set_to_null_is_another_setting(again):
         sft(again(sft__pad_to_multiple_of=None))
 
 
-def test_an_adapter_of_another_global_batch_is_not_served_in_silence(again, monkeypatch, caplog):
-    monkeypatch.setenv("WORLD_SIZE", "8")
-    sft(again(variant="eight"))
-    assert "trained on 1 processes, at a global batch of 64" in caplog.text
+@pytest.mark.parametrize(
+    ("then", "environment", "warned"),
+    [
+        (64, {"WORLD_SIZE": "8"}, True),
+        (64, {"WORLD_SIZE": "8", "REFLECTUNE_SHARED_BATCH": "8"}, False),
+        (512, {}, True),
+    ],
+)
+def test_an_adapter_of_another_global_batch_is_noticed(again, monkeypatch, caplog, then, environment, warned):
+    run = again(variant="other")
+    result = run.adapters.training("sft").folder / "result.json"
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"global_batch_size": then}))
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    sft(run)
+    assert (f"at a global batch of {then}" in caplog.text) == warned
+
+
+def test_a_training_resumes_only_at_its_own_global_batch(again, monkeypatch):
+    run = again("adapters")
+    with monkeypatch.context() as patch:
+        patch.setattr("reflectune.train.setup.TrainJob.finish", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            sft(run)
+    monkeypatch.setenv("REFLECTUNE_SHARED_BATCH", "2")
+    with pytest.raises(UserError, match=r"began on 1 process \(global batch 64, now 32\)"):
+        sft(run)
 
 
 def test_a_finished_trainer_is_skipped_whatever_it_logs(finished, again):

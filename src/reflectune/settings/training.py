@@ -2,6 +2,8 @@
 
 import dataclasses
 import difflib
+import math
+import os
 import re
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Self, cast, get_args
@@ -24,6 +26,7 @@ TRAINERS = Registry(
     dpo="reflectune.train.dpo:Dpo",
     grpo="reflectune.train.grpo:Grpo",
 )
+SHARED_BATCH = "REFLECTUNE_SHARED_BATCH"  # `run` tells the processes that it starts their number in this variable
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 # Options that the recipe or the launcher sets elsewhere, as patterns, each with what to do instead.
@@ -92,6 +95,17 @@ class TrainerSettings(Settings):
     def batch(self) -> int:
         """The rows that one process takes in a step."""
         return self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    def shared_among(self, processes: int) -> Self:
+        """Return each process's settings where together they take this batch, or else the next that they can."""
+        if processes == 1:
+            return self
+        unit = math.lcm(processes, getattr(self, "num_generations", 1))  # GRPO takes whole groups
+        each = math.ceil(self.batch / unit) * unit // processes
+        size = max(size for size in range(1, self.per_device_train_batch_size + 1) if each % size == 0)
+        return self.model_copy(
+            update={"per_device_train_batch_size": size, "gradient_accumulation_steps": each // size}
+        )
 
     def result_options(self) -> dict[str, Any]:
         """The options that determine the adapter, without those that only say how to log or save."""
@@ -193,3 +207,8 @@ def trainer_settings(recipe: Any, stage: str) -> TrainerSettings:
     except ValidationError as error:
         fault = error.errors()[0]
         raise UserError(f"Recipe key plugins.{name}.{fault['loc'][0]}: {fault['msg']}.") from None
+
+
+def launched_settings(recipe: Any, stage: str) -> TrainerSettings:
+    """Return a trainer's settings on this process."""
+    return trainer_settings(recipe, stage).shared_among(int(os.environ.get(SHARED_BATCH, 1)))

@@ -51,10 +51,11 @@ class Output(TrainerCallback):
     def refuse_other_launch(self, config: Any) -> None:
         """Resume only as the training began. Otherwise a step's meaning would change, or the optimizer's shards."""
         if checkpoint := self.last_checkpoint():
-            then, now = read_json(Path(checkpoint, _MARK))["launch"], _launch(config)
-            if then != now:
+            now = _launch(config)
+            if (then := now | read_json(Path(checkpoint, _MARK))) != now:
                 raise UserError(
-                    f"The training in {self.training.folder} began on {then} and cannot carry on with {now}; "
+                    f"The training in {self.training.folder} began on {then['launch']} (global batch {then['batch']}, "
+                    f"now {now['batch']}) and cannot carry on with {now['launch']}; "
                     "launch it as before, or delete that folder to start again."
                 )
 
@@ -71,7 +72,7 @@ class Output(TrainerCallback):
             if main:
                 self._keep(checkpoint, self.training.snapshot(step), model, step)
                 _flush(checkpoint)
-                write_json(checkpoint / _MARK, {"launch": _launch(args)})
+                write_json(checkpoint / _MARK, _launch(args))
 
     def save_final(self, trainer: Any) -> None:
         """Write the log, the result and, last of all, the adapter. Every process must call this."""
@@ -90,7 +91,7 @@ class Output(TrainerCallback):
             "last_loss": history[-1]["loss"] if history else None,
             "processes": config.world_size,
             "zero_stage": zero_stage(config),
-            "global_batch_size": config.world_size * config.train_batch_size * config.gradient_accumulation_steps,
+            "global_batch_size": _launch(config)["batch"],
         }
         write_json(self.training.folder / "log.json", history)
         write_json(self.training.folder / RESULT_FILE, result)
@@ -157,9 +158,12 @@ def zero_stage(config: Any) -> int:
     return int(config.deepspeed_plugin.zero_stage) if config.deepspeed_plugin else 0
 
 
-def _launch(config: Any) -> str:
+def _launch(config: Any) -> dict[str, Any]:
     processes = "1 process" if config.world_size == 1 else f"{config.world_size} processes"
-    return f"{processes} under ZeRO-{zero_stage(config)}" if config.deepspeed_plugin else processes
+    return {
+        "launch": f"{processes} under ZeRO-{zero_stage(config)}" if config.deepspeed_plugin else processes,
+        "batch": config.world_size * config.train_batch_size * config.gradient_accumulation_steps,
+    }
 
 
 def _trained(model: Any) -> dict[str, Any]:

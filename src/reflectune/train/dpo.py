@@ -23,8 +23,8 @@ _SHARE_WEIGHT = 0.1
 
 
 def train_dpo(job: TrainJob) -> None:
-    pairs = job.tokenize(encode_pair)
-    # The rows are shuffled by question already. Kept so, a question's reflections share most of their tokens.
+    # Reflections are shuffled by question, and not by TRL: side by side, a question's pairs share most tokens.
+    pairs = job.tokenize(encode_pair, order=job.training.settings["seed"] if job.run.reflects else 0)
     grouped = {"train_sampling_strategy": "sequential", "remove_unused_columns": False} if job.run.reflects else {}
     config = job.config(DPOConfig, **grouped)  # it comes first: under ZeRO-3 it makes the model load in shards
     model, new_lora = job.load_policy(config, pairs)  # the SFT adapter, or else the base model

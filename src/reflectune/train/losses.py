@@ -10,6 +10,11 @@ from torch.nn import functional
 from reflectune.common import UserError
 from reflectune.inference.engine.reflection import DIGIT_SHARES
 
+NEEDS_REFLECTIONS = (
+    "The share loss trains reflections, and these rows are whole summaries; unset sft.loss, or train with the exact "
+    "teacher and summarize.reflect on."
+)
+
 
 @dataclass(frozen=True)
 class ReflectionLabels:
@@ -52,14 +57,14 @@ class ShareLoss:
         """Return what determines the loss under `plugins.share`: its version, and every option."""
         if unknown := sorted(options.keys() - {field.name for field in fields(cls)}):
             raise UserError(f"The share loss has no option plugins.share.{unknown[0]}; remove it.")
-        return {"version": cls.VERSION, **vars(cls(**options))}
+        loss = cls(**options)
+        if not (isinstance(loss.distance, int | float) and loss.distance >= 0):
+            raise UserError(f"plugins.share.distance must be a number, 0 or more (given {loss.distance!r}).")
+        return {"version": cls.VERSION, **vars(loss)}
 
     def __call__(self, batch: LossInputs) -> Tensor:
         if (labels := batch.reflection) is None:
-            raise UserError(
-                "The share loss trains reflections, and these rows are whole summaries; unset sft.loss, or train with "
-                "the exact teacher and summarize.reflect on."
-            )
+            raise UserError(NEEDS_REFLECTIONS)
         logprobs, rated = batch.logits.log_softmax(-1), labels.shares >= 0
         naming = -(logprobs.gather(1, labels.tokens) * labels.weights).sum()
         return naming + self.of_digits(logprobs[:, labels.digits][rated], labels.shares[rated]).sum()

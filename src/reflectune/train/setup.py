@@ -30,9 +30,10 @@ from reflectune.inference import loading
 from reflectune.inference.chat import Chat
 from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.engine.reflection import Layout, nearest_digit
+from reflectune.inference.engine.teacher_forcing import ForcedReplies, shared_length
 from reflectune.inference.generation import Listed, Message, Request
 from reflectune.inference.manager import read_weights
-from reflectune.settings.training import trainer_settings
+from reflectune.settings.training import launched_settings
 from reflectune.store.checkpoints import Checkpoint, TrainerFolder
 from reflectune.store.run import Run, row_content
 from reflectune.store.table import main_first, world_size
@@ -67,15 +68,21 @@ class Encoder:
     def __init__(self, chat: Chat, alternatives: int | None = None) -> None:
         self.chat, self.alternatives = chat, alternatives
         self.stop = StopRules(chat, None).end_of_reply
+        forced, any_chat = ForcedReplies(chat), [{"role": "user", "content": "?"}]
+        self._lead = forced.render(any_chat, "").removeprefix(forced.chat.render(any_chat))  # the space after [/INST]
 
     @cached_property
     def layout(self) -> Layout:
         return Layout(StopRules(self.chat, None))
 
     def summaries(self, prompt: Sequence[Message], *replies: Sequence[Message]) -> list[list[int]]:
-        """Return the prompt's tokens, and then each reply's, with one stop token."""
-        texts = [self.chat.escape_special_tokens(turns[0]["content"]) for turns in replies]
-        return [self.chat.encode(prompt), *([*self.chat.tokenize(text), self.stop] for text in texts)]
+        """Return the prompt's tokens, and then each reply's, with one stop token.
+
+        They are cut from the whole chat: alone, a reply would open with SentencePiece's word mark.
+        """
+        wholes = [self.chat.encode(prompt, self._lead + turns[0]["content"]) for turns in replies]
+        start = shared_length([self.chat.encode(prompt), *wholes])
+        return [wholes[0][:start], *([*whole[start:], self.stop] for whole in wholes)]
 
     def reflection(self, prompt: Sequence[Message], listed: Sequence[Listed]) -> tuple[list[int], list[Step]]:
         """Return the tokens up to the end of the base model's answer, and what follows. A short list does not end."""
@@ -99,7 +106,7 @@ class TrainJob:
 
     def __init__(self, run: Run, stage: str, training: TrainerFolder, start: Checkpoint) -> None:
         self.run, self.stage, self.training, self.start = run, stage, training, start
-        self.settings, policy = trainer_settings(run.recipe, stage), run.recipe.policy
+        self.settings, policy = launched_settings(run.recipe, stage), run.recipe.policy
         self.chat = loading.load_chat(policy, thinking=policy.thinking)
         self.encoder = Encoder(self.chat, run.training_prompt.alternatives)
         self._model_config = loading.from_pretrained(AutoConfig, policy).get_text_config()
@@ -110,21 +117,21 @@ class TrainJob:
         self.output = Output(training, usage, start.trained_on() or set(), {"start": start.name})
         self.callbacks = [self.output, _Progress(self.settings.section), _ShortBackward()]
 
-    def tokenize(self, encode: Encode) -> Dataset:
+    def tokenize(self, encode: Encode, order: int = 0) -> Dataset:
         """Return the rows that fit, from one file that all processes map, so memory does not grow with them."""
         path = self.output.resume_folder / "rows" / "rows.arrow"
         with main_first() as main:
             if main:
                 self.output.clear_leftovers()
                 path.parent.mkdir(parents=True)
-                self._write_rows(encode, str(path))
+                self._write_rows(encode, order, str(path))
         dataset = Dataset.from_file(str(path))
         self.output.trained_on.update(dataset.unique("text_key"))
         log.info("Training on %d rows from %s.", len(dataset), self.start.name)
         return dataset
 
-    def _write_rows(self, encode: Encode, path: str) -> None:
-        """Their content sets their order, and a question's rows stay together."""
+    def _write_rows(self, encode: Encode, order: int, path: str) -> None:
+        """Their content sets their order, which each `order` above 0 shuffles. A question's rows stay together."""
         window = getattr(self._model_config, "max_position_embeddings", None) or math.inf
         limit, section = min(getattr(self.settings, "max_length", None) or math.inf, window), self.settings.section
         fix = f"raise {section}.max_length" if limit < window else "shorten their contexts, or use a longer window"
@@ -132,11 +139,12 @@ class TrainJob:
         with ArrowWriter(path=f"{path}.unsorted", writer_batch_size=256) as writer:
             for row in self.run.adapters.rows(self.stage):
                 columns, content = encode(self.encoder, row), row_content(row)
+                key = content["text_key"]
                 if columns["length"] > limit:
                     dropped += 1
                 else:
-                    writer.write(columns | {"text_key": content["text_key"]})
-                    places.append(content["text_key"] + digest(content))
+                    writer.write(columns | {"text_key": key})
+                    places.append((digest(order, key) if order else key, digest(content)))
             if not places and dropped:
                 raise UserError(f"All {dropped} {section} rows are longer than {limit} tokens; {fix}.")
             if not places:

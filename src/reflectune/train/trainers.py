@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 
 from reflectune.common import UserError, first_line
-from reflectune.settings.training import TRAINERS
+from reflectune.settings.training import TRAINERS, launched_settings
 from reflectune.store.checkpoints import ROWS_FILE, TrainerFolder
 from reflectune.store.files import read_json, sole_writer, write_json
 from reflectune.store.run import Run, row_content
@@ -28,6 +28,7 @@ def train(run: Run, stage: str, fit: Fit | None = None) -> dict[str, Any]:
     """Train on every process of the launch. Returns the first seed's result and, of several, each one's."""
     fit = fit or (run.adapters.trainer(stage).fit if stage in TRAINERS else train_plugin)
     seeds, results = run.adapters.seeds(stage), {}
+    batch = launched_settings(run.recipe, stage).batch * world_size()
     for number, seed in enumerate(seeds, 1):
         if len(seeds) > 1:
             log.info("Seed %d (%d of %d).", seed, number, len(seeds))
@@ -39,10 +40,11 @@ def train(run: Run, stage: str, fit: Fit | None = None) -> dict[str, Any]:
             _train_once(run, stage, seed, training, fit)
             log.info("Wrote %s", training.final)
         result = read_json(training.folder / RESULT_FILE) if (training.folder / RESULT_FILE).is_file() else {}
-        if result.get("processes", world_size()) != world_size():
+        # It is in no fingerprint, since `pairs` and `sweep` must find the adapter from any number of processes.
+        if result.get("global_batch_size", batch) != batch:
             log.warning(
-                "%s was trained on %d processes, at a global batch of %d. To train it again, move its folder away.",
-                *(training.final, result["processes"], result["global_batch_size"]),
+                f"{training.final} was trained at a global batch of {result['global_batch_size']}, and this launch's "
+                f"is {batch}. To train it again, move its folder away."
             )
         results[str(seed)] = {"adapter": training.final.relative_to(run.folder).as_posix()} | result
     return results[str(seeds[0])] | ({"seeds": results} if len(seeds) > 1 else {})
