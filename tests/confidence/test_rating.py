@@ -49,6 +49,10 @@ def read(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def without_provenance(line):
+    return {name: value for name, value in line.items() if not name.endswith(("_digest", "conditions"))}
+
+
 def rate(model, folder, rows, *options):
     """Return the command's lines, or its error."""
     files = ("--answers", write(folder / "log.jsonl", rows), "--output", folder / "out.jsonl")
@@ -63,6 +67,7 @@ def test_likelihood_is_read_under_the_rows_own_messages_in_either_layout(model, 
         {"id": "long", "question": "Why? " * 2000, "response": "a"},
     ]
     lines = rate(model, tmp_path, rows, "--confidences", "[likelihood, sequence_probability, eagle]", *SHORT)
+    lines = [*map(without_provenance, lines)]
     lm = brief_model()
     asked, said = lm.chat.encode(CHAT), lm.chat.tokenize("bc")
     total = plain_logits(lm, asked + said).log_softmax(-1)[len(asked) - 1 : -1][range(2), said].sum().item()
@@ -89,7 +94,8 @@ def test_every_registered_confidence_rates_a_log_and_its_calibration_applies(mod
     right, wrong, empty = rate(model, tmp_path, fresh, "--calibration", saved)
     assert right["confidence"] > 0.8 > 0.2 > wrong["confidence"]
     assert [(one["calibrated"], one["abstain"]) for one in (wrong, empty)] == [(True, True), (False, True)]
-    assert rate(model, tmp_path, fresh[:1], "--confidences", "[stated]") == [{"id": 1, "stated": None}]
+    (unreadable,) = rate(model, tmp_path, fresh[:1], "--confidences", "[stated]")
+    assert without_provenance(unreadable) == {"id": 1, "stated": None}
 
 
 def test_the_probe_reads_the_answers_last_token_and_never_a_rows_own_label(model, tmp_path):
@@ -171,7 +177,7 @@ def test_a_real_server_gives_the_local_likelihood_and_p_true_and_no_weights_are_
         assert "cannot give eagle" in rate(model, tmp_path, rows, "--confidences", "[eagle]", *server)
     for ours, theirs in zip(served, local, strict=True):
         assert ours.pop("self_consistency") == pytest.approx(theirs.pop("self_consistency"), abs=0.3)
-        assert ours == pytest.approx(theirs, abs=2e-3)
+        assert without_provenance(ours) == pytest.approx(without_provenance(theirs), abs=2e-3)
 
 
 def test_a_plugin_is_run_once_for_each_source_and_a_class_gets_the_backend(model, tmp_path):
@@ -206,7 +212,7 @@ class FirstToken:
     ("row", "cause"),
     [
         ({"question": "Why?", "answer": "the accepted one"}, "no answer to rate"),
-        ({"response": "a"}, "no question"),
+        ({"response": "a"}, "the question"),
         ({"messages": CHAT}, "no answer to rate"),
         ({"messages": CHAT[:3], "response": "b"}, "the response is another"),
         ({"question": "Why?", "response": ["a"]}, "give text"),

@@ -8,7 +8,7 @@ import logging
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
@@ -16,12 +16,36 @@ from typing import Any, get_args
 from reflectune.cli.answers import names_in
 from reflectune.cli.stages import read_overrides
 from reflectune.common import UserError
+from reflectune.data.logs import read_answer_log, read_replies
+from reflectune.data.records import read_json
 from reflectune.settings.protocol import AnswerFormat
 from reflectune.settings.recipe import Recipe, validated, with_overrides
+from reflectune.settings.stages import ESTIMATORS
+from reflectune.store.files import replacing
 
 log = logging.getLogger(__name__)
 
 _BATCH = 256  # replies that are graded together
+_RATED = {"id", "correct", "confidence", "calibrated", "abstain", "notes", "question_digest", "system_digest"}
+_GRADED = {"question", "reply", "answer", "correct", "undecided"}
+
+
+def _check_output(output: Path, is_own: Callable[[dict[str, Any]], bool], *inputs: Path | None) -> None:
+    """Refuse to replace an input, or any file of which a row is not as this command writes it."""
+    if not output.exists():
+        return
+    if output.is_file() and not any(path and path.exists() and output.samefile(path) for path in inputs):
+        with suppress(UserError):  # it is no JSON
+            if all(isinstance(record.values, dict) and is_own(record.values) for record in read_json(output)):
+                return
+    raise UserError(f"The output cannot be {output}, which is no earlier output of this command; name another file.")
+
+
+def _is_rated(row: dict[str, Any]) -> bool:
+    rest = row.keys() - _RATED
+    return (
+        bool(rest) and "id" in row and all(name in ESTIMATORS or ":" in name or name == "conditions" for name in rest)
+    )
 
 
 def add_confidence(commands: Any) -> None:
@@ -46,16 +70,13 @@ def add_confidence(commands: Any) -> None:
 
 
 def _confidence(arguments: Namespace, rest: Sequence[str]) -> None:
-    from reflectune.data.logs import read_answer_log
-
     names, overrides = None if arguments.confidences is None else names_in(arguments.confidences), read_overrides(rest)
     if unknown := [key for key in overrides if not key.startswith(("confidence.", "server."))]:
         raise UserError(f"Unknown argument --{unknown[0]}; see this command's --help.")
     nested = with_overrides({"server": {"url": arguments.server}} if arguments.server else {}, overrides)
     validated(Recipe, {"confidence": nested.get("confidence", {})})
     answers, output = Path(arguments.answers).expanduser(), Path(arguments.output).expanduser()
-    if output.resolve() == answers.resolve() or (output.exists() and not output.is_file()):
-        raise UserError(f"The output cannot be {output}; name a file of its own.")
+    _check_output(output, _is_rated, answers)
     if arguments.batch_size < 1:
         raise UserError("--batch-size is at least 1.")
     logged = read_answer_log(answers)
@@ -84,8 +105,7 @@ def _calibrate(arguments: Namespace, rest: Sequence[str]) -> None:
     read_overrides(rest, allowed="nothing")
     rated, output = Path(arguments.rated).expanduser(), Path(arguments.output).expanduser()
     grades = Path(arguments.grades).expanduser() if arguments.grades else None
-    if output.resolve() in (rated.resolve(), grades and grades.resolve()):
-        raise UserError(f"The output cannot be {output}; name a file of its own.")
+    _check_output(output, lambda file: "platt" in file and bool(file.get("abstention")), rated, grades)
     from reflectune.eval.calibrate import calibrate
 
     calibrate(rated, output, grades, names_in(arguments.confidences) or None, arguments.risk, arguments.delta)
@@ -104,13 +124,11 @@ def add_grade(commands: Any) -> None:
 
 def _grade(arguments: Namespace, rest: Sequence[str]) -> None:
     read_overrides(rest, allowed="nothing")
-    from reflectune.store.files import replacing
-
-    path = Path(arguments.output) if arguments.output else None
-    if path and path.resolve() == Path(arguments.answers).resolve():
-        raise UserError("--output would replace the file of --answers; name another file.")
+    path = Path(arguments.output).expanduser() if arguments.output else None
+    special = path and (path.is_char_device() or path.is_fifo())  # such as /dev/stdout, which must not be replaced
+    if path and not special:
+        _check_output(path, lambda row: row.keys() - {"id", "by_model"} == _GRADED, Path(arguments.answers))
     right = wrong = undecided = ungraded = 0
-    special = path and path.exists() and not path.is_file()  # such as /dev/stdout, which must not be replaced
     with nullcontext(None) if path is None else path.open("wb") if special else replacing(path) as file:
         for line in _graded(arguments):
             text = json.dumps(line) + "\n"
@@ -121,8 +139,6 @@ def _grade(arguments: Namespace, rest: Sequence[str]) -> None:
 
 
 def _graded(arguments: Namespace) -> Iterator[dict[str, Any]]:
-    from reflectune.data.logs import read_replies
-    from reflectune.inference.generation import finish_reply
     from reflectune.scoring.grading import check_grader, grade_replies
 
     grader = arguments.grader or ("rules_then_model" if arguments.model else None)
@@ -131,8 +147,7 @@ def _graded(arguments: Namespace) -> Iterator[dict[str, Any]]:
     model = _model(arguments.model) if arguments.model else None
     rows = read_replies(arguments.answers, arguments.format, grader)
     while batch := list(islice(rows, _BATCH)):
-        replies = [finish_reply(reply, "stop", thinking=False).text for _, reply in batch]
-        grades = grade_replies([question for question, _ in batch], replies, generator=model)
+        grades = grade_replies([question for question, _ in batch], [reply for _, reply in batch], generator=model)
         for (question, reply), grade in zip(batch, grades, strict=True):
             line: dict[str, Any] = {"id": question.id} if question.id else {}
             line |= {"question": question.question, "reply": reply, "answer": grade.read, "correct": grade.correct}

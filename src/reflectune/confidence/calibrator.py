@@ -1,14 +1,17 @@
 """The calibration file: fit a map for each confidence, pick among them, and apply the result."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
 from typing import Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from scipy.cluster.hierarchy import DisjointSet
 
-from reflectune.common import UserError
+from reflectune.common import UserError, digest
 from reflectune.confidence.estimator import Evidence, FittedEstimator, load_estimator
+from reflectune.data.question import Question
 from reflectune.settings.stages import ESTIMATORS, AnswerPrompt, ConfidenceSettings, SamplingSettings
 from reflectune.stats.calibration import (
     FOLDS,
@@ -24,6 +27,7 @@ Columns = dict[str, list[float | None]]  # confidences by name
 Parameters = dict[str, list[float]]  # of CSL and the probe
 _MOST_FITTED_ON = 1000  # of a split: a map has few parameters, and a threshold gains from every row
 _LEAST_READ = 0.9  # of the answers that have any confidence, for one to be picked
+_FEW_SYSTEMS, _NEARLY_ALL = 5, 0.9  # a log has many system prompts unless so few cover this share of its rows
 _COSTLY = frozenset({"samples", "enumeration"})
 
 
@@ -46,7 +50,8 @@ class Conditions(BaseModel):
     settings: ConfidenceSettings = ConfidenceSettings()
     sampling: SamplingSettings = SamplingSettings()
     prompt: AnswerPrompt | None = None  # None: the answer prompt of the adapter that the file lies beside
-    model: str | None = None  # its revision and its adapter's digest
+    model: str | None = None  # its revision and its adapter's digest, or the server that gave the numbers
+    reflector: str | None = None  # the reflecting adapter, which is off for all but `adapter_eagle` and `stated`
     plugins: dict[str, str] = {}  # the digest of each one's source
 
 
@@ -64,6 +69,7 @@ class Calibrator(Conditions):
     parameters: Parameters = {}
     uninformative: list[str] = []  # the maps, `combined` among them, that are not shown to beat a constant
     abstention: Abstention | None = None  # a threshold on `combined`
+    systems: list[str] | None = None  # the digests of the system prompts that it holds under; None: any
 
     @model_validator(mode="after")
     def _check_maps(self) -> Self:
@@ -71,6 +77,8 @@ class Calibrator(Conditions):
             raise ValueError("a Platt map has one weight")
         if self.combined and len(self.combined.weights) != len(self.combines):
             raise ValueError("combined has one weight for each confidence")
+        if any(len(one.log_odds) not in (0, len(one.weights)) for one in (*self.platt.values(), self.combined) if one):
+            raise ValueError("a map has one scale for each weight")
         return self
 
     @property
@@ -97,6 +105,32 @@ class Calibrator(Conditions):
         platt = {name: one for name, one in self.platt.items() if ":" not in name}
         uninformative = [name for name in self.uninformative if ":" not in name]
         return self.model_copy(update={"platt": platt, "uninformative": uninformative})
+
+
+def question_digest(question: Question) -> str:
+    """Identify what was asked, with its earlier turns and passages, whatever its case, marks and system prompt."""
+    return Question(" ".join([*(text for _, text in question.history), question.text_with_context])).text_key
+
+
+def system_digest(question: Question) -> str:
+    """Identify its system prompt, which a file that is passed on must not hold."""
+    return digest(question.system.strip())
+
+
+def known_systems(digests: Sequence[str]) -> list[str] | None:
+    """Return the labelled rows' system prompts, or None where they are so many that a new one is nothing unusual."""
+    counts = Counter(digests)
+    covered = sum(count for _, count in counts.most_common(_FEW_SYSTEMS))
+    return sorted(counts) if counts and covered >= _NEARLY_ALL * len(digests) else None
+
+
+def repeats(keys: Sequence[tuple[str | None, str | None]]) -> list[list[int]]:
+    """Group the rows that are one question: those joined by an id or by a digest. Each key is a row's two."""
+    joined, first = DisjointSet(range(len(keys))), dict[tuple[int, str], int]()
+    for row, own in enumerate(keys):
+        for kind, key in enumerate(own):
+            joined.merge(row, row if key is None else first.setdefault((kind, key), row))
+    return sorted(map(sorted, joined.subsets()))
 
 
 def raw_confidences(evidence: Evidence, parameters: Parameters) -> dict[str, float | None]:

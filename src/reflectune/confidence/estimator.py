@@ -22,6 +22,7 @@ Item = tuple[Question, str]  # a question, and the answer that is rated
 M = TypeVar("M", bound=BaseModel)
 Make = Callable[[Sequence[Item]], Sequence[M]]
 BACKEND_NEEDS = frozenset({"logprobs", "states"})
+REFLECTED = frozenset({"reflecting", "summary"})  # the needs for which a reflecting adapter is on
 
 
 class Cache:

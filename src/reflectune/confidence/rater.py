@@ -1,14 +1,14 @@
 """Rate given answers with chosen confidences, and apply a calibration: what `confidence`, `ask` and `serve` share."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from reflectune.common import UserError
-from reflectune.confidence.calibrator import Calibrator, Conditions, raw_confidences
+from reflectune.common import UserError, digest
+from reflectune.confidence.calibrator import Calibrator, Conditions, raw_confidences, system_digest
 from reflectune.confidence.eagle import LOW_DIGIT_MASS
 from reflectune.confidence.estimator import (
     BACKEND_NEEDS,
@@ -24,12 +24,10 @@ from reflectune.confidence.estimator import (
 from reflectune.inference.generation import Finish
 from reflectune.inference.identity import adapter_digest, model_revision
 from reflectune.inference.manager import ModelManager, ModelSource
-from reflectune.settings.models import ModelSettings, NliSettings
+from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.stages import ESTIMATORS, AnswerPrompt
 from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.shares import Share
-
-log = logging.getLogger(__name__)
 
 OWN_MESSAGES = AnswerPrompt(instruction="", examples=False)  # adds nothing to a question's own chat
 Stated = Sequence[Sequence[Share] | None] | None
@@ -67,7 +65,7 @@ class Rater:
         self.conditions = calibrator or conditions or Conditions()
         self._reflecting = reflecting
         if calibrator:
-            _check(calibrator, confidences, source)
+            _check(calibrator, confidences, source, reflecting)
         self.names = list(dict.fromkeys([*confidences, *(calibrator.inputs if calibrator else ())]))
         self.estimators = [load_estimator(name) for name in self.names]
         self.needs = needs_of(self.estimators)
@@ -120,6 +118,11 @@ class Rater:
 
     def _outside(self, calibrator: Calibrator, item: Item, ending: Ending | None) -> str | None:
         """Say how an answer lies outside the conditions of the labelled ones, if it does."""
+        fitted, asked = calibrator.prompt or self._prompt, self._prompt
+        if (fitted.instruction, fitted.examples) != (asked.instruction, asked.examples):
+            return "it was fitted under a run's answer prompt, and not under these messages alone"
+        if calibrator.systems is not None and system_digest(item[0]) not in calibrator.systems:
+            return "no labelled answer was given under this system prompt"
         if ending is None:
             return None
         # A log's answers count as whole. A sweep's were cut at its prompt's limit, and graded so.
@@ -131,12 +134,17 @@ class Rater:
         return None
 
 
-def identify(model: ModelSettings, adapter: Path | None) -> str:
-    """Name a model and its adapter by their content."""
-    return model_revision(model) + (f"+{adapter_digest(adapter)}" if adapter else "")
+def identify(model: GeneratorSettings, adapter: Path | None) -> str:
+    """Name a model and its adapter by their content, and a server, whose weights nobody can see, by its address."""
+    revision = model_revision(model) + (f"+{adapter_digest(adapter)}" if adapter else "")
+    if server := model.server:
+        url = urlsplit(server.url)  # its user, password, path and query may all hold a secret
+        served = digest(url.path.rstrip("/"), server.model, revision)
+        return f"{served} on the {server.kind} server at {url.netloc.rpartition('@')[2]}"
+    return revision
 
 
-def _check(calibrator: Calibrator, named: Sequence[str], source: ModelSource) -> None:
+def _check(calibrator: Calibrator, named: Sequence[str], source: ModelSource, reflecting: Reflecting | None) -> None:
     for name in (name for name in calibrator.inputs if name not in ESTIMATORS):
         if name not in named:
             raise UserError(
@@ -146,13 +154,18 @@ def _check(calibrator: Calibrator, named: Sequence[str], source: ModelSource) ->
         if name in calibrator.plugins and calibrator.plugins[name] != ESTIMATORS.identity(name):
             raise UserError(f"{name} has changed since the calibration was fitted; rate and calibrate again.")
     if calibrator.model:
-        _warn_of_another_model(calibrator.model, source.model, source.adapter)
+        _check_model(calibrator.model, source.model, source.adapter)
+    if calibrator.reflector and calibrator.reflector != (reflecting and reflecting.identity):
+        raise UserError("The calibration was fitted for another adapter; rate the log with this one, and calibrate.")
 
 
 @cache  # once, since a server makes a rater for every batch
-def _warn_of_another_model(fitted_for: str, model: ModelSettings, adapter: Path | None) -> None:
-    if fitted_for != identify(model, adapter):
-        log.warning("The calibration was fitted for another model or copy than %s; it holds for no other.", model.model)
+def _check_model(fitted_for: str, model: GeneratorSettings, adapter: Path | None) -> None:
+    if fitted_for != (given := identify(model, adapter)):
+        raise UserError(
+            f"The calibration was fitted for another model, copy or server ({fitted_for:.80}) than {model.model} "
+            f"({given}); use that one, or rate the log with this one and calibrate again."
+        )
 
 
 @cache

@@ -1,4 +1,7 @@
-"""Compare the confidences of rated answers, fit a map on some of them, and test a threshold on the others."""
+"""Compare the confidences of rated answers, fit a map, and test a threshold on labels that chose nothing.
+
+The threshold's test takes its rows for independent draws, so a question counts once, however often it was logged.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -6,7 +9,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from reflectune.common import UserError, digest
+from pydantic import ValidationError
+from scipy.special import logit
+
+from reflectune.common import UserError, digest, seed_of
 from reflectune.confidence.calibrator import (
     Abstention,
     Calibrator,
@@ -15,76 +21,119 @@ from reflectune.confidence.calibrator import (
     as_columns,
     fit_abstention,
     fit_calibrator,
+    known_systems,
+    repeats,
     split_rows,
     worse_than_constant,
 )
-from reflectune.confidence.estimator import Evidence, FittedEstimator, load_estimator
+from reflectune.confidence.estimator import REFLECTED, Evidence, FittedEstimator, load_estimator
 from reflectune.confidence.rater import OWN_MESSAGES
-from reflectune.data.logs import read_verdict, row_id
+from reflectune.data.logs import id_key, read_verdict, row_id
 from reflectune.data.records import read_json, read_records
 from reflectune.data.tables import ColumnSpec
 from reflectune.data.text import shown
 from reflectune.report.tables import TextTable, interval, print_tables
 from reflectune.settings.stages import ESTIMATORS
-from reflectune.stats.calibration import MIN_ROWS, calibration, fewest_labels
+from reflectune.stats.calibration import MIN_ROWS, LogisticMap, calibration, fewest_labels
 from reflectune.stats.intervals import proportion
-from reflectune.store.calls import folder_of, read_conditions, read_features
+from reflectune.store.calls import folder_of, read_features
 from reflectune.store.files import write_json
 
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+_ABOUT = ("id", "correct", "question_digest", "system_digest", "conditions")  # the fields that are no confidence
 
 
 def calibrate(
     rated: Path, output: Path, grades: Path | None, names: Sequence[str] | None, risk: float, delta: float
 ) -> None:
     """Write the calibration file, and print the comparison and what will be answered."""
-    needed = 2 * max(fewest_labels(risk, delta), MIN_ROWS)
-    rows = _labelled_rows(rated, grades)
+    fewest = fewest_labels(risk, delta)
+    labelled, said = _labelled_rows(rated, grades)
+    rows, conditions = _one_per_question(labelled), _conditions(rated, labelled)
+    if len(rows) < len(labelled):
+        said.append(f"The {len(labelled)} labelled rows hold {len(rows)} questions, and each counts once.")
     correct, evidence = [row["correct"] for row in rows], _evidence(rated, rows, names)
-    conditions = read_conditions(rated)
-    if conditions is None:
-        log.warning("%s is not there, so the rows are taken to have the default settings.", folder_of(rated))
+    candidates = [*evidence[0].raw, *evidence[0].features]
+    alone = len(candidates) == 1 and not evidence[0].features  # so no label picks a confidence, or orders the answers
+    needed = max(fewest, 2 * MIN_ROWS) if alone else 2 * max(fewest, MIN_ROWS)
+
+    def fit(part: Sequence[int]) -> Calibrator:
+        return fit_calibrator([evidence[row] for row in part], [correct[row] for row in part], conditions, candidates)
+
     fitting, held_out = split_rows(len(rows), seed=0)
-    candidates = [*evidence[0].raw, *evidence[0].features] if evidence else []
-    calibrator = fit_calibrator(
-        [evidence[row] for row in fitting],
-        [correct[row] for row in fitting],
-        conditions or Conditions(prompt=OWN_MESSAGES),
-        candidates,
-    )
+    on_half = fit(fitting)
+    calibrator = _rising(fit(range(len(rows)))) if alone and len(rows) >= 2 * MIN_ROWS else on_half
     if calibrator.combined is None:
-        raise UserError(
-            f"The labels are too few to calibrate: {len(rows)} rows have `correct`, {sum(correct)} of them right. "
-            f"A risk of {risk:.3g} takes at least {needed} with a confidence, some right and some wrong; label more."
-        )
-    columns = as_columns([calibrator.confidences(evidence[row]) for row in held_out])
+        cause = f"The labels are too few to calibrate: {len(rows)} questions have one, {sum(correct)} of them right."
+        cure = f"A risk of {risk:.3g} takes at least {needed} with a confidence, some right and some wrong; label more."
+        raise UserError(" ".join([cause, *said, cure]))
+    columns = as_columns([on_half.confidences(evidence[row]) for row in held_out])
     outcomes = [correct[row] for row in held_out]
-    calibrator.uninformative = sorted({*calibrator.uninformative, *worse_than_constant(calibrator, columns, outcomes)})
-    rule = calibrator.abstention = fit_abstention(columns["combined"], outcomes, risk, delta)
+    worse = worse_than_constant(on_half, columns, outcomes)
+    on_half.uninformative = calibrator.uninformative = sorted({*calibrator.uninformative, *worse})
+    testing = range(len(rows)) if alone else held_out
+    tested = [calibrator.confidences(evidence[row])["combined"] for row in testing]
+    rule = calibrator.abstention = fit_abstention(tested, [correct[row] for row in testing], risk, delta)
+    calibrator.systems = known_systems([row["system_digest"] for row in labelled if row["system_digest"]])
     write_json(output, _only_the_pick(calibrator).model_dump(mode="json"))
-    said = [_pick_in_words(calibrator), _rule_in_words(rule, columns["combined"], len(rows), needed), f"Wrote {output}"]
-    print_tables([_table(calibrator, candidates, columns, outcomes)], after=said)
+    said += [_pick_in_words(calibrator), _rule_in_words(rule, tested, len(rows), needed), f"Wrote {output}"]
+    print_tables([_table(on_half, candidates, columns, outcomes)], after=said)
 
 
-def _labelled_rows(rated: Path, grades: Path | None) -> list[Row]:
-    """In an order that follows from their ids, so that the order of the file decides nothing."""
+def _labelled_rows(rated: Path, grades: Path | None) -> tuple[list[Row], list[str]]:
+    """Return the rows that have a grade, and a remark on the grades that have no row."""
     graded, rows = _read_grades(grades) if grades else {}, []
     for where, row, _ in read_json(rated):
         try:
             if not isinstance(row, dict):
                 raise UserError(f"expected an object, not {shown(row)}; give the output of `reflectune confidence`")
             line: Row = {name: _confidence(name, row[name]) for name in row if name in ESTIMATORS or ":" in name}
-            line["id"] = row_id(row.get("id"))
-            line["correct"] = graded.get(str(line["id"]), read_verdict(row.get("correct")))
+            line |= {name: str(row[name]) if row.get(name) else None for name in ("question_digest", "system_digest")}
+            line |= {"id": row_id(row.get("id")), "conditions": row.get("conditions")}
+            rows.append(line | {"correct": graded.get(id_key(line["id"]), read_verdict(row.get("correct")))})
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        if line["correct"] is not None:
-            rows.append(line)
-    if not rows:
-        raise UserError(f"No row of {rated} has a grade; add `correct` to the log, or give a file of them as --grades.")
-    return sorted(rows, key=lambda row: digest(row["id"]))
+    said, ids = [], {id_key(row["id"]) for row in rows}
+    if lost := [key for key in graded if key not in ids]:
+        said.append(f"{len(lost)} of the {len(graded)} grades found no row, such as that of the id {shown(lost[0])}.")
+    if not (labelled := [row for row in rows if row["correct"] is not None]):
+        cause = f"No row of {rated} has a grade; add `correct` to the log, or give a file of them as --grades."
+        raise UserError(" ".join([cause, *said]))
+    return labelled, said
+
+
+def _one_per_question(rows: Sequence[Row]) -> list[Row]:
+    """Draw one row of each question. Its id alone decides the draw and its place, and the file's order nothing."""
+    drawn = []
+    for group in repeats([(id_key(row["id"]), row["question_digest"]) for row in rows]):
+        own = sorted((rows[row] for row in group), key=lambda row: (digest(row["id"]), str(row)))
+        drawn.append(own[seed_of(own[0]["id"], own[0]["question_digest"]) % len(own)])
+    return sorted(drawn, key=lambda row: (digest(row["id"]), row["question_digest"] or ""))
+
+
+def _conditions(rated: Path, rows: Sequence[Row]) -> Conditions:
+    """Return how the rows were rated. Those of another tool do not say, and older ones say it in their cache folder."""
+    stated, beside = rows[0]["conditions"], folder_of(rated) / "conditions.json"
+    if any(row["conditions"] != stated for row in rows):
+        raise UserError(f"Some rows of {rated} were rated by another model or other settings; rate them all in one go.")
+    try:
+        if stated or beside.is_file():
+            return Conditions.model_validate(stated) if stated else Conditions.model_validate_json(beside.read_bytes())
+    except ValidationError:
+        raise UserError(f"The conditions of {rated} are damaged; run `reflectune confidence` again.") from None
+    log.warning("%s names no model, so the calibration cannot refuse another; rate its log again to mend that.", rated)
+    return Conditions(prompt=OWN_MESSAGES)
+
+
+def _rising(calibrator: Calibrator) -> Calibrator:
+    """Keep a lone confidence's order. A map that the labels had turned around could not be tested on those labels."""
+    if calibrator.combined and calibrator.combined.weights[0] <= 0:
+        (name,) = calibrator.combines
+        flat = LogisticMap((1e-6,), float(logit(calibrator.base_rate)), calibrator.combined.log_odds)
+        calibrator.platt[name], calibrator.combined, calibrator.uninformative = flat, flat, [name, "combined"]
+    return calibrator
 
 
 def _confidence(name: str, value: Any) -> float | None:
@@ -93,15 +142,17 @@ def _confidence(name: str, value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def _read_grades(path: Path) -> dict[str, bool | None]:
+def _read_grades(path: Path) -> dict[str | None, bool | None]:
     cure = "it needs the columns id and correct"
-    grades: dict[str, bool | None] = {}
+    grades: dict[str | None, bool | None] = {}
     for where, row, _ in read_records(path, ColumnSpec(("id", "correct"), (), cure)):
         try:
             if not {"id", "correct"} <= row.keys():
                 raise UserError(f"there are the columns {shown(list(row))}; {cure}")
-            key, verdict = str(row_id(row["id"])), read_verdict(row["correct"])
-            if grades.setdefault(key, verdict) != verdict:
+            key, verdict = id_key(row["id"]), read_verdict(row["correct"])
+            if key is None and verdict is not None:
+                raise UserError("the id is empty; give that of the row which is graded")
+            if key is not None and grades.setdefault(key, verdict) != verdict:
                 raise UserError(f"the id {shown(key)} has another grade above; keep one")
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
@@ -110,7 +161,7 @@ def _read_grades(path: Path) -> dict[str, bool | None]:
 
 def _evidence(rated: Path, rows: Sequence[Row], names: Sequence[str] | None) -> list[Evidence]:
     """A confidence that was itself fitted on these labels is fitted again, or it would know the threshold's rows."""
-    present = list(dict.fromkeys(name for row in rows for name in row if name not in ("id", "correct")))
+    present = list(dict.fromkeys(name for row in rows for name in row if name not in _ABOUT))
     if missing := [name for name in names or present or ["confidence"] if name not in present]:
         raise UserError(f"{rated} has no {missing[0]}; rate the answers with `reflectune confidence` first.")
     evidence = [Evidence() for _ in rows]
@@ -130,18 +181,20 @@ def _evidence(rated: Path, rows: Sequence[Row], names: Sequence[str] | None) -> 
 
 
 def _only_the_pick(calibrator: Calibrator) -> Calibrator:
-    """Leave out the parameters and plug-ins that the file's confidence does not use."""
+    """Leave out the parameters, plug-ins and adapter that the file's confidence does not use."""
     kept = {
         part: {name: value for name, value in getattr(calibrator, part).items() if name in calibrator.inputs}
         for part in ("platt", "parameters", "plugins")
     }
     uninformative = [name for name in calibrator.uninformative if name in (*calibrator.inputs, "combined")]
-    return calibrator.model_copy(update={**kept, "uninformative": uninformative})
+    reflects = any(load_estimator(name).needs & REFLECTED for name in calibrator.inputs if name in ESTIMATORS)
+    reflector = calibrator.reflector if reflects else None
+    return calibrator.model_copy(update={**kept, "uninformative": uninformative, "reflector": reflector})
 
 
 def _table(calibrator: Calibrator, names: Sequence[str], columns: Columns, correct: Sequence[bool]) -> TextTable:
     rows = []
-    for name in (*names, "combined", "base_rate"):
+    for name in (name for name in (*names, "combined", "base_rate") if name in columns):
         raw = calibration(columns[name], correct)
         mapped = raw if name not in names else None
         if name in calibrator.platt:

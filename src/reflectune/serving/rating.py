@@ -1,28 +1,41 @@
 """Rate answers that a model has already given, each under its own messages."""
 
 import logging
+import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from reflectune.common import UserError
-from reflectune.confidence.calibrator import Calibrator, Conditions, fit_parameters, out_of_fold, raw_confidences
-from reflectune.confidence.estimator import BACKEND_NEEDS, Cache, Evidence, FittedEstimator, Item, unanswered
+from reflectune.confidence.calibrator import (
+    Calibrator,
+    Conditions,
+    fit_parameters,
+    out_of_fold,
+    question_digest,
+    raw_confidences,
+    repeats,
+    system_digest,
+)
+from reflectune.confidence.estimator import BACKEND_NEEDS, REFLECTED, Cache, Evidence, FittedEstimator, Item, unanswered
 from reflectune.confidence.rater import OWN_MESSAGES, Rater, identify
-from reflectune.data.logs import LoggedAnswer, logged_answers
+from reflectune.data.logs import LoggedAnswer, id_key, logged_answers
+from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.identity import describe_model
+from reflectune.inference.loading import load_chat
 from reflectune.inference.manager import ModelManager
 from reflectune.serving.opening import model_options, open_checkpoint
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.recipe import validated
-from reflectune.settings.stages import ESTIMATORS, SummaryPrompt
-from reflectune.store.calls import TableCache, folder_of, write_ratings
+from reflectune.settings.stages import ESTIMATORS, AnswerPrompt, SummaryPrompt
+from reflectune.store.calls import TableCache, folder_of, server_mark, write_ratings
 from reflectune.store.checkpoints import Checkpoint, read_calibration
 from reflectune.store.files import sole_writer
-from reflectune.store.table import Table, is_main, main_first
+from reflectune.store.table import Table, from_all, is_main, main_first
 from reflectune.summaries.one_pass import as_read, reflection_requests, summary_request, write_summaries
 from reflectune.summaries.prompts import SUMMARY_WORDING
 from reflectune.summaries.shares import Share
@@ -33,6 +46,7 @@ log = logging.getLogger(__name__)
 _FEWEST_LABELS = 20  # for a probe
 _SENTENCE = 8  # words, past which answers that mean the same are seldom worded alike
 _BATCH = 32
+_PROBE = [{"role": "user", "content": "Name a city."}], "Lima, in Peru"
 
 
 class SummaryRecord(BaseModel):
@@ -56,85 +70,108 @@ class LogRater:
         if confidences is None and not (calibrator and calibrator.inputs):
             confidences = ["likelihood", "p_true"] if served else ["likelihood", "p_true", "eagle"]
         self._prompt = (calibrator.prompt if calibrator else None) or conditions.prompt or OWN_MESSAGES
-        reflecting = checkpoint.reflecting(self._models)
+        if calibrator and calibrator.prompt is None:  # a sweep's: the rater is to see that its prompt is not the log's
+            swept = checkpoint.usage.answer if checkpoint.usage else AnswerPrompt()
+            calibrator = calibrator.model_copy(update={"prompt": swept})
+        self._reflecting = reflecting = checkpoint.reflecting(self._models)
         self._rater = Rater(self._models, answerer, self._prompt, confidences or (), calibrator, conditions, reflecting)
-        if calibrator and calibrator.prompt is None:
-            log.warning("This calibration was fitted under a run's answer prompt, so it may not hold for a log.")
         for estimator in self._rater.estimators if served else ():
             if estimator.needs & BACKEND_NEEDS - self._models.backend(answerer).supports:
                 raise UserError(f"This server cannot give {estimator.name}; leave out that confidence, or the server.")
 
     def rate(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """Return for each row its `id`, its `correct` if it has one, and each confidence.
+        """Return for each row its `id`, its `correct` if it has one, each confidence, and what `calibrate` must know.
 
         A row has `messages` that end in the answer, or `question` and `response` with optional `system`, `history` and
-        `context`. With a calibration there are also `confidence`, `calibrated` and `abstain`.
+        `context`. With a calibration there are also `confidence`, `calibrated`, `abstain` and `notes`.
         """
         with self._lock:
             return self._rate(logged_answers(rows), Cache(_BATCH))[0]
 
     def rate_into(self, logged: Sequence[LoggedAnswer], output: Path, batch_size: int = _BATCH) -> None:
         """Write the same as JSON Lines, keeping each batch's passes, and sharing them among a launch's processes."""
-        model = identify(self._answerer.model, self._answerer.adapter)
-        prompt = self._prompt.model_dump(exclude={"max_new_tokens"})
-        shared = {"model": describe_model(self._answerer.model, model), "prompt": prompt}
+        model, prompt = self._answerer.model, self._prompt.model_dump(exclude={"max_new_tokens"})
+        shared: dict[str, Any] = {"model": describe_model(model, self._conditions["model"]), "prompt": prompt}
+        if model.server and "logprobs" in (server := self._models.backend(self._answerer)).supports:
+            (logprobs,) = server.logprobs([_PROBE[0]], [_PROBE[1]])  # one address may serve other weights tomorrow
+            shared["weights"] = from_all(server_mark(output, sum(logprobs or ())) if is_main() else None)[0]
 
         def table_of(name: str, record: Any, **settings: Any) -> Table[Any]:
             return Table(folder_of(output) / name, record, shared | settings, "confidence")
 
         rows, evidence = self._rate(logged, TableCache(table_of, batch_size))
-        plugins = {name: ESTIMATORS.identity(name) for name in self._rater.names if name not in ESTIMATORS}
-        conditions = self._rater.conditions.model_copy(
-            update={"model": model, "prompt": self._prompt, "plugins": plugins}
-        )
         with main_first() as main:
             if main:
                 with sole_writer(folder_of(output)):
-                    write_ratings(output, rows, evidence, conditions)
+                    write_ratings(output, rows, evidence)
                 log.info("Wrote %d rows to %s", len(rows), output)
 
+    @cached_property
+    def _conditions(self) -> dict[str, Any]:
+        """Whose numbers these are, and the settings that are not the defaults. Each row carries them."""
+        rater, reflecting = self._rater, self._reflecting
+        return Conditions(
+            settings=rater.conditions.settings,
+            sampling=rater.conditions.sampling,
+            prompt=self._prompt,
+            model=identify(self._answerer.model, self._answerer.adapter),
+            reflector=reflecting.identity if reflecting and rater.needs & REFLECTED else None,
+            plugins={name: ESTIMATORS.identity(name) for name in rater.names if name not in ESTIMATORS},
+        ).model_dump(mode="json", exclude_defaults=True)
+
+    @cached_property
+    def _end_of_turn(self) -> re.Pattern[str]:
+        """Matches the model's stop and padding tokens at the end of an answer that was decoded with them."""
+        chat = load_chat(self._answerer.model, adapter=self._answerer.adapter)
+        tokens = {*StopRules(chat, None).stop_tokens, chat.tokenizer.pad_token_id} - {None}
+        texts = "|".join(re.escape(chat.tokenizer.decode([token])) for token in tokens)
+        return re.compile(rf"(?:(?:{texts})\s*)+$")
+
     def _rate(self, logged: Sequence[LoggedAnswer], cache: Cache) -> tuple[list[dict[str, Any]], list[Evidence]]:
-        rater, items = self._rater, [(row.question, row.answer) for row in logged]
+        rater, items = self._rater, [(row.question, self._end_of_turn.sub("", row.answer).rstrip()) for row in logged]
         given = self._calibrator.parameters if self._calibrator else {}
         unfitted = [one for one in rater.estimators if isinstance(one, FittedEstimator) and one.name not in given]
-        self._check(logged, [one.name for one in unfitted if one.needs_labels])
+        digests = [question_digest(row.question) for row in logged]
+        groups = repeats([(id_key(row.id), own) for row, own in zip(logged, digests, strict=True)])
+        # Of a question that was logged again, the first labelled row is fitted on, and all share its fold.
+        firsts = (next((row for row in group if logged[row].correct is not None), None) for group in groups)
+        labelled = {first: group for first, group in zip(firsts, groups, strict=True) if first is not None}
+        self._check(logged, labelled, [one.name for one in unfitted if one.needs_labels])
         evidence = rater.measure(items, self._stated(items, cache) if "summary" in rater.needs else None, cache)
-        fitted = self._fitted(logged, evidence, [one.name for one in unfitted])
+        fitted = self._fitted(logged, labelled, evidence, [one.name for one in unfitted])
         rows = []
-        for row, one, own in zip(logged, evidence, fitted, strict=True):
-            rated = rater.judge(one, (row.question, row.answer))
+        for row, item, one, own, asked in zip(logged, items, evidence, fitted, digests, strict=True):
+            rated = rater.judge(one, item)
             line: dict[str, Any] = {"id": row.id}
             line |= {} if row.correct is None else {"correct": row.correct}
             line |= {name: own.get(name, rated.values[name]) for name in rater.names}
             if self._calibrator:
-                line |= {"confidence": rated.confidence, "calibrated": rated.calibrated, "abstain": rated.abstain}
-            rows.append(line)
+                line |= {name: getattr(rated, name) for name in ("confidence", "calibrated", "abstain", "notes")}
+            line |= {"question_digest": asked, "system_digest": system_digest(row.question)}
+            rows.append(line | {"conditions": self._conditions})
         return rows, evidence
 
-    def _check(self, logged: Sequence[LoggedAnswer], needing_labels: list[str]) -> None:
-        labels = [row.correct for row in logged if row.correct is not None and row.answer]
+    def _check(self, logged: Sequence[LoggedAnswer], labelled: Iterable[int], needing_labels: list[str]) -> None:
+        labels = [bool(logged[row].correct) for row in labelled if logged[row].answer]
         if logged and needing_labels and (len(labels) < _FEWEST_LABELS or min(map(labels.count, (True, False))) < 2):
             raise UserError(
                 f"{needing_labels[0]} is fitted on at least {_FEWEST_LABELS} rows with `correct`, some right and some "
-                f"wrong, and {len(labels)} have it, {sum(labels)} right; label more, or give a calibration of it."
+                f"wrong, and {len(labels)} questions have it, {sum(labels)} right; label more, or give a calibration."
             )
         grouped = self._rater.needs & {"samples", "enumeration"} and self._rater.conditions.sampling.grouping == "rule"
         if grouped and is_main() and 2 * sum(len(row.answer.split()) > _SENTENCE for row in logged) > len(logged):
-            log.warning(
-                "Most answers are sentences, which agree only if worded alike; an NLI model (--nli) groups them."
-            )
+            log.warning("Most answers are sentences, which agree only if worded alike; --nli MODEL groups by meaning.")
 
     def _fitted(
-        self, logged: Sequence[LoggedAnswer], evidence: Sequence[Evidence], names: list[str]
+        self, logged: Sequence[LoggedAnswer], labelled: dict[int, list[int]], evidence: list[Evidence], names: list[str]
     ) -> list[dict[str, float | None]]:
-        """Rate a labelled row under a fit of the other folds, and any other under a fit of all labelled rows."""
-        settings = self._rater.conditions.settings
+        """Rate a labelled question under a fit of the other folds, and any other under a fit of all labelled ones."""
         own = [Evidence(features={name: one.features[name] for name in names}) for one in evidence]
-        labelled = [number for number, row in enumerate(logged) if row.correct is not None]
-        known = [own[number] for number in labelled], [bool(logged[number].correct) for number in labelled]
-        overall = fit_parameters(*known, settings)
-        crossed = dict(zip(labelled, out_of_fold(*known, settings), strict=True))
-        return [raw_confidences(one, crossed.get(number, overall)) for number, one in enumerate(own)]
+        known = [own[row] for row in labelled], [bool(logged[row].correct) for row in labelled]
+        settings = self._rater.conditions.settings
+        overall, folds = fit_parameters(*known, settings), out_of_fold(*known, settings)
+        crossed = {row: parameters for group, parameters in zip(labelled.values(), folds, strict=True) for row in group}
+        return [raw_confidences(one, crossed.get(row, overall)) for row, one in enumerate(own)]
 
     def _stated(self, items: Sequence[Item], cache: Cache) -> list[list[Share] | None]:
         checkpoint = self._checkpoint

@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import compress, zip_longest
 from numbers import Real
+from typing import Any
 
 import numpy as np
-from scipy.special import bdtr, expit
+from scipy.special import bdtr, expit, log_expit, logit
 from sklearn.linear_model import LogisticRegression
 
 from reflectune.common import UserError
@@ -22,10 +24,12 @@ MIN_ROWS = 10  # to fit a map
 FOLDS = 5
 # Standard errors. Cross-validated gains of a useless map lie below 0, so this lets about one in 500 through.
 _CLEAR_GAIN = 1.28
+_LOG_ODDS_GAIN = 1  # of log-likelihood, without which a confidence is mapped as it is
 _MOST_STARTS = 5
 _STEP = 1.04  # each candidate accepts this many times the rows of the one before
 
 Confidences = Sequence[float | None]
+Limits = tuple[float, float] | None  # of a confidence's log-odds; None where it is mapped as it is
 _Statistic = Callable[[np.ndarray], np.ndarray]  # weights [resamples, n] to values [resamples]
 
 
@@ -207,19 +211,50 @@ class LogisticMap:
 
     weights: tuple[float, ...]
     bias: float
+    log_odds: tuple[Limits, ...] = ()  # for each feature; empty where all are mapped as they are
 
     def __call__(self, features: Sequence[float | None]) -> float | None:
         """Return the calibrated confidence, or None where a feature is missing."""
-        terms = [weight * value for weight, value in zip(self.weights, features, strict=True) if value is not None]
-        return float(expit(sum(terms) + self.bias)) if len(terms) == len(features) else None
+        return None if None in features else float(self.of_columns(features))
+
+    def of_columns(self, columns: Any) -> Any:
+        """Map [features] or [features, rows]."""
+        scaled = [_scaled(column, limits) for column, limits in zip_longest(columns, self.log_odds)]
+        return expit(sum(weight * column for weight, column in zip(self.weights, scaled, strict=True)) + self.bias)
 
 
 def fit_logistic(features: Sequence[Sequence[float | None]], correct: Sequence[bool]) -> LogisticMap | None:
-    """Fit on the rows that have every feature. None where they are too few, or all right, or all wrong."""
+    """Fit on the rows that have every confidence. None where they are too few, or all right, or all wrong."""
     if len(features) < MIN_ROWS:
         return None
     *columns, outcomes = complete_rows(*zip(*features, strict=True), correct)
-    return fit_table(np.column_stack(columns), outcomes)
+    log_odds = tuple(_scale_of(column.tobytes(), outcomes.tobytes()) for column in columns)
+    fitted = fit_table(np.column_stack([*map(_scaled, columns, log_odds)]), outcomes)
+    return replace(fitted, log_odds=log_odds) if fitted and any(log_odds) else fitted
+
+
+@lru_cache(maxsize=256)  # every combination of confidences asks again, fold by fold
+def _scale_of(confidences: bytes, outcomes: bytes) -> Limits:
+    """Choose log-odds where they fit clearly better. As they are, 1e-12 and 1e-6 cannot be told apart."""
+    c, y = np.frombuffer(confidences), np.frombuffer(outcomes)
+    if not len(finite := logit(c[(c > 0) & (c < 1)])):
+        return None
+    # The limits keep 0, 1 and a few outliers from flattening the map of the rest.
+    low, high = np.quantile(finite, [0.05, 0.95])
+    limits = float(2 * low - high - 1), float(2 * high - low + 1)
+
+    def log_likelihood(x: np.ndarray) -> float:
+        fitted = fit_table(x[:, None], y)
+        return log_expit((2 * y - 1) * (fitted.weights[0] * x + fitted.bias)).sum() if fitted else 0
+
+    return limits if log_likelihood(_scaled(c, limits)) > log_likelihood(c) + _LOG_ODDS_GAIN else None
+
+
+def _scaled(confidence: Any, limits: Limits) -> Any:
+    if limits is None:
+        return confidence
+    odds = logit(confidence).clip(-750, 37)  # just past those of any float between 0 and 1
+    return odds.clip(*limits) + 1e-6 * odds  # still rising outside the limits, so that a map keeps the ranks
 
 
 def fit_table(table: np.ndarray, outcomes: np.ndarray, variance: float = 1.0) -> LogisticMap | None:
@@ -246,13 +281,13 @@ def stratified_folds(correct: Sequence[bool]) -> np.ndarray:
 def cross_validated_errors(columns: tuple[tuple[float | None, ...], ...], correct: tuple[bool, ...]) -> np.ndarray:
     """Return each row's squared error under a map of the other folds; where it has none, under their accuracy."""
     outcomes, folds = np.array(correct, float), stratified_folds(correct)
-    table = np.array(columns, float).reshape(len(columns), len(correct)).T  # None becomes NaN
-    whole, predicted = ~np.isnan(table).any(axis=1), np.zeros(len(correct))
+    rows, predicted = list(zip(*columns, strict=True)), np.zeros(len(correct))
     for fold in range(FOLDS):
         own = folds == fold
         predicted[own] = outcomes[~own].sum() / max(1, (~own).sum())
-        if columns and (fitted := fit_table(table[whole & ~own], outcomes[whole & ~own])):
-            predicted[whole & own] = expit(table[whole & own] @ fitted.weights + fitted.bias)
+        if fitted := fit_logistic([*compress(rows, ~own)], [*compress(correct, ~own)]):
+            mapped = fitted.of_columns(np.array(columns, float)[:, own])  # NaN where a confidence is None
+            predicted[own] = np.where(np.isnan(mapped), predicted[own], mapped)
     return (predicted - outcomes) ** 2
 
 

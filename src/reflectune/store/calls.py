@@ -13,10 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
-from reflectune.common import UserError, digest
-from reflectune.confidence.calibrator import Conditions
+from reflectune.common import digest
 from reflectune.confidence.estimator import Cache, Evidence, Item, M, Make
 from reflectune.data.question import Question
 from reflectune.explanations.probing import Models, study
@@ -38,7 +36,7 @@ log = logging.getLogger(__name__)
 
 _PAIRS = 1024  # NLI pairs in a batch: enough to sort by length, and under a minute of a CPU to redo after a crash
 _SCORED = 8  # questions in a batch: enough to fill the judge's passes, and little to redo after a crash
-_CONDITIONS = "conditions.json"
+_SERVER_NOISE = 0.05  # in a log-probability, from one batch to another
 
 
 class _Replies(Record):
@@ -298,12 +296,18 @@ def folder_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.cache")
 
 
-def write_ratings(
-    output: Path, rows: Sequence[dict[str, Any]], evidence: Sequence[Evidence], conditions: Conditions
-) -> None:
+def server_mark(output: Path, logprob: float) -> float:
+    """Know a server's weights by one log-probability: return the one that was seen before, if it is near this."""
+    path = folder_of(output) / "servers.json"
+    seen: list[float] = read_json(path) if path.is_file() else []
+    mark = next((one for one in seen if abs(one - logprob) < _SERVER_NOISE), logprob)
+    write_json(path, sorted({*seen, mark}))
+    return mark
+
+
+def write_ratings(output: Path, rows: Sequence[dict[str, Any]], evidence: Sequence[Evidence]) -> None:
     """Write the rows, and beside them what `calibrate` needs to fit CSL's heads and the probe again."""
     folder = folder_of(output)
-    write_json(folder / _CONDITIONS, conditions.model_dump(mode="json", include=set(Conditions.model_fields)))
     for name in evidence[0].features:
         pairs = ((_feature_key(row, name), one.features[name]) for row, one in zip(rows, evidence, strict=True))
         known = {key: features for key, features in pairs if features is not None}
@@ -311,15 +315,6 @@ def write_ratings(
             np.savez(file, keys=np.array(list(known), str), features=np.array(list(known.values())))
     with replacing(output) as file:
         file.writelines(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in rows)
-
-
-def read_conditions(output: Path) -> Conditions | None:
-    """Return how an output was measured, if its folder is still beside it."""
-    path = folder_of(output) / _CONDITIONS
-    try:
-        return Conditions.model_validate(read_json(path)) if path.is_file() else None
-    except ValidationError:
-        raise UserError(f"{path} is damaged; run `reflectune confidence` again.") from None
 
 
 def read_features(output: Path, name: str, rows: Sequence[dict[str, Any]]) -> list[np.ndarray | None] | None:
