@@ -1,4 +1,4 @@
-"""The commands and the code of docs/abstain.md, run as they are printed."""
+"""The commands and the code that open docs/confidence.md, run as they are printed."""
 
 import json
 import re
@@ -18,12 +18,12 @@ from reflectune.inference.generation import Request
 from tests.runs import cli
 from tests.serving.conftest import letters_model
 
-PAGE = Path(__file__).parents[2] / "docs" / "abstain.md"
+PAGE = Path(__file__).parents[2] / "docs" / "confidence.md"
 
 
 @pytest.mark.slow
 def test_three_commands_turn_a_log_into_an_endpoint_that_abstains(base, tmp_path, monkeypatch):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL))
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text().partition("## Rate a log")[0], re.DOTALL))
     example, lm = json.loads(blocks["json"]), letters_model()
     system, user, assistant = example["messages"]
     chats = [[system, user | {"content": f"{number * 7919 % 1000} or {number}?"}] for number in range(280)]
