@@ -212,7 +212,7 @@ class FirstToken:
     ("row", "cause"),
     [
         ({"question": "Why?", "answer": "the accepted one"}, "no answer to rate"),
-        ({"response": "a"}, "the question"),
+        ({"response": "a"}, "no question"),
         ({"messages": CHAT}, "no answer to rate"),
         ({"messages": CHAT[:3], "response": "b"}, "the response is another"),
         ({"question": "Why?", "response": ["a"]}, "give text"),
@@ -237,7 +237,7 @@ def test_eagle_confidence_reads_mappings_and_refuses_what_is_no_pair(model):
     rows = [("Peru?", "Lima"), {"question": "Peru?", "answer": "Lima"}, ("question", "answer"), ("Peru?", "")]
     pair, mapping, keys, empty = eagle_confidence(rows, model, dtype="float32", examples=[])
     assert pair == mapping != keys
-    assert empty is None
-    for wrong in ([("Peru?", "Lima", "extra")], ["ab"], [{"prompt": "Peru?"}], [("Peru?", None)]):
+    assert [empty] == eagle_confidence([("Peru?", None)], model) == [None]
+    for wrong in ([("Peru?", "Lima", "extra")], ["ab"], [{"prompt": "Peru?"}]):
         with pytest.raises(UserError, match="Row 1"):
             eagle_confidence(wrong, model)
