@@ -50,10 +50,6 @@ class Request:
     # branch, as "length". It is called between passes, so it may wait while other threads use the model.
     watch: Callable[[str, Finish | None], bool] | None = field(default=None, compare=False, repr=False)
 
-    def __post_init__(self) -> None:
-        if self.watch is None:  # stored replies are keyed by `vars(request)`
-            del vars(self)["watch"]
-
 
 @dataclass(frozen=True)
 class Completion:
