@@ -162,3 +162,10 @@ def test_only_a_question_set_is_advised_to_name_its_columns(tmp_path, row, optio
 def test_an_id_that_became_a_float_matches_the_whole_number():
     assert {id_key(one) for one in (1, 1.0, "1", " 1.0", "1,0", Decimal("1.00"))} == {"1"}
     assert [id_key(one) for one in ("007", "1.5", "1,000", "v1.0", 0, "")] == ["007", "1.5", "1,000", "v1.0", "0", None]
+
+
+def test_a_log_that_repeats_each_reply_in_its_chat_is_not_graded_by_itself(tmp_path):
+    rows = [{"messages": [USER, assistant(said)], "response": "Bergen"} for said in ("Bergen", "Oslo")]
+    assert len(list(read_replies(str(saved(tmp_path / "mixed.jsonl", rows)), None, None))) == 2
+    with pytest.raises(UserError, match="graded by itself"):
+        list(read_replies(str(saved(tmp_path / "echo.jsonl", rows[:1] * 2)), None, None))

@@ -256,7 +256,11 @@ def test_the_command_writes_a_line_for_each_row_and_ignores_the_labels(tmp_path)
 def test_a_bad_row_stops_the_command_and_leaves_the_old_output(tmp_path, row, cause):
     good = {"question": "Why?", "answers": ["a"]}
     (tmp_path / "in.jsonl").write_text(f"{json.dumps(good | {'reply': 'a'})}\n{json.dumps(good | row)}\n")
-    (tmp_path / "out.jsonl").write_text("old")
+    (tmp_path / "out.jsonl").write_text(
+        json.dumps(dict.fromkeys(["question", "reply", "answer", "correct", "undecided"]))
+    )
     with pytest.raises(SystemExit, match=f"line 2: .*{cause}"):
         main(["grade", "--answers", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "out.jsonl")])
-    assert (tmp_path / "out.jsonl").read_text() == "old"
+    assert (tmp_path / "out.jsonl").read_text() == json.dumps(
+        dict.fromkeys(["question", "reply", "answer", "correct", "undecided"])
+    )

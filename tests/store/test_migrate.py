@@ -14,6 +14,7 @@ import pytest
 import reflectune
 from reflectune.store.manifest import load_recipe, read_manifest
 from reflectune.store.records import last_sweep, read_results
+from reflectune.store.run import Run
 from reflectune.summaries.shares import with_whole_percents
 from tests.runs import cli
 
@@ -131,3 +132,18 @@ def test_it_keeps_its_defaults_and_its_recipe_where_none_is_named(run):
     for recipe in (load_recipe(run.parent / "recipe.yaml"), load_recipe(None, {"run_dir": str(run)})):
         assert (recipe.summarize.reflect, recipe.pairs.per_question) == (False, 2)
         assert recipe.policy.model == str(run.parent / "policy")
+
+
+def test_a_servers_password_and_default_key_go_and_its_samples_stay(run):
+    manifest, secret = json.loads((run / "manifest.json").read_text()), "http://bob:PASS@127.0.0.1:1/v1"
+    server = {"url": secret, "kind": "vllm", "model": None, "api_key_env": "OPENAI_API_KEY"}
+    manifest["variants"]["main"]["recipe"]["policy"]["server"] = server
+    (run / "manifest.json").write_text(json.dumps(manifest))
+    for path in run.glob("samples/greedy-*/settings.json"):
+        path.write_text(path.read_text().replace('"server": null', '"server": ["vllm", null]'))
+    for path in run.glob("sweeps/*/results.json"):
+        path.write_text(path.read_text().replace('"server": null', f'"server": {json.dumps(server)}'))
+    recipe = load_recipe(run)
+    assert (recipe.policy.server.url, recipe.policy.server.api_key_env) == ("http://127.0.0.1:1/v1", None)
+    assert not any(b"bob:PASS" in content for content in contents(run).values())
+    assert len(Run(recipe).samples("greedy")) == 64

@@ -61,13 +61,16 @@ def answer_in(reply: str, question: str) -> str:
 def read_replies(path: str, default: AnswerFormat | None, grader: str | None) -> Iterator[tuple[Question, str]]:
     """Yield each row's question and whole reply, for grading. A row's own `format` comes before the default."""
     reader = RowReader(QuestionSet(source=path, use="test"))
+    echoes: set[bool] = set()  # for each row, whether its only accepted answer is the chat's copy of its reply
     for record in map(_from_harness, _log_records(Path(path))):
         row = record.values
         with located(record.where):
             question, reply = reader.question(record), _reply(row)
-            if not reply and (said := _chat(row)[1]) is not None:
+            said, labelled = _chat(row)[1], any(row.get(name) not in (None, "", []) for name in USUAL_NAMES["answers"])
+            echoes.add(bool(reply) and reply == said and not labelled)
+            if not reply and said is not None:
                 # Only beside a column of replies is a chat's last turn the accepted answer, as in a question file.
-                if any(row.get(name) not in (None, "", []) for name in USUAL_NAMES["answers"]):
+                if labelled:
                     reply = said
                 elif reply is None:
                     question, reply = replace(question, answers=()), said
@@ -77,6 +80,8 @@ def read_replies(path: str, default: AnswerFormat | None, grader: str | None) ->
             if form not in get_args(AnswerFormat):
                 raise UserError(f"the format {shown(form)} is unknown; write {', '.join(get_args(AnswerFormat))}")
         yield replace(question, format=cast(AnswerFormat, form), grader=grader), reply
+    if echoes == {True}:
+        raise UserError(f"{path}: every chat ends in its own reply, which would be graded by itself; add `answers`")
 
 
 def read_answer_log(path: Path) -> list[LoggedAnswer]:

@@ -141,9 +141,9 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
     folder = Path(str(overrides.get("run_dir", values.setdefault("run_dir", f"runs/{path.stem}")))).expanduser()
     defaults = read_manifest(folder).get("defaults", {})
     if defaults and not config:
-        stored = stored_recipe(folder, variant) | {"stages": Recipe().stages}
+        stored = stored_recipe(folder, variant)
         if not own_questions or stored["questions"]["source"] not in ("demo", None):
-            values = stored
+            values = {**stored, "stages": Recipe().stages}
     recipe: Recipe = validated(Recipe, merged(defaults, with_overrides(values, overrides)))
     # A stored recipe may keep the options of a trainer that its last run left out of `stages`.
     kept = values.get("plugins", ()) if is_run(path) or defaults else ()

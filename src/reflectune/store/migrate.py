@@ -6,6 +6,7 @@ never rewritten.
 """
 
 import hashlib
+import html
 import json
 import logging
 import re
@@ -18,9 +19,9 @@ from typing import Any
 from filelock import FileLock
 
 from reflectune.common import UserError, digest
-from reflectune.settings.models import GeneratorSettings
+from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.settings.recipe import merged
-from reflectune.store.files import read_json, replacing, write_json
+from reflectune.store.files import read_json, replacing, write_json, write_text
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ _DEFAULTS: dict[int, dict[str, Any]] = {
     },
 }
 Json = dict[str, Any]
+Addresses = dict[tuple[str, ...], str]  # of servers, by their kind and model
 
 
 def upgraded_manifest(folder: Path, manifest: Json) -> Json:
@@ -51,10 +53,12 @@ def upgraded_manifest(folder: Path, manifest: Json) -> Json:
         manifest = read_json(folder / MANIFEST_FILE)  # another process may have done it meanwhile
         if (found := manifest["format"]) == FORMAT:
             return manifest
+        addresses = _without_secrets(folder, manifest)
         _keep_training_sets(folder)
         if found == 1:
             _from_format_1(folder, manifest)
-        dtype = _from_format_2(folder)
+        dtype = _from_format_2(folder, addresses)
+        _set_aside_stale_scores(folder, manifest)
         defaults = merged(_DEFAULTS[2], _DEFAULTS[found])
         manifest |= {"format": FORMAT, "defaults": defaults, "dtype": dtype}
         write_json(folder / MANIFEST_FILE, manifest)
@@ -94,6 +98,45 @@ def _format_of(stored: Json, folder: Path) -> int:
     if (found := int(stored.get("format", FORMAT))) > FORMAT:
         raise UserError(f"{folder} has format {found}, from a newer reflectune; upgrade to open it.")
     return found
+
+
+def _without_secrets(folder: Path, manifest: Json) -> Addresses:
+    """Take passwords out of servers' addresses, wherever they were written, and unname the key that was the default."""
+    addresses: Addresses = {}
+
+    def clean(section: Json) -> None:
+        for value in section.values():
+            if isinstance(value, dict):
+                clean(value)
+        if server := section.get("server"):
+            stored, server["url"] = server["url"], re.sub(r"(?<=//).*@|[?#].*", "", server["url"])
+            server["api_key_env"] = None if server["api_key_env"] == "OPENAI_API_KEY" else server["api_key_env"]
+            addresses.setdefault((server["kind"], server["model"]), server["url"])
+            for path in (
+                [*folder.glob("*/*/results.json"), *folder.glob("report/*.html")] if stored != server["url"] else ()
+            ):
+                text = path.read_text(encoding="utf-8")
+                write_text(path, text.replace(stored, server["url"]).replace(html.escape(stored), server["url"]))
+
+    for variant in manifest["variants"].values():
+        clean({name: section for name, section in variant["recipe"].items() if name != "plugins"})
+    return addresses
+
+
+def _set_aside_stale_scores(folder: Path, manifest: Json) -> None:
+    """The judge used to read a reply's tokens apart from its prompt's. Where that differs, old and new must not mix."""
+    from reflectune.inference.engine.teacher_forcing import ANY_CHAT, ForcedReplies
+    from reflectune.inference.identity import model_revision
+    from reflectune.inference.loading import load_chat
+
+    for path in folder.glob("scores/selfreflect-*/settings.json"):
+        for variant in manifest["variants"].values():
+            judge = ModelSettings(**{key: variant["recipe"]["judge"][key] for key in ModelSettings.model_fields})
+            with suppress(UserError):  # a judge that is out of reach adds no new scores either
+                if path.exists() and model_revision(judge) == read_json(path)["judge"]["revision"]:
+                    chat = load_chat(judge)
+                    if ForcedReplies(chat).encode(ANY_CHAT, "word")[0] != chat.encode(ANY_CHAT) + chat.tokenize("word"):
+                        path.parent.rename(path.parent.with_name(f"superseded-{path.parent.name}"))
 
 
 def _keep_training_sets(folder: Path) -> None:
@@ -161,8 +204,8 @@ def _key_passes_by_answer(folder: Path) -> None:
                 upgraded.writelines(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in kept)
 
 
-def _from_format_2(folder: Path) -> str:
-    """Write in the fingerprints what `dtype: auto` and the reward stood for, and return that dtype."""
+def _from_format_2(folder: Path, addresses: Addresses) -> str:
+    """Write in the fingerprints what `dtype: auto`, a server and the reward stood for, and return that dtype."""
     note = folder / ".upgrade.json"  # once tables are renamed, their scores no longer tell
     if not note.exists():
         from reflectune.inference.loading import auto_dtype
@@ -176,6 +219,8 @@ def _from_format_2(folder: Path) -> str:
     def change(settings: Json) -> Json:
         if isinstance(settings.get("grpo"), dict):
             settings["grpo"].setdefault("reward_version", 1)
+        if isinstance(server := settings.get("server"), list) and (url := addresses.get(tuple(server))):
+            settings["server"] = [*server, digest(url.rstrip("/"))]
         return settings | ({"dtype": dtype} if settings.get("dtype") == "auto" and "revision" in settings else {})
 
     _rewrite_fingerprints(folder, change)
