@@ -63,7 +63,7 @@ def test_an_adapter_trained_elsewhere_is_said_to_be_uncalibrated(adapter, caplog
         (adapter / name).unlink()
     reply = load(adapter).ask("Item 1?")
     assert "default prompts" in caplog.text
-    assert (reply.calibrated, reply.confidence, reply.combined) == (False, reply.eagle, None)
+    assert (reply.calibrated, reply.confidence, reply.combined) == (False, reply.confidences["likelihood"], None)
     assert any("uncalibrated" in note for note in reply.notes)
 
 
@@ -146,6 +146,6 @@ def test_mistakes_get_one_line(adapter, run, tmp_path):
     assert "There is no folder" in cli("ask", "Why?", "--adapter", tmp_path / "missing")
     assert "holds no adapter and no model" in cli("ask", "Why?", "--adapter", run)
     assert "needs no base" in cli("ask", "Why?", "--adapter", base_of(run), "--base", base_of(run))
-    for name in ("calibration.json", "reflectune.json"):
+    for name, words in (("calibration.json", "is no calibration file"), ("reflectune.json", "does not hold what it")):
         write_json(adapter / name, [])
-        assert f"{name} does not hold what it should" in cli("ask", "Why?", "--adapter", adapter)
+        assert f"{name} {words}" in cli("ask", "Why?", "--adapter", adapter)

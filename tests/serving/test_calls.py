@@ -13,6 +13,7 @@ from peft import PeftModel
 from reflectune.common import UserError
 from reflectune.data.question import Question
 from reflectune.serving.asking import load
+from reflectune.serving.replies import Reply, as_text
 from reflectune.settings.stages import AnswerPrompt
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.shares import Share, read_shares
@@ -160,6 +161,22 @@ def test_an_untrained_model_shows_its_exact_answers_as_bars(base, capsys):
     ]
     assert [shown for _, shown, _ in bars] == ["<1" if one < 1 else f"{one:.0f}" for one in percents]
     assert min(percents) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("percents", "shown"),
+    [
+        ([46.4, 3.4, 3.4], ["46%", "3%", "3%", "48%"]),
+        ([50.6, 25.7, 23.7], ["50%", "26%", "24%"]),
+        ([0.1], ["<1%", "100%"]),
+        ([99.2, 0.7], ["99%", "<1%"]),
+        ([33.4, 33.3, 33.3], ["34%", "33%", "33%"]),
+    ],
+)
+def test_the_bars_add_up_to_100(percents, shown):
+    shares = [Share("a", percent) for percent in percents]
+    reply = Reply("?", None, shares, None, None, False, None, None, [])
+    assert re.findall(r"\S+%", as_text(reply, [], question=False, summary=False)) == shown
 
 
 def test_the_advice_on_an_unknown_column_works(base, tmp_path, capsys):

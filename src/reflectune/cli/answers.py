@@ -154,9 +154,7 @@ def _serve(arguments: Namespace, rest: Sequence[str]) -> None:
     if (key := os.environ.get(API_KEY_VARIABLE)) is not None and not key.strip():
         raise UserError(f"{API_KEY_VARIABLE} is empty; give it the key, or unset it to serve without one.")
     with _bound(arguments.host, arguments.port) as listener:  # first, since loading a model can take minutes
-        import uvicorn
-
-        from reflectune.serving.server import create_app
+        from reflectune.serving.server import create_app, http_server
 
         app = create_app(
             _load(arguments.model, arguments, exact=arguments.exact),
@@ -172,7 +170,7 @@ def _serve(arguments: Namespace, rest: Sequence[str]) -> None:
         listener.listen()
         log.info("Serving %s at http://%s:%d/v1", arguments.model, f"[{host}]" if ":" in host else host, port)
         try:
-            uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+            http_server(app).run([listener])
         except KeyboardInterrupt:  # the usual way to end, after the open requests have been answered
             log.info("Stopped.")
 

@@ -2,6 +2,9 @@
 
 import logging
 import threading
+import time
+import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +16,8 @@ from reflectune.confidence.calibrator import Calibrator
 from reflectune.confidence.rater import RatedAnswer, Rater
 from reflectune.data.question import Question
 from reflectune.explanations.probing import explain_one
+from reflectune.inference.engine.decoding import StopRules
+from reflectune.inference.engine.reflection import Layout
 from reflectune.inference.engine.sampler import Sampler, enumerate_answers
 from reflectune.inference.generation import LOWEST_FLOOR, Completion, Message, Request
 from reflectune.inference.manager import ModelManager
@@ -36,6 +41,7 @@ from reflectune.summaries.strategies import read_summary
 
 log = logging.getLogger(__name__)
 
+_TURN_SECONDS = 0.25  # long enough for requests to gather into a batch
 _CHAT_TOKENS = 256  # for an answer under the caller's own messages, where nothing of ours asks for a few words
 _PROBLEMS = {
     "too_long": "The question and its passages exceed the model's window; shorten them.",
@@ -57,6 +63,35 @@ class _Draft:
     notes: list[str] = field(default_factory=list)
 
 
+class Turns:
+    """A lock that goes to the thread that has waited longest. Python's own may go straight back to its holder."""
+
+    def __init__(self) -> None:
+        self._line, self._moved, self._since = deque[int](), threading.Condition(), 0.0
+
+    def __enter__(self) -> None:
+        with self._moved:
+            self._line.append(me := threading.get_ident())
+            try:
+                self._moved.wait_for(lambda: self._line[0] == me)
+            except KeyboardInterrupt:
+                self.__exit__()
+                raise
+        self._since = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        with self._moved:
+            self._line.remove(threading.get_ident())
+            self._moved.notify_all()
+
+    def pass_on(self) -> bool:
+        """Go to the end of the line, if this turn is over and others wait. Returns whether they went first."""
+        if is_over := len(self._line) > 1 and time.monotonic() - self._since > _TURN_SECONDS:
+            self.__exit__()
+            self.__enter__()
+        return is_over
+
+
 class Reflector:
     """A loaded model, with its prompts and its calibration. Threads may share it: their batches take turns."""
 
@@ -72,13 +107,18 @@ class Reflector:
         self._summary_tokens = max_new_tokens or self._summing.max_new_tokens
         self._thinking_tokens = model.thinking_tokens if model.thinking else 0
         self._opened, self._calibrator, self._floor = opened, calibrator, floor
-        self._from_base = opened.answerer != opened.checkpoint
-        self._answer_leads = self._from_base and not (logged or floor or self._summing.reflects)
-        self._models, self._lock = ModelManager(NliSettings()), threading.Lock()
+        from_base = opened.answerer != opened.checkpoint
+        self.rewords_answers = not (from_base or floor)  # a trained model may answer in its summaries' format
+        self._answer_leads = from_base and not (logged or floor or self._summing.reflects)
+        self._models, self.turns = ModelManager(NliSettings()), Turns()
         self._tuned, self._plain = self._models.backend(opened.checkpoint), self._models.backend(opened.answerer)
         self._reflecting = opened.checkpoint.reflecting(self._models)
+        # An adapter that rewrites base weights is switched off by loading the base again.
+        first = weakref.ref(self._tuned.states().model)
+        self._one_model = self._plain.states().model is first()
         lm = (self._plain if floor else self._tuned).states()
         self.chat, self.window = lm.chat, lm.window
+        self._layout = Layout(StopRules(lm.chat, lm.model)) if self._summing.reflects else None
         self.usual_outputs = ["summary", "answer", "confidence"] + ([] if floor else ["eagle"])
 
     def ask(
@@ -123,7 +163,8 @@ class Reflector:
         rows, size = read_rows(questions), checked_count("batch_size", batch_size)
         batches = [rows[start : start + size] for start in range(0, len(rows), size)]
         for batch in console.progress("Asking", batches, shown=progress):
-            replies = self.replies([self.query(question, limit, limit) for question, _ in batch], wanted)
+            with self.turns:
+                replies = self.replies([self.query(question, limit, limit) for question, _ in batch], wanted)
             yield from (replace(reply, id=name) for reply, (_, name) in zip(replies, batch, strict=True))
 
     def query(self, question: Question, answer_tokens: int | None = None, summary_tokens: int | None = None) -> Query:
@@ -133,8 +174,17 @@ class Reflector:
     def count_tokens(self, query: Query) -> tuple[int, int]:
         """Return the tokens of the answer's prompt, and the context length that the query needs. Never waits."""
         prompt = len(self.chat.encode(self._answer_request(query).messages))
-        summary = 0 if self._floor else len(self.chat.encode(self._summary_request(query).messages))
-        return prompt, self._thinking_tokens + max(prompt + query.answer_tokens, summary + query.summary_tokens)
+        layout, own = self._layout, self._summing.answering
+        if self._floor:
+            summary = 0
+        elif layout and own:  # the answer, and then each alternative, with a bracket and a digit after it
+            answer = query.answer_tokens if own == self._answering else own.max_new_tokens
+            share, alternatives = len(layout.open) + 1, self._summing.alternatives or 0
+            summary = len(layout.answered(self._summary_request(query))) + answer + share
+            summary += alternatives * (len(layout.next) + own.max_new_tokens + share)
+        else:
+            summary = len(self.chat.encode(self._summary_request(query).messages)) + query.summary_tokens
+        return prompt, self._thinking_tokens + max(prompt + query.answer_tokens, summary)
 
     def rater(self, outputs: Outputs) -> Rater | None:
         """Return what measures the confidences among `outputs`, if there are any."""
@@ -146,40 +196,53 @@ class Reflector:
         answerer = self._opened.answerer
         return Rater(self._models, answerer, self._answering, names, calibrator, reflecting=self._reflecting)
 
+    def answer(self, queries: Sequence[Query]) -> list[Completion]:
+        """Return one batch's greedy answers. The caller holds `turns`."""
+        requests = [self._answer_request(query) for query in queries]
+        return [answer for (answer,) in self._plain.generate(requests)] if requests else []
+
+    def give_way(self) -> None:
+        """From a query's `watch`: let the batches that wait have a turn, and then switch the adapter back."""
+        if self._one_model and self.turns.pass_on():
+            self._plain.states()
+
     def replies(self, queries: Sequence[Query], outputs: Outputs) -> list[Reply]:
-        """Answer one batch."""
-        drafts, wants_answer = [_Draft(query) for query in queries], outputs.parts & {"answer", "confidence"}
-        with self._lock:
-            rater = self.rater(outputs)
-            if "summary" in outputs.parts or (rater and "summary" in rater.needs):
-                (self._enumerate if self._floor else self._summarize)(drafts)
-            for draft in drafts:
-                if not (rater or wants_answer or self._floor):
-                    draft.answer = None  # it was written only to be reflected on
-                elif not wants_answer and draft.answer is None and draft.shares:
-                    draft.answer = Completion(draft.shares[0].answer, "stop")  # the summary's first is rated
-            if rater or wants_answer:
-                self._answer(drafts)
-            rated: Sequence[RatedAnswer | None] = [None] * len(drafts)
-            if rater:  # with the answers and shares as they were written, which is how a calibration was fitted
-                pairs = [(one.query.question, one.answer.text if one.answer else "") for one in drafts]
-                rated = rater.rate(pairs, stated=[one.shares for one in drafts])
-            if self._answer_leads and self._summing.style == "shares" and "summary" in outputs.parts:
-                self._lead_with_answers(drafts)
-            return [self._reply(*pair, outputs) for pair in zip(drafts, rated, strict=True)]
+        """Return one batch's whole replies. The caller holds `turns`."""
+        drafts, rater = [_Draft(query, query.answer) for query in queries], self.rater(outputs)
+        wants_answer = outputs.parts & {"answer", "confidence"}
+        if "summary" in outputs.parts or (rater and "summary" in rater.needs):
+            (self._enumerate if self._floor else self._summarize)(drafts)
+        for draft in drafts:
+            if not (rater or wants_answer or self._floor):
+                draft.answer = None  # it was written only to be reflected on
+            elif not wants_answer and draft.answer is None and draft.shares:
+                draft.answer = Completion(draft.shares[0].answer, "stop")  # the summary's first is rated
+        if rater or wants_answer:
+            self._answer(drafts)
+        rated: Sequence[RatedAnswer | None] = [None] * len(drafts)
+        if rater:  # with the answers and shares as they were written, which is how a calibration was fitted
+            given = [(one.query, one.answer) for one in drafts if one.answer]
+            rated = rater.rate(
+                [(query.question, answer.text) for query, answer in given],
+                stated=[one.shares for one in drafts],
+                endings=[("length", 0) if query.stopped else (one.finish, query.answer_tokens) for query, one in given],
+            )
+        if self._answer_leads and self._summing.style == "shares" and "summary" in outputs.parts:
+            self._lead_with_answers(drafts)
+        return [self._reply(*pair, outputs) for pair in zip(drafts, rated, strict=True)]
 
     def _answer_request(self, query: Query) -> Request:
-        return replace(answer_request(query.question, self._answering), max_new_tokens=query.answer_tokens)
+        request = answer_request(query.question, self._answering)
+        return replace(request, max_new_tokens=query.answer_tokens, stop=query.stop, watch=query.watch)
 
     def _summary_request(self, query: Query, prefill: str = "") -> Request:
         return Request(summary_messages(query.question, self._summing), [None], query.summary_tokens, prefill)
 
     def _answer(self, drafts: Sequence[_Draft]) -> None:
         """Give each draft that lacks it its greedy answer."""
-        if drafts := [one for one in drafts if one.answer is None]:
-            written = self._plain.generate([self._answer_request(one.query) for one in drafts])
-            for draft, (answer,) in zip(drafts, written, strict=True):
-                draft.answer = answer
+        drafts = [one for one in drafts if one.answer is None]
+        for draft, answer in zip(drafts, self.answer([one.query for one in drafts]), strict=True):
+            draft.answer = answer
 
     def _summarize(self, drafts: Sequence[_Draft]) -> None:
         """Give each draft the model's own summary, as a sweep gets it."""
@@ -213,7 +276,7 @@ class Reflector:
         """Give each draft its greedy answer, and its grouped answers with their exact probabilities."""
         floor, requests = self._floor or 1, [self._answer_request(one.query) for one in drafts]
         for draft, found in zip(drafts, enumerate_answers(self._plain.states(), requests, floor), strict=True):
-            draft.answer = found.greedy
+            draft.answer = draft.answer or found.greedy
             first = draft.answer.text if draft.answer.finish == "stop" else None
             groups = group_answers(draft.query.question, found.weighted, Grouper(), first)
             draft.shares = sorted(groups, key=lambda share: -share.percent) or None
@@ -226,7 +289,7 @@ class Reflector:
     def _reply(self, draft: _Draft, rated: RatedAnswer | None, outputs: Outputs) -> Reply:
         question, notes, explanation = draft.query.question, draft.notes, None
         answer, finish = (draft.answer.text, draft.answer.finish) if draft.answer else (None, None)
-        if answer and not (self._from_base or self._floor):  # a trained model may answer in its summaries' format
+        if answer and self.rewords_answers:
             answer = leading_answer(answer)
         if finish and finish != "stop":
             notes.append(_PROBLEMS[finish])

@@ -1,7 +1,7 @@
 """What is asked of a loaded model, what comes back, and how a terminal shows that."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -10,7 +10,7 @@ from reflectune.console import printable
 from reflectune.data.question import OPTION_LETTERS, Question, chat_turns, read_chat
 from reflectune.data.text import shown, whole_text
 from reflectune.explanations.analysis import Explanation, Probes
-from reflectune.inference.generation import Finish
+from reflectune.inference.generation import Completion, Finish
 from reflectune.settings.protocol import AnswerFormat
 from reflectune.settings.stages import ESTIMATORS
 from reflectune.summaries.shares import Share, format_percent
@@ -42,11 +42,15 @@ class Reply:
 
 @dataclass(frozen=True)
 class Query:
-    """A question, and the token limits of its answer and its summary."""
+    """A question, the token limits of its answer and its summary, and what a server adds."""
 
     question: Question
     answer_tokens: int
     summary_tokens: int
+    stop: tuple[str, ...] = ()
+    watch: Callable[[str, Finish | None], bool] | None = None  # as in `Request`
+    answer: Completion | None = None  # where it has been written already
+    stopped: bool = False  # a stop string cut that answer short
 
 
 @dataclass(frozen=True)
@@ -158,12 +162,18 @@ def as_text(reply: Reply, named: Sequence[str], *, question: bool, summary: bool
 
 
 def _bars(shares: Sequence[Share]) -> str:
-    """Draw each answer's share, and what they leave."""
-    rest = 100 - sum(share.percent for share in shares)
+    """Draw each answer's share, and what they leave, in whole percents that add up to 100."""
+    names, percents = [share.answer for share in shares], [share.percent for share in shares]
+    gap = 100 - sum(map(round, percents))
+    if gap > 0 and sum(percents) <= 99.5:
+        names, percents = [*names, "(something else)"], [*percents, gap]
+    else:  # rounding alone made the gap
+        largest = percents.index(max(percents))
+        percents[largest] = round(percents[largest]) + gap
     full, empty = "█·" if (sys.stdout.encoding or "").lower().startswith("utf") else "#."
     return "\n".join(
-        f"{full * round(share.percent * _BAR / 100):{empty}<{_BAR}} {format_percent(share.percent):>4}  {share.answer}"
-        for share in [*shares, *[Share("(something else)", rest)] * (rest >= 1)]
+        f"{full * round(percent * _BAR / 100):{empty}<{_BAR}} {format_percent(percent):>4}  {name}"
+        for name, percent in zip(names, percents, strict=True)
     )
 
 
