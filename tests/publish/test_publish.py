@@ -111,7 +111,7 @@ def test_no_local_path_or_token_is_exported(run, hub, tmp_path_factory, options)
     assert cli("sweep", run, "main/dpo", outside, "--sweep.columns", "[selfreflect]") is None
     for checkpoint in ("main/dpo", outside):
         folder = exported(run, "--checkpoint", checkpoint, *options)
-        assert "theirs does not list all its training data" in card_of(folder)
+        assert ("theirs does not list all its training data" in card_of(folder)) == (checkpoint == outside)
         assert ("trained with reflectune" in card_of(folder)) == (checkpoint == "main/dpo")
         for name, content in files_of(folder).items():
             for private in (str(tmp_path_factory.getbasetemp()), "swept/", "my-secret-project", TOKEN):
@@ -139,7 +139,8 @@ def test_the_card_opens_with_the_verdict_and_has_intervals_in_text_and_metadata(
     card = ModelCard(card_of(exported(run, "--base-id", "maker/base")))
     opening, gain = card.text.partition("## ")[0], results.figure(results.best, "neutral_gain")
     assert "beats the greedy" not in results.verdict  # a random model has nothing to boast of
-    assert all(markdown_text(line) in opening for line in (results.verdict, *results.warnings))
+    own = [line for line in results.warnings if "main/" not in line or f"{results.best} " in line]
+    assert all(markdown_text(line) in opening for line in (results.verdict, *own))
     assert f"| {interval(gain, 1000)} |" in card.text
     (listed,) = (one for one in card.data.eval_results if one.metric_type == "neutral_gain")
     assert (listed.metric_value, listed.metric_args) == (gain.value, {"low": gain.low, "high": gain.high, "n": gain.n})
@@ -148,6 +149,14 @@ def test_the_card_opens_with_the_verdict_and_has_intervals_in_text_and_metadata(
     html = MarkdownIt().enable("table").render(card.text)
     assert "&lt;b&gt;[odd](x) | $set$" in html
     assert not re.search(r"<(b|a|img)\b", html)
+
+
+def test_the_card_has_only_its_own_checkpoints_warnings(run):
+    path, step = last_sweep(run) / "results.json", "main/sft/step-3"
+    own = ["The judge is small.", "Of main/sft: odd.", f"Both {step}, main/sft."]
+    write_json(path, read_json(path) | {"warnings": [*own, f"Of {step}: odd.", "Nothing is fitted for main/dpo."]})
+    opening = ModelCard(card_of(exported(run, "--checkpoint", "main/sft"))).text.partition("## ")[0]
+    assert re.findall(r"^- (.*)", opening, re.MULTILINE) == own
 
 
 def test_another_checkpoint_does_not_borrow_the_best_ones_verdict(run):
@@ -348,4 +357,4 @@ def test_the_card_has_skill_with_its_controls_and_says_where_plain_answers_come_
     assert listed["share_score"] == results.figure(results.best, "share_score").value
     assert "No shuffled control" not in card.text
     assert "no SelfReflect scores" in card.text
-    assert "plain answers come from the base model" in card.text
+    assert "Plain answers come from the base model" in card.text

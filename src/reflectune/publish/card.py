@@ -6,6 +6,7 @@ Its wording is in `templates/card.md.jinja`. The verdict comes first, whatever i
 import json
 import re
 import shlex
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,21 +14,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from huggingface_hub import EvalResult, ModelCardData, hf_hub_download, metadata_load
+from huggingface_hub import EvalResult, HfApi, ModelCardData, hf_hub_download, metadata_load
 from huggingface_hub.utils import httpx
 from jinja2 import Environment, FileSystemLoader
 
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator
+from reflectune.data.read import PRESETS
 from reflectune.inference.chat import Chat
 from reflectune.report.tables import KIND_NAMES, SPLIT_NAMES, interval, markdown, markdown_text, result_tables
 from reflectune.settings.models import ModelSettings
+from reflectune.settings.stages import QuestionSet, QuestionsSettings
 from reflectune.settings.training import TRAINERS
 from reflectune.store.checkpoints import (
     AdapterMetadata,
     Checkpoint,
     TrainerFolder,
     is_commit,
+    is_hub_id,
     public_name,
     scrubbed,
     trainer_of,
@@ -39,7 +43,10 @@ TEMPLATES = Path(__file__).parent / "templates"
 EXAMPLE_QUESTION = "Which city is the capital of Australia?"
 GgufType = Literal["float32", "float16", "bfloat16"]
 
-_IN_EVERY_RECIPE = {"seed", "questions", "policy", "sample", "summarize", "lora", "plugins"}
+_IN_EVERY_RECIPE = {"seed", "policy", "sample", "summarize", "lora", "plugins"}
+_OF_A_PRIVATE_SET = {"use", "limit", "skip", "format"}
+# Names that give nothing away, and that a sweep's sentences use as ordinary words.
+_PLAIN_NAMES = {"train", "dev", "test", "validation", "development", "questions", "answers", "data", "all"}
 _IN_METADATA: dict[tuple[str, str | None], str] = {
     **{(kind, None): f"SelfReflect, {name} (lower is better)" for kind, name in KIND_NAMES.items()},
     **{(f"{kind}_gain", None): f"SelfReflect gain over greedy, {name}" for kind, name in KIND_NAMES.items()},
@@ -47,9 +54,11 @@ _IN_METADATA: dict[tuple[str, str | None], str] = {
     ("skill", None): "Skill (0 is a hedged greedy answer, 1 the teacher)",
     ("total_variation", None): "Total variation of stated shares (lower is better)",
     ("share_spearman", None): "Spearman of stated and true shares",
+    ("runner_up_named", None): "Share of summaries that name the runner-up",
     ("accuracy", None): "Accuracy",
     ("auroc", "combined"): "AUROC of the combined confidence",
     ("auroc", "eagle"): "AUROC of EAGLE",
+    ("auroc", "adapter_eagle"): "AUROC of EAGLE with the adapter on",
     ("ece", "eagle_calibrated"): "ECE of calibrated EAGLE (lower is better)",
     ("brier", "eagle_calibrated"): "Brier score of calibrated EAGLE (lower is better)",
 }
@@ -107,6 +116,7 @@ def model_card(release: Release, chat: Chat, loader: str, calibrator: Calibrator
         rank=max(8, 2 ** (max(ranks) - 1).bit_length()),  # vLLM takes powers of two
         tables=map(markdown, result_tables(release.results) if release.results else ()),
         calibrator=calibrator,
+        amended=chat.amended,
     )
     return re.sub(r"\n{3,}", "\n\n", card)
 
@@ -134,14 +144,17 @@ def _metadata(release: Release) -> ModelCardData:
         if (one.system, one.split) == (release.name, results.split)
         if (one.metric, one.method) in _IN_METADATA and one.value is not None
     ]
-    base = {"base_model": release.usage.base_model, "base_model_relation": "finetune" if release.merged else "adapter"}
+    fields = dict(release.licence)
+    if release.base_on_hub:
+        fields["base_model"] = release.usage.base_model
+        fields["base_model_relation"] = "finetune" if release.merged else "adapter"
     return ModelCardData(
         model_name=release.repo or release.name,
         library_name="transformers" if release.merged else "peft",
         pipeline_tag="text-generation",
         tags=["reflectune", "uncertainty", "lora"],
         eval_results=figures or None,
-        **release.licence | (base if release.base_on_hub else {}),
+        **fields,
     )
 
 
@@ -166,7 +179,28 @@ def base_licence(base: ModelSettings, base_id: str | None) -> dict[str, Any]:
     return {}
 
 
-def training_of(run: Run, checkpoint: Checkpoint) -> TrainingFacts:
+def private_sets(run: Run, results: Results | None) -> dict[str, str]:
+    """Return an alias for each question set whose name is only that of a file or of a dataset that is not public."""
+    sets = run.recipe.questions.all_sets
+    if results:
+        sets += QuestionsSettings.model_validate(results.provenance["recipe"]["questions"]).all_sets
+    unnamed = (
+        one for one in sets if one.name == QuestionSet(source=one.source, config=one.config, split=one.split).name
+    )
+    names = dict.fromkeys(one.name for one in unnamed if one.name not in _PLAIN_NAMES and not _is_public(one.source))
+    return {name: f"private set {number}" for number, name in enumerate(names, 1)}
+
+
+def _is_public(source: str) -> bool:
+    if source.lower() in ("quickstart", "demo", "drills", *PRESETS):
+        return True
+    if is_hub_id(source) and public_name(source) == source:  # and so no file
+        with suppress(httpx.HTTPError, OSError):
+            return bool(HfApi().repo_exists(source, repo_type="dataset", token=False))
+    return False
+
+
+def training_of(run: Run, checkpoint: Checkpoint, aliases: dict[str, str]) -> TrainingFacts:
     """Give the run's recipe only if it leads to this adapter: a later stage may have stored another."""
     trained_on, folder = checkpoint.trained_on(), Path(str(checkpoint.adapter)).resolve().parent
     count = None if trained_on is None else len(trained_on)
@@ -175,14 +209,22 @@ def training_of(run: Run, checkpoint: Checkpoint) -> TrainingFacts:
     with suppress(UserError):  # as when the question files have moved
         is_current = stored and stage in TRAINERS and stored.get("seed") in run.adapters.seeds(stage)
         if stored and is_current and stored == run.adapters.training(stage, stored["seed"]).settings:
-            sets = sorted({one.set for one in run.questions.train if one.text_key in (trained_on or ())})
+            sets = sorted(
+                {aliases.get(one.set, one.set) for one in run.questions.train if one.text_key in (trained_on or ())}
+            )
             sections = _IN_EVERY_RECIPE | ({stage} if stage == "sft" else {stage, "sft", "judge", "pairs"})
             recipe = run.recipe.model_dump(mode="json", include=sections, exclude_defaults=True)
+            recipe["questions"] = run.recipe.questions.model_dump(include={"dev_share", "test_share", "limit"})
+            recipe["questions"]["sets"] = [
+                one.model_dump(exclude_defaults=True, include=None if _is_public(one.source) else _OF_A_PRIVATE_SET)
+                | {"name": aliases.get(one.name, one.name)}
+                for one in run.recipe.questions.all_sets
+            ]
             return TrainingFacts(count, sets, scrubbed(recipe), None)
     return TrainingFacts(count, [], None, scrubbed(stored))
 
 
-def results_of(results: Results, checkpoint: Checkpoint, name: str) -> Results | None:
+def results_of(results: Results, checkpoint: Checkpoint, name: str, aliases: dict[str, str]) -> Results | None:
     """Return the sweep's results of these very weights, under `name`, without those of other checkpoints."""
     same = [one.name for one in results.systems if (one.identity or {}).get("adapter") == checkpoint.adapter_digest]
     if not same:
@@ -195,24 +237,36 @@ def results_of(results: Results, checkpoint: Checkpoint, name: str) -> Results |
         one.name for one in results.systems if any(Path(at or "").is_absolute() for at in (one.name, one.folder))
     ]
     names = {old: public_name(old) for old in outside} | {own: name}
+    others = {one.name for one in results.systems if one.name not in ours and (one.folder or one.seeds)}
 
     def renamed(item: Any, *fields: str) -> Any:
-        return item.model_copy(update={one: names.get(getattr(item, one), getattr(item, one)) for one in fields})
+        new = {one: names.get(getattr(item, one), getattr(item, one)) for one in fields}
+        return item.model_copy(update=new | ({"set": aliases.get(item.set, item.set)} if "system" in fields else {}))
 
     def reworded(text: str) -> str:
-        for old in sorted(names, key=len, reverse=True):
-            text = text.replace(old, names[old])
-        return text
+        return _any_of(aliases | names).sub(lambda found: (aliases | names)[found[0]], text)
 
+    def is_own(warning: str) -> bool:
+        named = set(_any_of(ours | others).findall(warning))
+        return not named or bool(named & ours)
+
+    sizes = {aliases.get(one, one): size for one, size in results.provenance["questions"].items()}
     parts = {
         "verdict": reworded(results.verdict if own == results.best else _verdict_of_another(results, own)),
-        "warnings": [*map(reworded, results.warnings)],
+        "warnings": [reworded(one) for one in results.warnings if is_own(one)],
         "systems": [renamed(one, "name") for one in results.systems if one.name in kept],
         "figures": [renamed(one, "system") for one in results.figures if one.system in kept],
         "comparisons": [renamed(one, "system", "against") for one in results.comparisons if one.system in ours],
         "calibrators": {name: results.calibrators[own]} if own in results.calibrators else {},
+        "overall": aliases.get(results.overall, results.overall),
+        "provenance": results.provenance | {"questions": sizes},
     }
     return renamed(results, "best", "runner_up", "subject").model_copy(update=parts)
+
+
+def _any_of(names: Iterable[Any]) -> re.Pattern[str]:
+    """Match whole names, so that main/sft is not found in main/sft/step-3."""
+    return re.compile(rf"(?<![\w/-])(?:{'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})(?![\w/-])")
 
 
 def _verdict_of_another(results: Results, name: str) -> str:

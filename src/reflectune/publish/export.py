@@ -14,11 +14,14 @@ from typing import Any, get_args
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 
 from reflectune.common import UserError, first_line
 from reflectune.data.question import Question
 from reflectune.inference.chat import Chat
+from reflectune.inference.engine import reflection
+from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.generation import Message
 from reflectune.inference.identity import files_digest
 from reflectune.inference.loading import load_chat, load_weights, model_class, resolve_dtype
@@ -33,6 +36,7 @@ from reflectune.store.manifest import is_run, library_versions, load_recipe, rea
 from reflectune.store.records import Results, last_sweep, read_results
 from reflectune.store.run import Run
 from reflectune.store.table import is_main
+from reflectune.summaries.one_pass import LEAST_SHOWN
 from reflectune.summaries.prompts import answer_messages, summary_messages
 
 log = logging.getLogger(__name__)
@@ -40,7 +44,8 @@ log = logging.getLogger(__name__)
 EXPORT_FILE = "export.json"  # lists an export's files, so that only an untouched export is ever replaced
 # What an earlier export to the same repository may have left, and what would be loaded in place of this one's files.
 _REPLACED = ["adapter_*", "model*.safetensors*", "config.json", "generation_config.json", CALIBRATION_FILE]
-_REPLACED += ["model.gguf", f"{UNMERGE_FOLDER}/*", "chat_template.jinja"]
+_REPLACED += ["model.gguf", "base.gguf", "adapter.gguf", f"{UNMERGE_FOLDER}/*", "chat_template.jinja", "reflect.json"]
+_SCRIPTS = ("reflect.py", "reflect_on_server.py")
 _END_OF_PRELUDE = "{#- The model's own template follows. #}"
 _TENSOR_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 # llama.cpp knows a way to split text only by its name. The keys are the tokenizer's steps.
@@ -69,12 +74,13 @@ def publish(
         raise UserError("--public needs a repository; name one with --repo.")
     swept = read_results(last_sweep(run_folder)) if (run_folder / "sweeps" / "latest.json").is_file() else None
     run, chosen, name = _choose(run_folder, checkpoint, swept)
-    results = card.results_of(swept, chosen, name) if swept else None
+    aliases = card.private_sets(run, swept)
+    results = card.results_of(swept, chosen, name, aliases) if swept else None
     if checkpoint is None and results is None:
         raise UserError(f"{name} has changed since the sweep chose it; sweep again, or name it with --checkpoint.")
 
     usage = chosen.usage or run.adapters.metadata()
-    merge = merge or gguf is not None
+    merge = merge or (gguf is not None and not usage.summary.reflects)  # a reflection needs the base and the LoRA apart
     if is_commit(usage.base_revision):
         if base_id not in (None, usage.base_model):
             raise UserError(f"The base model is {usage.base_model} from the Hub already; leave out --base-id.")
@@ -98,7 +104,7 @@ def publish(
         usage=usage.model_copy(update={"base_model": base_id or Path(usage.base_model).resolve().name}),
         base_on_hub=bool(base_id),
         licence=card.base_licence(chosen.model, base_id),
-        training=card.training_of(run, chosen),
+        training=card.training_of(run, chosen, aliases),
         results=results,
     )
     output.mkdir(parents=True, exist_ok=True)
@@ -159,12 +165,14 @@ def _earlier_export(output: Path) -> list[Path]:
 
 def _write_export(folder: Path, checkpoint: Checkpoint, release: Release) -> None:
     source, usage = Path(str(checkpoint.adapter)), release.usage
-    weights = read_weights(source)  # refuses empty and non-finite weights
+    weights = read_weights(source)  # refuses empty and non-finite weights, and an activated LoRA
     chat = load_chat(checkpoint.model, thinking=usage.thinking, adapter=source)
-    chat.tokenizer.chat_template = standalone_template(usage, chat)
-    if release.merged:
-        _write_merged(folder, checkpoint, release, weights, chat.tokenizer)
-    else:
+    loader = model_class(checkpoint.model).__name__
+    if not usage.summary.reflects:  # one template serves both of a reflection's calls, so it stays the base's own
+        chat.tokenizer.chat_template = standalone_template(usage, chat)
+    if release.merged or usage.summary.reflects:
+        _write_from_model(folder, checkpoint, release, weights, chat, loader)
+    if not release.merged:
         _write_adapter(folder, weights, release)
     # A copy of the weights keeps their digest.
     for name in [checkpoints.TRAINED_ON_FILE, *(path.name for path in folder.glob("adapter_model.*"))]:
@@ -186,7 +194,7 @@ def _write_export(folder: Path, checkpoint: Checkpoint, release: Release) -> Non
         calibrator = None  # it was fitted on the base model, which this export cannot give back
     if calibrator:
         write_json(folder / CALIBRATION_FILE, calibrator.model_dump(mode="json"))
-    write_text(folder / "README.md", card.model_card(release, chat, model_class(checkpoint.model).__name__, calibrator))
+    write_text(folder / "README.md", card.model_card(release, chat, loader, calibrator))
     files = {name: files_digest([path]) for name, path in _files_in(folder).items()}
     record = {"checkpoint": release.name, "adapter_digest": checkpoint.adapter_digest, "libraries": library_versions()}
     write_json(folder / EXPORT_FILE, record | {"files": files})
@@ -199,23 +207,71 @@ def _write_adapter(folder: Path, weights: dict[str, Any], release: Release) -> N
     write_json(folder / "adapter_config.json", release.adapter_config | base)
 
 
-def _write_merged(
-    folder: Path, checkpoint: Checkpoint, release: Release, weights: dict[str, Any], tokenizer: Any
+def _write_from_model(
+    folder: Path, checkpoint: Checkpoint, release: Release, weights: dict[str, Any], chat: Chat, loader: str
 ) -> None:
-    settings = checkpoint.model
-    wrapper = attach(load_weights(settings, dtype=resolve_dtype(settings.dtype)), Path(str(checkpoint.adapter)))
+    """Write what needs the base model loaded: a reflection's scripts, GGUF files and merged weights."""
+    settings, reflects = checkpoint.model, release.usage.summary.reflects
+    model = load_weights(settings, dtype=resolve_dtype(settings.dtype))
+    if reflects and release.gguf:
+        write_gguf(model, chat.tokenizer, folder / "base.gguf", release.gguf)
+    wrapper = attach(model, Path(str(checkpoint.adapter)))
     only_adds = wrapper.leaves_base_intact and not release.adapter_config.get("use_dora")
-    model = wrapper.merge_and_unload(safe_merge=True)
-    if release.gguf:  # first, since it may refuse the model
-        write_gguf(model, tokenizer, folder / "model.gguf", release.gguf)
-    model.save_pretrained(folder)
-    if licence := card.base_file(settings, "LICENSE"):
+    if reflects:
+        if not (only_adds if release.merged or release.gguf else wrapper.leaves_base_intact):
+            raise UserError(
+                f"This export of {release.name} could not give the base model's own answer; use a plain LoRA."
+            )
+        _write_scripts(folder, release, StopRules(chat, model), loader)
+        if release.gguf:
+            _write_lora_gguf(model, folder / "adapter.gguf")
+    if (release.merged or release.gguf) and (licence := card.base_file(settings, "LICENSE")):
         shutil.copyfile(licence, folder / "LICENSE")
+    if not release.merged:
+        return
+    model = wrapper.merge_and_unload(safe_merge=True)
+    if release.gguf and not reflects:  # first, since it may refuse the model
+        write_gguf(model, chat.tokenizer, folder / "model.gguf", release.gguf)
+    model.save_pretrained(folder)
     if release.usage.summary.answering and only_adds:
         # Plain answers come from the base, which is the merged weights less B x A: the same adapter with -B.
         negated = {key: -one if re.search(r"\.lora_(embedding_)?B\b", key) else one for key, one in weights.items()}
         (folder / UNMERGE_FOLDER).mkdir()
         _write_adapter(folder / UNMERGE_FOLDER, negated, release)
+
+
+def _write_scripts(folder: Path, release: Release, stop_rules: StopRules, loader: str) -> None:
+    """Write the two scripts that decode a reflection as `ask` does. All that varies goes into a file of data."""
+    chat, layout, prompt = stop_rules.chat, reflection.Layout(stop_rules), release.usage.summary
+    messages, stops = summary_messages(Question(""), prompt), sorted(stop_rules.stop_tokens)
+    limit = (prompt.answering or release.usage.answer).max_new_tokens
+    closed = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "PROBE\n"}]
+    spec = {
+        "base": release.usage.base_model,
+        "revision": release.revision,
+        "loader": loader,
+        "merged": release.merged,
+        "messages": chat.prepare(messages),  # the question goes at the end of the last
+        "options": chat.named_options,
+        "lead": layout.replies.render(messages, "").removeprefix(chat.render(messages)),
+        "trims": "PROBE\n" not in chat.tokenizer.apply_chat_template(closed, tokenize=False, **chat.template_options),
+        "max_new_tokens": limit,
+        "alternatives": prompt.alternatives,
+        "reflection_tokens": 1 + (prompt.alternatives or 0) * (len(layout.next) + limit + len(layout.open) + 1),
+        "open": reflection.OPEN,
+        "next": reflection.CLOSE + reflection.NEXT,
+        "stops": [layout.piece(token) for token in stops],
+        "tokens": {"open": layout.open, "next": layout.next, "digits": layout.digits, "stops": stops},
+        "vocabulary": len(chat.tokenizer),
+        "digit_shares": reflection.DIGIT_SHARES,
+        "top_tokens": reflection.TOP_TOKENS,
+        "least_shown": LEAST_SHOWN,
+        "control_start": chat.escaping.control_start,
+    }
+    write_json(folder / "reflect.json", spec)
+    shared = (card.TEMPLATES / "shared.py.txt").read_text()
+    for name in _SCRIPTS:
+        write_text(folder / name, (card.TEMPLATES / f"{name}.txt").read_text().replace("# @SHARED@\n", shared))
 
 
 def _prompt_messages(usage: AdapterMetadata, chat: Chat) -> list[Message]:
@@ -267,7 +323,10 @@ def _upload(folder: Path, repo: str, public: bool) -> str:
         if EXPORT_FILE not in files and files - {".gitattributes", "README.md"}:  # which a new repository has
             raise UserError(f"{repo} holds files that are no export of reflectune; name another repository.")
         api.upload_folder(
-            repo_id=url.repo_id, folder_path=folder, commit_message="Upload with reflectune", delete_patterns=_REPLACED
+            repo_id=url.repo_id,
+            folder_path=folder,
+            commit_message="Upload with reflectune",
+            delete_patterns=[*_REPLACED, *_SCRIPTS],
         )
     except (httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
         denied = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
@@ -305,21 +364,51 @@ def write_gguf(model: Any, tokenizer: Any, output: Path, dtype: GgufType = "floa
     _add_tokenizer(writer, tokenizer, config.vocab_size)
     kind = gguf.GGMLQuantizationType[_TENSOR_TYPES[dtype]]
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{kind.name}"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():  # which lists a tied head once, as llama.cpp expects
-        if (known := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
-            raise _unsupported(f"the tensor {name}")
-        rows = parameter.detach().float().cpu().numpy()
-        if ".q_proj." in name or ".k_proj." in name:
-            # In each head, transformers rotates row i with row i + half, and llama.cpp rotates neighbours.
-            rows = rows.reshape(-1, 2, config.head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+        known, rows = _as_gguf(name, parameter, config)
         own = kind if rows.ndim > 1 else gguf.GGMLQuantizationType.F32  # norms and biases stay exact
         writer.add_tensor(known, gguf.quantize(rows, own), raw_dtype=own)
+    _close(writer)
+    return output
+
+
+def _write_lora_gguf(model: Any, output: Path) -> None:
+    """Write the LoRA that is attached to a model, in float32. Each layer's scale goes into its B."""
+    import gguf
+
+    writer = gguf.GGUFWriter(output, "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)  # which llama.cpp takes for a scale of 1
+    for name, layer in model.named_modules():
+        for adapter, scale in layer.scaling.items() if isinstance(layer, LoraLayer) else ():
+            if adapter not in layer.lora_B or layer.lora_B[adapter].bias is not None:
+                raise _unsupported(f"this kind of LoRA on {name}")
+            known, rows = _as_gguf(f"{name}.weight", scale * layer.lora_B[adapter].weight, model.config)
+            writer.add_tensor(f"{known}.lora_a", layer.lora_A[adapter].weight.detach().float().cpu().numpy())
+            writer.add_tensor(f"{known}.lora_b", rows)
+    _close(writer)
+
+
+def _as_gguf(name: str, weight: Any, config: Any) -> tuple[str, Any]:
+    """Return a tensor's name and rows as llama.cpp has them."""
+    import gguf
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    if (known := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
+        raise _unsupported(f"the tensor {name}")
+    rows = weight.detach().float().cpu().numpy()
+    if ".q_proj." in name or ".k_proj." in name:
+        # In each head, transformers rotates row i with row i + half, and llama.cpp rotates neighbours.
+        rows = rows.reshape(-1, 2, config.head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+    return known, rows
+
+
+def _close(writer: Any) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return output
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any, size: int) -> None:
@@ -352,5 +441,5 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int) -> None:
 
 
 def _unsupported(what: str) -> UserError:
-    cure = "export without --gguf, and use llama.cpp's convert_hf_to_gguf.py"
+    cure = "export without --gguf, and use llama.cpp's convert_hf_to_gguf.py and convert_lora_to_gguf.py"
     return UserError(f"The built-in GGUF writer does not know {what}; {cure}.")
