@@ -5,15 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectune.confidence.calibrator import Conditions
-from reflectune.confidence.estimator import (
-    BACKEND_NEEDS,
-    Estimator,
-    Evidence,
-    Passes,
-    gather_evidence,
-    load_estimator,
-    needs_of,
-)
+from reflectune.confidence.estimator import BACKEND_NEEDS, Evidence, Passes, gather_evidence, load_estimator, needs_of
 from reflectune.data.question import Question
 from reflectune.data_gen.sample import draw_samples
 from reflectune.data_gen.summaries import own_summaries
@@ -33,11 +25,6 @@ class AgreementRecord(Record):
     share: float | None
 
 
-def sample_sets(run: Run) -> list[SampleSet]:
-    """Return the sets that the recipe's confidences read. A plug-in that cannot be loaded is refused here."""
-    return ["greedy", "teacher"] if "samples" in needs_of(_estimators(run)) else ["greedy"]
-
-
 def conditions_of(run: Run) -> Conditions:
     """Return how the sweep measures confidences, so that `ask` can do the same. It names no local path."""
     recipe = run.recipe
@@ -48,58 +35,47 @@ def conditions_of(run: Run) -> Conditions:
     return Conditions(settings=recipe.confidence, sampling=sampling)
 
 
-class Confidences:
-    """The methods of `sweep.confidences` for one checkpoint. All but its reflection comes from its `answerer`."""
+def measure_confidences(
+    run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
+) -> dict[Question, Evidence]:
+    """Apply the methods of `sweep.confidences`. All but the checkpoint's own summary comes from its `answerer`."""
+    recipe, answerer = run.recipe, checkpoint.answerer
+    estimators = [load_estimator(name, recipe.plugins) for name in dict.fromkeys(recipe.sweep.confidences)]
+    needs, greedy = needs_of(estimators), run.samples("greedy", answerer)
+    sets: list[SampleSet] = ["greedy", "teacher"] if "samples" in needs else ["greedy"]
+    draw_samples(run, models, answerer, questions, lambda _: sets)
+    backend = models.backend(answerer, needs & BACKEND_NEEDS)
+    through_server = {} if "states" in backend.supports else {"through_server": True}
 
-    def __init__(self, run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]) -> None:
-        self._run, self._models, self._checkpoint, self._questions = run, models, checkpoint, questions
-        self.evidence: dict[Question, Evidence] = {}
+    def table_of(name: str, record: Any, **settings: Any) -> Table[Any]:
+        return run.table(f"confidence/{name}", record, "sweep", answers=greedy.settings, **through_server, **settings)
 
-    def measure(self) -> None:
-        """Run the passes that are missing, and fill `evidence`."""
-        run, models, questions, answerer = self._run, self._models, self._questions, self._checkpoint.answerer
-        estimators, sets = _estimators(run), sample_sets(run)
-        draw_samples(run, models, answerer, questions, lambda _: sets)
-        greedy, passes, sources = run.samples("greedy", answerer), self._passes(needs_of(estimators)), {}
-        if "teacher" in sets:
-            teacher = run.samples("teacher", answerer)
-            sources["self_consistency"] = teacher.settings
-            passes.drawn = {question: teacher[key_of(question)].completions for question in questions}
-        if "enumeration" in passes.needs and run.recipe.sample.floor == run.recipe.confidence.answer_floor:
-            likely = run.likely(answerer)
-            found = {one: likely[key_of(one)].answers for one in questions if key_of(one) in likely}
-            passes.enumerated = {one: [(part.text, part.probability) for part in row] for one, row in found.items()}
-        if "summary" in passes.needs and run.prompt_of(self._checkpoint).style == "shares":
-            sources["stated"] = run.one_pass("basic", self._checkpoint).settings
-            own = own_summaries(run, models, self._checkpoint, questions)
-            passes.stated = {question: summaries[0].stated for question, summaries in own.items()}
-        else:
-            estimators = [estimator for estimator in estimators if "summary" not in estimator.needs]
-        passes.reflecting = self._checkpoint.reflecting(models)
-        estimators = [one for one in estimators if passes.reflecting or "reflecting" not in one.needs]
-        items = [(question, greedy[key_of(question)].answers[0]) for question in questions]
-        self.evidence = dict(zip(questions, gather_evidence(estimators, items, passes), strict=True))
-        for name in sources.keys() & set(run.recipe.sweep.confidences):
-            settings = {"answers": greedy.settings, "of": sources[name], "grouping": run.grouping}
-            shares = (AgreementRecord(key=key_of(one), share=self.evidence[one].raw[name]) for one in questions)
-            write_output(run.table(f"confidence/{name}", AgreementRecord, "sweep", **settings), shares)
-
-    def _passes(self, needs: frozenset[str]) -> Passes:
-        run, answerer = self._run, self._checkpoint.answerer
-        backend = self._models.backend(answerer, needs & BACKEND_NEEDS)
-        shared = {"answers": run.samples("greedy", answerer).settings}
-        shared |= {} if "states" in backend.supports else {"through_server": True}
-
-        def table_of(name: str, record: Any, **settings: Any) -> Table[Any]:
-            return run.table(f"confidence/{name}", record, "sweep", **shared, **settings)
-
-        cached = TableCache(table_of, run.recipe.sweep.batch_size, f" of {answerer.name}")
-        sampling, grouper = conditions_of(run).sampling, run.grouper(self._models)
-        return Passes(backend, run.answer_prompt, run.recipe.confidence, sampling, grouper, needs, cached)
-
-
-def _estimators(run: Run) -> list[Estimator]:
-    return [load_estimator(name, run.recipe.plugins) for name in dict.fromkeys(run.recipe.sweep.confidences)]
+    cached = TableCache(table_of, recipe.sweep.batch_size, f" of {answerer.name}")
+    sampling = conditions_of(run).sampling
+    passes = Passes(backend, run.answer_prompt, recipe.confidence, sampling, run.grouper(models), needs, cached)
+    sources = {}
+    if "samples" in needs:
+        teacher = run.samples("teacher", answerer)
+        sources["self_consistency"] = teacher.settings
+        passes.drawn = {question: teacher[key_of(question)].completions for question in questions}
+    if "enumeration" in needs and recipe.sample.floor == recipe.confidence.answer_floor:
+        likely = run.likely(answerer)
+        found = {one: likely[key_of(one)].answers for one in questions if key_of(one) in likely}
+        passes.enumerated = {one: [(part.text, part.probability) for part in row] for one, row in found.items()}
+    if "summary" in needs and run.prompt_of(checkpoint).style == "shares":
+        sources["stated"] = run.one_pass("basic", checkpoint).settings
+        passes.stated = {one: own[0].stated for one, own in own_summaries(run, models, checkpoint, questions).items()}
+    else:
+        estimators = [one for one in estimators if "summary" not in one.needs]
+    passes.reflecting = checkpoint.reflecting(models)
+    estimators = [one for one in estimators if passes.reflecting or "reflecting" not in one.needs]
+    items = [(question, greedy[key_of(question)].answers[0]) for question in questions]
+    evidence = dict(zip(questions, gather_evidence(estimators, items, passes), strict=True))
+    for name in sources.keys() & set(recipe.sweep.confidences):
+        settings = {"answers": greedy.settings, "of": sources[name], "grouping": run.grouping}
+        shares = (AgreementRecord(key=key_of(one), share=evidence[one].raw[name]) for one in questions)
+        write_output(run.table(f"confidence/{name}", AgreementRecord, "sweep", **settings), shares)
+    return evidence
 
 
 def save_calibrations(run: Run, results: Results, checkpoints: Sequence[Checkpoint]) -> None:

@@ -1,9 +1,9 @@
 """A system's figures on a set of questions: of its summaries, and of its confidences, which are fitted on dev."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from itertools import combinations
-from typing import Any, Literal
+from typing import Any
 
 from reflectune.confidence.calibrator import (
     Calibrator,
@@ -16,18 +16,11 @@ from reflectune.confidence.calibrator import (
 )
 from reflectune.confidence.estimator import Evidence
 from reflectune.data.question import Question
-from reflectune.eval.confidences import asked_otherwise, conditions_of
-from reflectune.eval.measure import CheckpointSelection, Measurements
+from reflectune.eval.confidences import conditions_of
+from reflectune.eval.measure import Measurements
+from reflectune.report.tables import ABLATIONS, RISK
 from reflectune.settings.stages import ESTIMATORS, ScoreKind
-from reflectune.stats.calibration import (
-    Confidences,
-    RiskPoint,
-    auroc,
-    calibration,
-    paired_calibration,
-    reliability,
-    risk_coverage,
-)
+from reflectune.stats.calibration import auroc, calibration, paired_calibration, reliability, risk_coverage
 from reflectune.stats.intervals import (
     Estimate,
     gap_closed,
@@ -40,6 +33,8 @@ from reflectune.stats.intervals import (
 )
 from reflectune.store.records import Comparison, Curves, MetricValue, Outcome, Results, key_of
 from reflectune.store.run import Run
+
+_DELTA = 0.05  # the chance that a threshold lets more than `RISK` through
 
 
 def outcome_figures(
@@ -57,17 +52,15 @@ def outcome_figures(
         yield "unreadable", proportion([summary.problem not in (None, "invented") for summary in summaries], seed)
     if any(row.share_score is not None for row in rows):
         yield "share_score", mean([row.share_score for row in rows], seed)
-        yield "skill", gap_closed([row.share_gain for row in rows], [row.teacher_share_gain for row in rows], seed)
         readable = [row for row in rows if row.summary and row.summary.stated]
-        gains = [row.share_gain for row in readable]
-        yield "skill_readable", gap_closed(gains, [row.teacher_share_gain for row in readable], seed)
+        for metric, own in (("skill", rows), ("skill_readable", readable)):
+            yield metric, gap_closed([row.share_gain for row in own], [row.teacher_share_gain for row in own], seed)
     if any(row.first_correct is not None for row in rows):
         yield "first_answer_accuracy", proportion([row.first_correct for row in rows], seed)
     if checks := [row.check for row in rows if row.check]:
         yield "total_variation", mean([check.total_variation for check in checks], seed)
-        yield "repeated", proportion([row.repeated for row in rows], seed)
-        yield "greedy_first", proportion([row.greedy_first for row in rows], seed)
-        yield "runner_up_named", proportion([row.runner_up_named for row in rows], seed)
+        for flag in ("repeated", "greedy_first", "runner_up_named"):
+            yield flag, proportion([getattr(row, flag) for row in rows], seed)
         yield "named_mass", mean([check.named_mass for check in checks], seed)
         stated, sampled = [check.stated_top for check in checks], [check.sampled_top for check in checks]
         yield "share_spearman", spearman_within(stated, sampled, [question.set for question in outcomes], seed)
@@ -83,111 +76,33 @@ def outcome_differences(
 ) -> Iterator[tuple[str, Estimate]]:
     """Yield paired differences, above 0 where `ours` is better."""
 
-    def difference(figure: Callable[[Outcome], float | None]) -> Estimate:
-        return paired_difference([*map(figure, ours)], [*map(figure, theirs)], seed)
+    def both(figure: Callable[[Outcome], Any]) -> tuple[list[Any], list[Any], int]:
+        return [figure(row) for row in ours], [figure(row) for row in theirs], seed
 
     for kind in kinds:
-        yield (
-            kind,
-            paired_difference([row.gain.get(kind) for row in ours], [row.gain.get(kind) for row in theirs], seed),
-        )
+        yield kind, paired_difference(*both(lambda row: row.gain.get(kind)))  # noqa: B023  it is called at once
     pairs = ((own.share_gain, other.share_gain) for own, other in zip(ours, theirs, strict=True))
     leads = [None if own is None or other is None else own - other for own, other in pairs]
     yield "share_score", mean_difference(leads, seed)
     yield "skill", gap_closed(leads, [row.teacher_share_gain for row in ours], seed)
-    firsts = ([row.first_correct for row in side] for side in (ours, theirs))
-    yield "first_answer_accuracy", proportion_difference(next(firsts), next(firsts), seed)
-    named = ([row.runner_up_named for row in side] for side in (ours, theirs))
-    yield "runner_up_named", proportion_difference(next(named), next(named), seed)
-    yield "total_variation", negated(difference(lambda row: row.check.total_variation if row.check else None))
-    yield "named_mass", difference(lambda row: row.check.named_mass if row.check else None)
-    yield "accuracy", proportion_difference([row.correct for row in ours], [row.correct for row in theirs], seed)
+    yield "first_answer_accuracy", proportion_difference(*both(lambda row: row.first_correct))
+    yield "runner_up_named", proportion_difference(*both(lambda row: row.runner_up_named))
+    yield "total_variation", _negated(paired_difference(*both(lambda row: row.check and row.check.total_variation)))
+    yield "named_mass", paired_difference(*both(lambda row: row.check and row.check.named_mass))
+    yield "accuracy", proportion_difference(*both(lambda row: row.correct))
 
 
-def negated(estimate: Estimate) -> Estimate:
+def _negated(estimate: Estimate) -> Estimate:
     value, low, high = (None if end is None else -end for end in (estimate.value, estimate.high, estimate.low))
-    return replace(estimate, value=value, low=low, high=high)
+    return Estimate(value, low, high, estimate.n)
 
 
 def compared(estimate: Estimate, **where: Any) -> Comparison:
-    said: Literal["better", "worse", "cannot be told apart"] = "cannot be told apart"
-    if estimate.low is not None and estimate.low > 0:
-        said = "better"
-    elif estimate.high is not None and estimate.high < 0:
-        said = "worse"
-    return Comparison(**where, **asdict(estimate), verdict=said)
-
-
-Named = tuple[str, str | None, Estimate]  # metric, confidence method, estimate
-RISK, DELTA = 0.2, 0.05  # of `coverage_at_risk` and `error_at_risk`
-_NOT_PLOTTED = ("eagle_argmax", "last_layer", "base_rate")
-
-
-def confidence_figures(columns: Columns, correct: Sequence[bool], seed: int) -> Iterator[Named]:
-    """Yield each method's calibration metrics."""
-    for method, column in columns.items():
-        found = calibration(column, correct, seed)
-        yield from ((metric, method, getattr(found, metric)) for metric in ("ece", "auroc", "brier", "prr"))
-        yield "ece_floor", method, Estimate(found.ece_floor, None, None, found.n)
-        yield "coverage", method, proportion([value is not None for value in column], seed)
-
-
-def at_risk(
-    method: str, dev: Confidences, dev_correct: Sequence[bool], test: Confidences, correct: Sequence[bool], seed: int
-) -> Iterator[Named]:
-    """Yield the share of test questions that a development threshold answers, and the share of those that are wrong."""
-    rule = fit_abstention(dev, dev_correct if dev else [], RISK, DELTA)
-    answered = [not rule.abstains(value) for value in test]
-    yield "coverage_at_risk", method, proportion(answered, seed)
-    yield "error_at_risk", method, proportion([not y for y, kept in zip(correct, answered, strict=True) if kept], seed)
-
-
-def method_differences(
-    columns: Columns, correct: Sequence[bool], seed: int
-) -> Iterator[tuple[str, str, str, Estimate]]:
-    """Yield each pair of methods, a metric, and their paired difference: above 0 where the first is better."""
-    for method, rival in combinations(_compared(columns), 2):
-        found = paired_calibration(columns[method], columns[rival], correct, seed)
-        if found.n:
-            yield method, rival, "auroc", found.auroc
-            yield method, rival, "brier", negated(found.brier)
-
-
-def model_differences(
-    ours: Columns, correct: Sequence[bool], theirs: Columns, their_correct: Sequence[bool], seed: int
-) -> Iterator[Named]:
-    """Yield each method's paired differences between two models, above 0 where ours is better."""
-    for method in (method for method in _compared(ours) if method in theirs and method != "base_rate"):
-        found = paired_calibration(ours[method], theirs[method], correct, seed, b_correct=their_correct)
-        if found.n:
-            yield "auroc", method, found.auroc
-            yield "brier", method, negated(found.brier)
-
-
-def _compared(columns: Columns) -> list[str]:
-    """Each method once, after its map where it has one. EAGLE leads, and the pick comes next."""
-    methods = [method for method in columns if f"{method}_calibrated" not in columns]
-    return sorted(methods, key=lambda method: (method != "eagle_calibrated", method != "combined"))
-
-
-def curves(
-    name: str, system: str, columns: Columns, evidence: Sequence[Evidence], correct: Sequence[bool], seed: int
-) -> Curves:
-    """Return what the calibration plots are drawn from."""
-    depth = max((len(one.layers or ()) for one in evidence), default=0)
-    by_layer = ([one.layers[layer] if one.layers else None for one in evidence] for layer in range(depth))
-    plotted = [method for method in columns if method.removesuffix("_calibrated") not in _NOT_PLOTTED]
-    return Curves(
-        set=name,
-        system=system,
-        reliability={method: reliability(columns[method], correct) for method in plotted},
-        risk={method: _thinned(risk_coverage(columns[method], correct)) for method in plotted},
-        auroc_by_layer=[auroc(column, correct, seed) for column in by_layer],
-    )
-
-
-def _thinned(points: list[RiskPoint]) -> list[RiskPoint]:
-    return points[:: -max(1, len(points) // 100)][::-1]  # a plot needs no more, and the last point stays
+    """Give a paired difference its verdict."""
+    if (estimate.low or 0) > 0:
+        return Comparison(**where, **asdict(estimate), verdict="better")
+    worse = (estimate.high or 0) < 0
+    return Comparison(**where, **asdict(estimate), verdict="worse" if worse else "cannot be told apart")
 
 
 @dataclass(frozen=True)
@@ -197,6 +112,13 @@ class _Graded:
     questions: list[Question]
     evidence: list[Evidence]
     correct: list[bool]
+
+    @classmethod
+    def of(cls, measured: Measurements, system: str, questions: list[Question], split: str) -> "_Graded":
+        """In the order of their keys, so that the order of a file's rows changes no fold."""
+        outcomes, evidence = measured.outcomes[system], measured.evidence[system]
+        kept = sorted((q for q in questions if q.split == split and outcomes[q].correct is not None), key=key_of)
+        return cls(kept, [evidence[one] for one in kept], [bool(outcomes[one].correct) for one in kept])
 
     def rows(self, rows: list[int]) -> "_Graded":
         questions, evidence = [self.questions[row] for row in rows], [self.evidence[row] for row in rows]
@@ -212,11 +134,11 @@ class _Graded:
 
 def add_confidence_results(run: Run, results: Results, measured: Measurements, sets: dict[str, list[Question]]) -> None:
     """Add the calibrators, and each set's metrics. This also writes calibrated confidences into the outcomes."""
-    overall = {system: _graded(measured, system, measured.questions, "dev").fit(run) for system in measured.evidence}
+    overall = {system: _Graded.of(measured, system, measured.questions, "dev").fit(run) for system in measured.evidence}
     for name, questions in sets.items():
-        tested: dict[str, tuple[_Graded, Columns]] = {}
+        tested: dict[str, tuple[_Graded, Calibrator]] = {}
         for system in measured.evidence:
-            dev, test = (_graded(measured, system, questions, split) for split in ("dev", "test"))
+            dev, test = (_Graded.of(measured, system, questions, split) for split in ("dev", "test"))
             # Across sets one map serves all, or knowing the set would pass for knowing the answer.
             own = overall[system] if name == results.overall else dev.fit(run)
             calibrator = own if own.platt else overall[system]
@@ -227,75 +149,95 @@ def add_confidence_results(run: Run, results: Results, measured: Measurements, s
                 )
             if not test.questions:
                 continue  # on the development split the fits have seen the answers, so only test is reported
-            columns = test.columns(calibrator)
-            tested[system] = test, columns
+            tested[system], columns = (test, calibrator), test.columns(calibrator)
             for row, question in enumerate(test.questions):  # the question's own set comes last, and stays
                 measured.outcomes[system][question].confidence = {key: one[row] for key, one in columns.items()}
             if name == results.overall:
                 worse = worse_than_constant(own, columns, test.correct)
                 own.uninformative = list(dict.fromkeys([*own.uninformative, *worse]))
-            _add_metrics(run, results, {"set": name, "split": "test", "system": system}, dev, test, columns)
-        _add_model_differences(results, name, tested, run.recipe.seed)
+            where: dict[str, Any] = {"set": name, "split": "test", "system": system}
+            for metric, method, found in _confidence_figures(run, dev, test, columns):
+                results.figures.append(MetricValue(**where, metric=metric, method=method, **asdict(found)))
+            if system in ("base", results.best):
+                results.curves.append(_curves(name, system, test, columns, run.recipe.seed))
+                for method, rival in combinations(_each_once(columns), 2):
+                    paired = paired_calibration(columns[method], columns[rival], test.correct, run.recipe.seed)
+                    _compare(results, paired, **where, method=method, against=rival)
+        _compare_models(results, name, tested, run.recipe.seed)
     results.warnings += _uninformative(overall)
     results.calibrators = {system: calibrator.without_plugins() for system, calibrator in overall.items()}
 
 
-def drop_unusable_calibrators(run: Run, results: Results, found: CheckpointSelection) -> None:
-    """Keep only the calibrators that were fitted under the prompt that `ask` uses."""
-    for checkpoint in found.checkpoints:
-        if asked_otherwise(run, checkpoint) and checkpoint.name in results.calibrators:
-            del results.calibrators[checkpoint.name]
-            results.warnings.append(
-                f"The calibration of {checkpoint.name} is not saved, since `ask` uses another answer prompt."
-            )
-
-
-def _add_metrics(
-    run: Run, results: Results, where: dict[str, Any], dev: _Graded, test: _Graded, columns: Columns
-) -> None:
-    seed, correct = run.recipe.seed, test.correct
-    named = list(confidence_figures(columns, correct, seed))
+def _confidence_figures(
+    run: Run, dev: _Graded, test: _Graded, columns: Columns
+) -> Iterator[tuple[str, str | None, Estimate]]:
+    """Yield a metric, its method and its estimate: of calibration, and of a threshold that was set on `dev`."""
+    seed = run.recipe.seed
+    for method, column in columns.items():
+        found = calibration(column, test.correct, seed)
+        yield from ((metric, method, getattr(found, metric)) for metric in ("ece", "auroc", "brier", "prr"))
+        yield "ece_floor", method, Estimate(found.ece_floor, None, None, found.n)
+        yield "coverage", method, proportion([value is not None for value in column], seed)
     if "eagle" in columns:
-        named.append(("digit_mass", None, mean([one.digit_mass for one in test.evidence], seed)))
+        yield "digit_mass", None, mean([one.digit_mass for one in test.evidence], seed)
     # A threshold is tested on rows that nothing was fitted on. So what needs fitting is fitted again, on a part.
     fitted_on, held_out = map(dev.rows, split_rows(len(dev.questions), seed))
-    partial = fitted_on.fit(run)
-    plain, held, tested = (
-        as_columns([one.raw for one in dev.evidence]),
-        held_out.columns(partial),
-        test.columns(partial),
-    )
-    for method in columns:
-        if method in ("combined", *test.evidence[0].features):
-            labelled, column = (held.get(method, []), held_out.correct), tested.get(method, [None] * len(correct))
-        elif not method.endswith("_calibrated") and method != "base_rate":
-            labelled, column = (plain.get(method, []), dev.correct), columns[method]
-        else:
+    refitted, raw = fitted_on.fit(run), as_columns([one.raw for one in dev.evidence])
+    held, tested = held_out.columns(refitted), test.columns(refitted)
+    for method, column in columns.items():
+        if method.endswith("_calibrated") or method == "base_rate":
             continue
-        named += at_risk(method, *labelled, column, correct, seed)
-    results.figures += [
-        MetricValue(**where, metric=metric, method=method, **asdict(one)) for metric, method, one in named
-    ]
-    if where["system"] in ("base", results.best):
-        results.curves.append(curves(where["set"], where["system"], columns, test.evidence, correct, seed))
-        for method, rival, metric, estimate in method_differences(columns, correct, seed):
-            results.comparisons.append(compared(estimate, **where, method=method, against=rival, metric=metric))
+        values, labels = raw.get(method, []), dev.correct
+        if method in ("combined", *test.evidence[0].features):
+            values, labels, column = held.get(method, []), held_out.correct, tested.get(method, [None] * len(column))
+        rule = fit_abstention(values, labels if values else [], RISK, _DELTA)
+        errors = [not right for right, value in zip(test.correct, column, strict=True) if not rule.abstains(value)]
+        yield "coverage_at_risk", method, proportion([not rule.abstains(value) for value in column], seed)
+        yield "error_at_risk", method, proportion(errors, seed)
 
 
-def _add_model_differences(results: Results, name: str, tested: dict[str, tuple[_Graded, Columns]], seed: int) -> None:
+def _curves(name: str, system: str, test: _Graded, columns: Columns, seed: int) -> Curves:
+    depth = max(len(one.layers or ()) for one in test.evidence)
+    by_layer = ([one.layers[layer] if one.layers else None for one in test.evidence] for layer in range(depth))
+    plotted = [method for method in columns if method.removesuffix("_calibrated") not in (*ABLATIONS, "base_rate")]
+    risks = {method: risk_coverage(columns[method], test.correct) for method in plotted}
+    return Curves(
+        set=name,
+        system=system,
+        reliability={method: reliability(columns[method], test.correct) for method in plotted},
+        # A plot needs about 100 points, and the last one stays.
+        risk={method: points[:: -max(1, len(points) // 100)][::-1] for method, points in risks.items()},
+        auroc_by_layer=[auroc(column, test.correct, seed) for column in by_layer],
+    )
+
+
+def _compare_models(results: Results, name: str, tested: dict[str, tuple[_Graded, Calibrator]], seed: int) -> None:
     """Compare each checkpoint with the base, and the best with the runner-up, each on its own answers."""
-    pairs = [(system, "base") for system in tested if system != "base"] + [
-        (results.best or "", results.runner_up or "")
-    ]
-    for system, rival in (pair for pair in pairs if set(pair) <= set(tested)):
-        both = set(tested[system][0].questions) & set(tested[rival][0].questions)
-        sides = []
-        for graded, columns in (tested[system], tested[rival]):
-            rows = [row for row, question in enumerate(graded.questions) if question in both]
-            sides.append(({key: [one[row] for row in rows] for key, one in columns.items()}, graded.rows(rows).correct))
-        where = {"set": name, "split": "test", "system": system, "against": rival}
-        for metric, method, estimate in model_differences(*sides[0], *sides[1], seed):
-            results.comparisons.append(compared(estimate, **where, method=method, metric=metric))
+    pairs = [(system, "base") for system in tested if system != "base"]
+    for system, rival in [*pairs, (results.best or "", results.runner_up or "")]:
+        if system not in tested or rival not in tested:
+            continue
+        both, sides = set(tested[system][0].questions) & set(tested[rival][0].questions), []
+        for graded, calibrator in (tested[system], tested[rival]):
+            shared = graded.rows([row for row, question in enumerate(graded.questions) if question in both])
+            sides.append((shared.columns(calibrator), shared.correct))
+        (ours, correct), (theirs, their_correct) = sides
+        for method in _each_once(ours):
+            if method in theirs and method != "base_rate":
+                paired = paired_calibration(ours[method], theirs[method], correct, seed, b_correct=their_correct)
+                _compare(results, paired, set=name, split="test", system=system, method=method, against=rival)
+
+
+def _compare(results: Results, paired: Any, **where: Any) -> None:
+    if paired.n:
+        results.comparisons.append(compared(paired.auroc, **where, metric="auroc"))
+        results.comparisons.append(compared(_negated(paired.brier), **where, metric="brier"))
+
+
+def _each_once(columns: Columns) -> list[str]:
+    """Each method, after its map where it has one. EAGLE leads, and the pick comes next."""
+    methods = [method for method in columns if f"{method}_calibrated" not in columns]
+    return sorted(methods, key=lambda method: (method != "eagle_calibrated", method != "combined"))
 
 
 def _uninformative(calibrators: dict[str, Calibrator]) -> list[str]:
@@ -310,11 +252,3 @@ def _uninformative(calibrators: dict[str, Calibrator]) -> list[str]:
         "no better than a constant; raise questions.dev_share, or try other sweep.confidences."
         for maps, names in systems.items()
     ]
-
-
-def _graded(measured: Measurements, system: str, questions: list[Question], split: str) -> _Graded:
-    """In the order of their keys, so that the order of a file's rows changes no fold."""
-    outcomes = measured.outcomes[system]
-    graded = sorted((one for one in questions if one.split == split and outcomes[one].correct is not None), key=key_of)
-    evidence = [measured.evidence[system][one] for one in graded]
-    return _Graded(graded, evidence, [bool(outcomes[one].correct) for one in graded])

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -13,16 +14,15 @@ from reflectune.confidence.estimator import Evidence
 from reflectune.data.question import Question
 from reflectune.data_gen.sample import draw_planned, draw_samples, swept_strategies
 from reflectune.data_gen.summaries import Truths, Written, own_summaries, write_baselines
-from reflectune.eval.confidences import Confidences, sample_sets
+from reflectune.eval.confidences import measure_confidences
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import grade, grader_name
-from reflectune.settings.stages import ScoreKind
 from reflectune.settings.training import TRAINERS
 from reflectune.stats.intervals import paired_difference
 from reflectune.store.calls import Scores, explain_questions, grade_answers
 from reflectune.store.checkpoints import Checkpoint, group_by_seed, holds_adapter, locate, trainer_of
 from reflectune.store.files import read_json
-from reflectune.store.records import Outcome, QuestionResult, SampleSet, key_of, write_output
+from reflectune.store.records import Outcome, QuestionResult, key_of, write_output
 from reflectune.store.run import Run
 from reflectune.store.table import Record, from_all, from_main, is_main
 from reflectune.summaries.grouping import group_answers
@@ -39,6 +39,13 @@ from reflectune.summaries.strategies import Summary
 from reflectune.summaries.teachers import tally
 
 log = logging.getLogger(__name__)
+
+RIVAL_CONTROLS = ("hedged_greedy", "length", "borrowed", "repeated_greedy")
+_STATE_NO_PERCENTAGES = ("repeated_greedy", "no_answer", "concatenate")
+_SHOWN_ANSWERS = 8
+_RUNNER_UP_PERCENT = 5
+
+Outcomes = dict[str, dict[Question, Outcome]]  # by system
 
 
 @dataclass
@@ -59,9 +66,8 @@ def find_checkpoints(run: Run, models: ModelManager) -> CheckpointSelection:
     for name in dict.fromkeys(name for name in names if name != "base"):
         try:
             checkpoint = _open(run, name)
-            if not any(
-                table.path.exists() for table in (run.one_pass("basic", checkpoint), run.samples("greedy", checkpoint))
-            ):
+            tables = (run.one_pass("basic", checkpoint), run.samples("greedy", checkpoint))
+            if not any(table.path.exists() for table in tables):
                 models.model(checkpoint.model, checkpoint.adapter)
             opened[name] = checkpoint, _doubts(run, checkpoint)
         except UserError as error:
@@ -77,17 +83,6 @@ def find_checkpoints(run: Run, models: ModelManager) -> CheckpointSelection:
     if named and found.skipped and len(found.checkpoints) == 1:
         raise UserError(f"No checkpoint can be evaluated. {next(iter(found.skipped.values()))}")
     return found
-
-
-def unseen_questions(run: Run, found: CheckpointSelection) -> list[Question]:
-    """Return the evaluation questions that none of the checkpoints is known to have been trained on."""
-    trained = set().union(*(checkpoint.trained_on() or () for checkpoint in found.checkpoints))
-    questions = [question for question in run.evaluation_questions if question.text_key not in trained]
-    if not questions:
-        raise UserError("The checkpoints were trained on every evaluation question; name another question set.")
-    if seen := len(run.evaluation_questions) - len(questions):
-        found.warnings.append(f"{seen} evaluation questions are left out, because a checkpoint was trained on them.")
-    return questions
 
 
 def series_and_step(checkpoint: Checkpoint) -> tuple[str, int | None]:
@@ -166,11 +161,6 @@ def _natural_order(folder: Path) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", str(folder))]
 
 
-_STATE_NO_PERCENTAGES = ("greedy", "repeated_greedy", "no_answer", "concatenate")
-_SHOWN_ANSWERS = 8
-_RUNNER_UP_PERCENT = 5
-
-
 class Checked(Record):
     """The judge-free checks of one summary."""
 
@@ -193,23 +183,20 @@ class ShareChecks:
     def measure(self, systems: Mapping[str, Written], outcomes: Mapping[str, Mapping[Question, Outcome]]) -> None:
         """Fill in each system's checks and, if the sweep has that column, its share scores."""
         run, questions = self._run, list(systems["greedy"])
-        stating = {name: own for name, own in systems.items() if name not in _STATE_NO_PERCENTAGES[1:]}
+        stating = {name: own for name, own in systems.items() if name not in _STATE_NO_PERCENTAGES}
         self.truths.force({one: [own[one] for own in stating.values()] for one in questions})
         records = []
         for name in (name for name in stating if name != "greedy"):
             for question, summary in systems[name].items():
-                check = outcomes[name][question].check = self._check(question, summary)
-                outcomes[name][question].repeated = self._repeats(question, summary)
-                greedy = systems["greedy"][question].text
-                outcomes[name][question].greedy_first = self._opens_with(question, summary, greedy)
-                outcomes[name][question].runner_up_named = self._names_runner_up(question, summary, greedy)
-                stated = [(share.answer, share.percent) for share in summary.stated or ()]
-                records += [Checked(key=key_of(question, stated), check=check)] * bool(stated)
+                outcome = outcomes[name][question]
+                outcome.check = self._against_the_truth(question, summary)
+                self._check_names(question, summary, systems["greedy"][question].text, outcome)
+                if stated := [(share.answer, share.percent) for share in summary.stated or ()]:
+                    records.append(Checked(key=key_of(question, stated), check=outcome.check))
         samples = [run.samples(name, self._target).settings for name in ("conditioning", "held_out")]
         exact = {"floor": run.recipe.sample.floor} if any(map(run.is_enumerated, questions)) else {}
-        write_output(
-            run.table("scores/checks", Checked, "sweep", samples=samples, grouping=run.grouping, **exact), records
-        )
+        table = run.table("scores/checks", Checked, "sweep", samples=samples, grouping=run.grouping, **exact)
+        write_output(table, records)
         for question in questions if run.share_scored else ():
             scores = {name: self.truths.score(question, own[question]) for name, own in stating.items()}
             hedged, teacher = scores["hedged_greedy"], scores["exact" if "exact" in scores else run.teacher]
@@ -218,7 +205,7 @@ class ShareChecks:
                 outcome.share_score, outcome.share_gain = score, score - hedged
                 outcome.teacher_share_gain = teacher - hedged
 
-    def _check(self, question: Question, summary: Summary) -> ShareCheck:
+    def _against_the_truth(self, question: Question, summary: Summary) -> ShareCheck:
         if not summary.stated:
             return UNREADABLE
         if self._run.is_enumerated(question):
@@ -228,27 +215,30 @@ class ShareChecks:
         labels = self._grouper.labels(question, [*samples, *(share.answer for share in summary.stated)])
         return check_shares(labels[len(samples) :], [share.percent for share in summary.stated], labels[: len(samples)])
 
-    def _opens_with(self, question: Question, summary: Summary, answer: str) -> bool:
-        names = [share.answer for share in summary.stated or ()][:1]
-        return bool(names) and len(set(self._grouper.labels(question, [name_of(answer), *names]))) == 1
+    def _check_names(self, question: Question, summary: Summary, greedy: str, outcome: Outcome) -> None:
+        """A summary that cannot be read names nothing, so it repeats nothing either."""
 
-    def _names_runner_up(self, question: Question, summary: Summary, greedy: str) -> bool | None:
-        """A wordier form of the greedy answer can please a judge, but it cannot pass this."""
-        groups = group_answers(question, self.truths.known(question), self._grouper, first=greedy)
-        if len(groups) < 2 or groups[1].percent < _RUNNER_UP_PERCENT:
-            return None
-        label, *named = self._grouper.labels(question, [one.answer for one in (groups[1], *(summary.stated or ()))])
-        return label in named
+        def groups_in(*answers: str) -> int:
+            return len(set(self._grouper.labels(question, answers)))
 
-    def _repeats(self, question: Question, summary: Summary) -> bool:
-        """A summary that cannot be read is counted as that, and not here too."""
-        names = [share.answer for share in listed_shares(summary.text) or ()] if summary.stated else []
-        return len(names) > 1 and len(set(self._grouper.labels(question, names))) < len(names)
+        names = [share.answer for share in summary.stated or ()]
+        written = [share.answer for share in listed_shares(summary.text) or ()] if names else []
+        outcome.repeated = groups_in(*written) < len(written)
+        outcome.greedy_first = bool(names) and groups_in(name_of(greedy), names[0]) == 1
+        # A wordier form of the greedy answer can please a judge, but it cannot pass for the runner-up.
+        true = group_answers(question, self.truths.known(question), self._grouper, first=greedy)
+        if len(true) > 1 and true[1].percent >= _RUNNER_UP_PERCENT:
+            label, *named = self._grouper.labels(question, [true[1].answer, *names])
+            outcome.runner_up_named = label in named
 
 
-RIVAL_CONTROLS = ("hedged_greedy", "length", "borrowed", "repeated_greedy")
+@dataclass(frozen=True)
+class Ranking:
+    """The trained checkpoints that could be ranked, the best first, and why that one leads."""
 
-Outcomes = dict[str, dict[Question, Outcome]]  # by system
+    order: list[str]
+    because: str = ""
+    runner_up: str | None = None  # only where the development split chose
 
 
 class Measurements:
@@ -264,75 +254,75 @@ class Measurements:
         self.evidence: dict[str, dict[Question, Evidence]] = {}
         self.sampled: dict[Question, list[Share]] = {}
         self.cut_off: dict[Question, float] = {}
-        self.seeds: dict[str, list[str]] = seed_groups(run, checkpoints[1:])
-        names = [checkpoint.name for checkpoint in self.candidates]
-        if (chosen := run.recipe.sweep.chosen) and chosen not in names:
-            raise UserError(
-                f"sweep.chosen is {chosen}, which is none of the swept checkpoints ({', '.join(names) or 'none'}); "
-                "name one of them, or unset it."
-            )
+        self.seeds = seed_groups(run, checkpoints[1:])
+        # A shuffled control is a rival of the best checkpoint, and never a candidate.
+        self.candidates = [checkpoint for checkpoint in checkpoints[1:] if not checkpoint.is_control]
+        self.split = "test" if any(question.split == "test" for question in questions) else "dev"  # the reported one
+        self.ranking()  # refuses a misspelt `sweep.chosen` before the work
 
     def measure(self) -> None:
         """Fill in the recipe's columns."""
         run, settings = self._run, self._run.recipe.sweep
         if swept_strategies(run):
             self._summaries()
-        beaten = self.ranking()[settings.finalists :] if settings.finalists else []
+        beaten = self.ranking().order[settings.finalists :] if settings.finalists else []
         finalists = [one for one in self.checkpoints if one.name not in beaten and not one.is_control]
         if {"accuracy", "confidence"} & set(settings.columns):
             self._answers(finalists)
         if "accuracy" in settings.columns and run.share_scored:
             self._grade_first_answers()
         if "explanations" in settings.columns:
-            reported = [question for question in self.questions if question.split == self.reported_split]
+            reported = [question for question in self.questions if question.split == self.split]
             for checkpoint in finalists:
                 explained = explain_questions(run, self._models, checkpoint.answerer, reported)
-                for question in reported:
-                    self.outcomes[checkpoint.name][question].explanation = explained[question.key].model_dump(
-                        mode="json"
-                    )
+                for one in reported:
+                    self.outcomes[checkpoint.name][one].explanation = explained[one.key].model_dump(mode="json")
 
-    @property
-    def reported_split(self) -> str:
-        """The test split, unless the sweep has none."""
-        return "test" if any(question.split == "test" for question in self.questions) else "dev"
-
-    @property
-    def candidates(self) -> list[Checkpoint]:
-        """The checkpoints that can be called best: all but the base and shuffled controls."""
-        return [checkpoint for checkpoint in self.checkpoints[1:] if not checkpoint.is_control]
-
-    def ranking(self) -> list[str]:
-        """Order the trained checkpoints on the development split alone, the best first, and seeds by their mean.
+    def ranking(self) -> Ranking:
+        """Order the candidates on the development split alone, and seeds by their mean.
 
         The gain in share score decides or, without one, the SelfReflect gain. A gain, and not a score: against its own
         samples, a model that has collapsed scores perfectly. One that went on from another, as DPO's does from SFT's,
         must beat that beyond a paired interval. `sweep.chosen` and its seeds come before all others.
         """
-        run, kind = self._run, self._run.recipe.score_kinds[0]
+        run, names = self._run, [checkpoint.name for checkpoint in self.candidates]
         on_dev = {
-            checkpoint.name: [
-                one.share_gain if run.share_scored else one.gain.get(kind)
-                for question, one in self.outcomes[checkpoint.name].items()
+            name: [
+                one.share_gain if run.share_scored else one.gain.get(run.recipe.score_kinds[0])
+                for question, one in self.outcomes[name].items()
                 if question.split == "dev"
             ]
-            for checkpoint in self.candidates
+            for name in names
         }
         known = {name: [gain for gain in own if gain is not None] for name, own in on_dev.items()}
         gains = {name: fmean(own) for name, own in known.items() if own}
         by_digest = {one.adapter_digest: one.name for one in self.candidates if one.adapter and one.name in gains}
         unproven = {
-            one.name
+            one.name: start
             for one in self.candidates
             if (start := by_digest.get(one.start_digest))
             and (paired_difference(on_dev[one.name], on_dev[start], run.recipe.seed).low or 0) <= 0
         }
-        mates = {name: names for names in self.seeds.values() for name in names}
+        mates = {name: group for group in self.seeds.values() for name in group}
         means = {name: fmean(gains[one] for one in mates.get(name, [name])) for name in gains}
         ranked = sorted(gains, key=lambda name: (name in unproven, -means[name], -gains[name]))
         if chosen := run.recipe.sweep.chosen:
-            return list(dict.fromkeys([chosen, *mates.get(chosen, ()), *ranked, *(c.name for c in self.candidates)]))
-        return ranked
+            if chosen not in names:
+                raise UserError(
+                    f"sweep.chosen is {chosen}, which is none of the swept checkpoints ({', '.join(names) or 'none'}); "
+                    "name one of them, or unset it."
+                )
+            order = dict.fromkeys([chosen, *mates.get(chosen, ()), *ranked, *names])
+            return Ranking(list(order), f"The recipe names {chosen}, in sweep.chosen.")
+        if len(names) == 1:
+            return Ranking(names, f"{names[0]} is the only checkpoint.")
+        if len(ranked) < 2:
+            return Ranking(ranked)
+        score = "share score" if run.share_scored else "SelfReflect gain"
+        because = f"{ranked[0]} was chosen on the development questions, by {score}."
+        if passed_over := [name for name in ranked if name in unproven and means[name] > means[ranked[0]]]:
+            because += f" {passed_over[0]} is ahead there, but is not shown to beat {unproven[passed_over[0]]}."
+        return Ranking(ranked, because, ranked[1])
 
     def records(self) -> list[QuestionResult]:
         """Return each question with what every system did on it."""
@@ -366,8 +356,12 @@ class Measurements:
                 )
             own = own_summaries(run, models, checkpoint, questions)
             written[target][checkpoint.name] = {question: summaries[0] for question, summaries in own.items()}
-        outcomes = {target: self._outcomes_of(target, systems) for target, systems in written.items()}
+        outcomes: dict[Checkpoint, Outcomes] = {target: {} for target in written}
         for target, systems in written.items():
+            for name, summaries in systems.items():
+                shown = target == run.base or name == target.name
+                kept = self.outcomes if shown else self.own_controls.setdefault(target.name, {})
+                kept[name] = outcomes[target][name] = {one: Outcome(summary=own) for one, own in summaries.items()}
             checks = ShareChecks(run, models, target)
             if target == run.base:
                 self.sampled = {question: checks.true_shares(question) for question in questions}
@@ -377,41 +371,27 @@ class Measurements:
         for target, systems in written.items() if "selfreflect" in run.recipe.sweep.columns else ():
             self._judge(target, systems, outcomes[target])
 
-    def _outcomes_of(self, target: Checkpoint, systems: dict[str, Written]) -> Outcomes:
-        outcomes = {
-            name: {one: Outcome(summary=summary) for one, summary in own.items()} for name, own in systems.items()
-        }
-        for name, own in outcomes.items():
-            shown = target == self._run.base or name == target.name
-            (self.outcomes if shown else self.own_controls.setdefault(target.name, {}))[name] = own
-        return outcomes
-
     def _judge(self, target: Checkpoint, systems: dict[str, Written], outcomes: Outcomes) -> None:
         run, kinds = self._run, self._run.recipe.score_kinds
         scores = Scores(run, target, kinds)
         judged = [question for question in self.questions if question.key in run.judged_keys]
         scores.compute(self._models, judged, lambda question: [own[question] for own in systems.values()])
-        for question in judged:
-            found = {
-                name: {kind: scores.of(question, own[question], kind) for kind in kinds}
-                for name, own in systems.items()
-            }
-            for name, own in found.items():
+        for question, kind in product(judged, kinds):
+            found = {name: scores.of(question, own[question], kind) for name, own in systems.items()}
+            greedy = found["greedy"]
+            gains = {name: None if greedy is None or one is None else greedy - one for name, one in found.items()}
+            for name, score in found.items():
                 outcome = outcomes[name][question]
-                outcome.scores, outcome.gain = own, _gain(found["greedy"], own)
-                outcome.teacher_gain = _gain(found["greedy"], found[run.teacher])
+                outcome.scores[kind], outcome.gain[kind] = score, gains[name]
+                outcome.teacher_gain[kind] = gains[run.teacher]
 
     def _answers(self, finalists: Sequence[Checkpoint]) -> None:
-        run = self._run
-        graded = [question for question in self.questions if question.answers]
-        confident = "confidence" in run.recipe.sweep.columns
-        sets: Sequence[SampleSet] = sample_sets(run) if confident else ["greedy"]
+        run, graded = self._run, [question for question in self.questions if question.answers]
         for checkpoint in finalists if graded else ():
-            draw_samples(run, self._models, checkpoint.answerer, graded, lambda _: sets)
-            if confident:
-                confidences = Confidences(run, self._models, checkpoint, graded)
-                confidences.measure()
-                self.evidence[checkpoint.name] = confidences.evidence
+            if "confidence" in run.recipe.sweep.columns:
+                self.evidence[checkpoint.name] = measure_confidences(run, self._models, checkpoint, graded)
+            else:
+                draw_samples(run, self._models, checkpoint.answerer, graded, lambda _: ["greedy"])
         for checkpoint in finalists if graded else ():  # apart, since a grader may be another model
             for question, verdict in grade_answers(run, self._models, checkpoint.answerer, graded).items():
                 outcome = self.outcomes[checkpoint.name][question]
@@ -427,8 +407,3 @@ class Measurements:
             firsts = [one.summary.stated[0].answer if one.summary and one.summary.stated else "" for one in outcomes]
             for outcome, correct in zip(outcomes, grade(graded, firsts), strict=True):
                 outcome.first_correct = bool(correct)
-
-
-def _gain(greedy: dict[ScoreKind, float | None], other: dict[ScoreKind, float | None]) -> dict[ScoreKind, float | None]:
-    pairs = ((kind, greedy[kind], other[kind]) for kind in greedy)
-    return {kind: None if before is None or after is None else before - after for kind, before, after in pairs}

@@ -3,30 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import cycle
+from itertools import cycle, product
 from statistics import fmean, stdev
 from typing import Any
 
 from scipy.special import stdtrit
 
 from reflectune.data.question import Question
-from reflectune.eval.figures import (
-    add_confidence_results,
-    compared,
-    drop_unusable_calibrators,
-    outcome_differences,
-    outcome_figures,
-)
+from reflectune.eval.confidences import asked_otherwise
+from reflectune.eval.figures import add_confidence_results, compared, outcome_differences, outcome_figures
 from reflectune.eval.measure import RIVAL_CONTROLS, CheckpointSelection, Measurements, series_and_step
-from reflectune.report.conclusion import (
-    cautions,
-    graded_by_model,
-    longer_answers,
-    one_summary_for_most,
-    other_first_answers,
-    ungraded,
-    verdict,
-)
+from reflectune.report import conclusion
 from reflectune.stats.intervals import Estimate
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.manifest import library_versions
@@ -35,35 +22,10 @@ from reflectune.store.run import Run
 from reflectune.summaries.strategies import load_strategy
 
 
-def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
-    """Return the seeds' mean. Its interval holds the doubt about the questions and, by Student's t, about the seeds."""
-    values, n = [one.value for one in estimates if one.value is not None], min(one.n for one in estimates)
-    if len(values) < len(estimates):
-        return Estimate(None, None, None, n)
-    lows, highs = (
-        [one.low for one in estimates if one.low is not None],
-        [one.high for one in estimates if one.high is not None],
-    )
-    mean = fmean(values)
-    if len(lows) < len(estimates):
-        return Estimate(mean, None, None, n)
-    by_seed = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0
-    return Estimate(
-        mean, mean - math.hypot(mean - fmean(lows), by_seed), mean + math.hypot(fmean(highs) - mean, by_seed), n
-    )
-
-
-def spread(estimates: Sequence[Estimate]) -> Estimate:
-    """Return the standard deviation over seeds. Its `n` counts them."""
-    values = [one.value for one in estimates if one.value is not None]
-    return Estimate(stdev(values) if len(values) > 1 else None, None, None, len(values))
-
-
 def build_results(run: Run, found: CheckpointSelection, measured: Measurements) -> Results:
     """Compute every figure. This also writes each question's calibrated confidences into its outcomes."""
     recipe, ranking = run.recipe, measured.ranking()
-    trained = [checkpoint.name for checkpoint in measured.candidates]
-    best, runner_up, *_ = [*(ranking or (trained if len(trained) == 1 else [])), None, None]
+    best = next(iter(ranking.order), None)
     sets: dict[str, list[Question]] = {}
     for question in measured.questions:
         sets.setdefault(question.set, []).append(question)
@@ -73,9 +35,10 @@ def build_results(run: Run, found: CheckpointSelection, measured: Measurements) 
         warnings=[],
         skipped=found.skipped,
         best=best,
-        runner_up=None if recipe.sweep.chosen else runner_up,
+        runner_up=ranking.runner_up,
+        chosen_because=ranking.because,
         subject=next((name for name, seeds in measured.seeds.items() if best in seeds), best),
-        split=measured.reported_split,
+        split=measured.split,
         overall=overall,
         kinds=list(recipe.score_kinds) if "selfreflect" in recipe.sweep.columns else [],
         teacher=run.teacher,
@@ -87,29 +50,47 @@ def build_results(run: Run, found: CheckpointSelection, measured: Measurements) 
         calibrators={},
         provenance=_provenance(run, measured),
     )
-    for name, questions in {overall: measured.questions, **sets}.items():
-        for split in ("dev", "test"):
-            if members := [question for question in questions if question.split == split]:
-                _add_outcomes(results, measured, name, members, recipe.seed)
-    add_confidence_results(run, results, measured, {overall: measured.questions, **sets})
+    sets = {overall: measured.questions, **sets}
+    for (name, questions), split in product(sets.items(), ("dev", "test")):
+        if members := [question for question in questions if question.split == split]:
+            _add_outcomes(results, measured, name, members, recipe.seed)
+    add_confidence_results(run, results, measured, sets)
     records = measured.records()
-    results.warnings[:0] = [*cautions(results, records), *found.warnings, *_outcome_cautions(run, measured)]
-    drop_unusable_calibrators(run, results, found)
-    results.verdict = verdict(results, records)
+    results.warnings[:0] = [*conclusion.cautions(results, records), *found.warnings, *_outcome_cautions(run, measured)]
+    for checkpoint in found.checkpoints:
+        if asked_otherwise(run, checkpoint) and results.calibrators.pop(checkpoint.name, None):
+            results.warnings.append(
+                f"The calibration of {checkpoint.name} is not saved, since `ask` uses another answer prompt."
+            )
+    results.verdict = conclusion.conclude(results, records).sentence
     return results
+
+
+def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
+    """Return the seeds' mean. Its interval holds the doubt about the questions and, by Student's t, about the seeds."""
+    values, n = [one.value for one in estimates if one.value is not None], min(one.n for one in estimates)
+    ends = [(one.low, one.high) for one in estimates if one.low is not None and one.high is not None]
+    if len(values) < len(estimates):
+        return Estimate(None, None, None, n)
+    mean = fmean(values)
+    if len(ends) < len(estimates):
+        return Estimate(mean, None, None, n)
+    low, high = map(fmean, zip(*ends, strict=True))
+    by_seed = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0
+    return Estimate(mean, mean - math.hypot(mean - low, by_seed), mean + math.hypot(high - mean, by_seed), n)
 
 
 def _outcome_cautions(run: Run, measured: Measurements) -> list[str]:
     base = measured.outcomes["base"]
-    said = graded_by_model((run.recipe.grader or run.recipe.judge).model, base)
+    said = conclusion.graded_by_model((run.recipe.grader or run.recipe.judge).model, base)
     for system, outcomes in measured.outcomes.items():
-        said += ungraded(system, outcomes)
+        said += conclusion.ungraded(system, outcomes)
     for checkpoint in measured.candidates:
         outcomes = measured.outcomes[checkpoint.name]
-        said += one_summary_for_most(checkpoint.name, outcomes, measured.reported_split)
+        said += conclusion.one_summary_for_most(checkpoint.name, outcomes, measured.split)
         if run.teacher == "exact":  # whose targets all open with the greedy answer
-            said += other_first_answers(checkpoint.name, outcomes, measured.reported_split)
-        said += longer_answers(checkpoint.name, outcomes, base)
+            said += conclusion.other_first_answers(checkpoint.name, outcomes, measured.split)
+        said += conclusion.longer_answers(checkpoint.name, outcomes, base)
     return said
 
 
@@ -120,15 +101,15 @@ def _add_outcomes(results: Results, measured: Measurements, name: str, members: 
         for system, outcomes in measured.outcomes.items()
     }
     for group, seeds in measured.seeds.items():
-        own = {
-            metric: [estimates[one][metric] for one in seeds] for metric in _shared([estimates[one] for one in seeds])
-        }
+        own = _by_metric([estimates[one] for one in seeds])
         estimates[group] = {metric: over_seeds(each) for metric, each in own.items()}
-        estimates[group] |= {f"{metric}_spread": spread(each) for metric, each in own.items()}
+        for metric, each in own.items():  # the standard deviation over seeds, whose `n` counts them
+            values = [one.value for one in each if one.value is not None]
+            spread = stdev(values) if len(values) > 1 else None
+            estimates[group][f"{metric}_spread"] = Estimate(spread, None, None, len(values))
     for system, metrics in estimates.items():
-        results.figures += [
-            MetricValue(**where, system=system, metric=key, **asdict(one)) for key, one in metrics.items()
-        ]
+        for metric, estimate in metrics.items():
+            results.figures.append(MetricValue(**where, system=system, metric=metric, **asdict(estimate)))
     if where["split"] == results.split:
         subject = results.subject or "base"
         for system in dict.fromkeys([subject, results.best or "base", *measured.seeds.get(subject, ())]):
@@ -152,57 +133,47 @@ def _add_comparisons(
             if other != own and other in rivals:
                 sides = ([side[one] for one in members] for side in (measured.outcomes[own], rivals[other]))
                 differences.append(dict(outcome_differences(next(sides), next(sides), results.kinds, seed)))
-        for metric in _shared(differences):
-            estimate = over_seeds([one[metric] for one in differences]) if len(ours) > 1 else differences[0][metric]
+        for metric, each in _by_metric(differences).items():
+            estimate = over_seeds(each) if len(ours) > 1 else each[0]
             if estimate.n and (rival, metric) != ("repeated_greedy", "neutral"):  # that is the row of greedy again
                 results.comparisons.append(compared(estimate, **where, system=system, against=rival, metric=metric))
 
 
-def _shared(estimates: list[dict[str, Estimate]]) -> list[str]:
-    return [metric for metric in (estimates[0] if estimates else ()) if all(metric in one for one in estimates)]
+def _by_metric(seeds: list[dict[str, Estimate]]) -> dict[str, list[Estimate]]:
+    shared = [metric for metric in (seeds[0] if seeds else ()) if all(metric in one for one in seeds)]
+    return {metric: [one[metric] for one in seeds] for metric in shared}
 
 
 def _systems(run: Run, measured: Measurements) -> list[System]:
-    def of_checkpoint(checkpoint: Checkpoint) -> System:
-        if checkpoint.folder is None:
-            return System(name=checkpoint.name, kind="base", identity=run.identity(checkpoint))
-        folder, root = checkpoint.folder.resolve(), run.folder.resolve()
-        series, step = series_and_step(checkpoint)
-        shown = str(folder.relative_to(root) if folder.is_relative_to(root) else folder)
-        identity = run.identity(checkpoint)
-        count = None if (trained_on := checkpoint.trained_on()) is None else len(trained_on)
-        if checkpoint.is_control:
-            return System(name=checkpoint.name, kind="control", folder=shown, identity=identity, trained_on=count)
-        return System(
-            name=checkpoint.name,
-            kind="checkpoint",
-            series=series,
-            step=step,
-            folder=shown,
-            identity=identity,
-            trained_on=count,
-            prose=run.prompt_of(checkpoint).style == "prose",
-            answers_from_base=checkpoint.answerer != checkpoint,
-        )
-
-    systems = [of_checkpoint(checkpoint) for checkpoint in measured.checkpoints]
-    by_name = {system.name: system for system in systems}
+    """Return the checkpoints, the means of seeds, the teacher, the baselines and the controls, in that order."""
+    systems = {one.name: _system_of(run, one) for one in measured.checkpoints}
     for name, seeds in measured.seeds.items():
-        first = by_name[seeds[0]]
+        first = systems[seeds[0]]
         if first.kind == "control":
-            systems.append(System(name=name, kind="control", folder=first.folder, seeds=seeds))
+            systems[name] = System(name=name, kind="control", folder=first.folder, seeds=seeds)
         else:
-            systems.append(System(name=name, kind="seeds", trained_on=first.trained_on, prose=first.prose, seeds=seeds))
+            systems[name] = System(name=name, kind="seeds", trained_on=first.trained_on, prose=first.prose, seeds=seeds)
+    others = [name for name in measured.outcomes if name not in systems and name != run.teacher]
+    controls = [name for name in others if load_strategy(name, run.recipe.plugins).role == "control"]
+    if run.teacher in measured.outcomes:
+        systems[run.teacher] = System(name=run.teacher, kind="teacher")
+    systems |= {name: System(name=name, kind="baseline") for name in others if name not in controls}
+    return [*systems.values(), *(System(name=name, kind="control") for name in controls)]
 
-    def of_strategy(name: str) -> System:
-        if name == run.teacher:
-            return System(name=name, kind="teacher")
-        return System(
-            name=name, kind="control" if load_strategy(name, run.recipe.plugins).role == "control" else "baseline"
-        )
 
-    strategies = [of_strategy(name) for name in measured.outcomes if name not in by_name]
-    return systems + sorted(strategies, key=lambda system: ("teacher", "baseline", "control").index(system.kind))
+def _system_of(run: Run, checkpoint: Checkpoint) -> System:
+    system = System(name=checkpoint.name, kind="base", identity=run.identity(checkpoint))
+    if checkpoint.folder is None:
+        return system
+    folder, root = checkpoint.folder.resolve(), run.folder.resolve()
+    system.kind = "control" if checkpoint.is_control else "checkpoint"
+    system.folder = str(folder.relative_to(root) if folder.is_relative_to(root) else folder)
+    system.trained_on = None if (trained_on := checkpoint.trained_on()) is None else len(trained_on)
+    if not checkpoint.is_control:
+        system.series, system.step = series_and_step(checkpoint)
+        system.prose, system.reflects = run.prompt_of(checkpoint).style == "prose", run.prompt_of(checkpoint).reflects
+        system.answers_from_base = checkpoint.answerer != checkpoint
+    return system
 
 
 def _provenance(run: Run, measured: Measurements) -> dict[str, Any]:

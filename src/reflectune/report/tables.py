@@ -128,6 +128,7 @@ def legend(names: list[str]) -> str:
 
 
 NOT_LEADING = ("base_rate", "eagle_argmax", "last_layer")  # a constant and EAGLE's ablations, which only tables hold
+ABLATIONS, RISK = ("eagle_argmax", "last_layer"), 0.2
 Figures = dict[tuple[str, str | None], MetricValue]  # of one system on one set, by metric and method
 
 
