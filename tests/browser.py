@@ -51,6 +51,10 @@ class Browser:
     def click(self, selector):
         self.call(f"{self._element(selector)}/click", {})
 
+    def press(self, key):
+        keys = [{"type": kind, "value": key} for kind in ("keyDown", "keyUp")]
+        self.call("/actions", {"actions": [{"type": "key", "id": "keyboard", "actions": keys}]})
+
     def resize(self, width, height=900):
         """Emulate a screen, since a window cannot be as narrow as a phone."""
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from reflectune.report.conclusion import Conclusion, conclude
-from reflectune.report.overview import next_steps
+from reflectune.report.overview import PAPERS_JUDGE, next_steps
 from reflectune.store.records import last_sweep, read_results
 from tests.hub import stand_in_hub
 from tests.runs import cli, exact_recipe
@@ -86,7 +86,8 @@ def test_the_walk_through_leads_from_a_csv_to_an_upload(trained, monkeypatch, tm
 
 
 def steps_of(results, kind, **more):
-    return [step.command for step in next_steps(results, Conclusion(kind, "", "", "", **more), RUN)]
+    steps = next_steps(results, Conclusion(kind, "", "", "", **more), RUN)
+    return [shlex.join(["reflectune", *step.typed_in(Path.cwd())]) for step in steps]
 
 
 def test_the_commands_for_shipping_are_the_walk_throughs_own(trained):
@@ -96,10 +97,38 @@ def test_the_commands_for_shipping_are_the_walk_throughs_own(trained):
     assert set(others) < set(COMMANDS)
 
 
-def test_too_few_questions_leads_to_a_sweep_of_more(trained):
-    run(steps_of(trained, "too_few", needed=50)[0])
-    assert sum(latest().provenance["questions"]["my"].values()) == 32
-    assert latest().count() > trained.count()
+def test_too_few_questions_leads_to_more_until_the_file_has_none_left_and_then_to_another_file(trained, capsys):
+    Path("more.csv").write_text("question,answer\n" + "".join(f"What is thing {number}?,b\n" for number in range(20)))
+    run(f"reflectune sweep {RUN}")
+    for option in ("--questions.limit", "--questions.test_share", "more.csv"):
+        printed = capsys.readouterr().out.partition("\nNext:\n")[2].replace("\\\n", "")
+        command, before = next(one for one in printed.splitlines() if one.startswith("  reflectune")), latest()
+        assert (conclude(before).kind, option in command) == ("too_few", True)
+        run(command)
+        assert latest().count() > before.count()
+        assert latest().best
+
+
+def test_too_few_judged_questions_leads_to_more_of_them(trained):
+    run(f"reflectune sweep {RUN} --sweep.columns [selfreflect] --sweep.judge_limit 2")
+    judged = latest().figure("exact", "neutral").n
+    run(steps_of(latest(), "too_few", needed=200)[0])
+    assert latest().figure("exact", "neutral").n > judged
+
+
+def test_seeds_that_disagree_lead_to_more_seeds(trained):
+    run(f"reflectune run {RUN} --variant two --sft.seeds [5,6] --sweep.checkpoints [two/*]")
+    run(steps_of(latest(), "seeds")[0])
+    assert max(len(one.seeds) for one in latest().systems) == 6
+
+
+def test_a_run_without_training_questions_leads_to_a_file_of_them(trained):
+    shutil.copy("my.csv", "more.csv")
+    only = "--stages [sample,sweep] --questions.source null --questions.sets '[{source: my.csv, use: eval}]'"
+    run(f"reflectune run --config my.yaml --run_dir runs/eval {only}")
+    results = read_results(last_sweep(Path("runs/eval")))
+    assert cli(*next_steps(results, conclude(results), Path("runs/eval"))[0].words) is None
+    assert read_results(last_sweep(Path("runs/eval"))).best == "more/sft"
 
 
 def test_style_leads_to_a_longer_training_and_collapse_to_a_gentler_one(trained):
@@ -112,12 +141,15 @@ def test_style_leads_to_a_longer_training_and_collapse_to_a_gentler_one(trained)
     assert "gentler/dpo" in {one.name for one in latest().systems}
 
 
-@pytest.mark.parametrize("teacher", ["exact", "tally"])
-def test_a_judge_that_cannot_tell_is_checked(trained, capsys, teacher):
-    trained.teacher = teacher
-    run(f"reflectune sample {RUN} --summarize.teacher {teacher} --sweep.columns [selfreflect]")
-    run(steps_of(trained, "judge")[0], "--embedder", "judge", "--limit", 2)
+def test_a_judge_that_cannot_tell_is_checked_and_replaced(trained, capsys):
+    run(f"reflectune sample {RUN} --summarize.teacher tally --sweep.columns [selfreflect]")
+    run(f"reflectune sweep {RUN}")
+    before = latest()
+    check, larger, _ = steps_of(before, "judge")
+    run(check, "--embedder", "judge", "--limit", 2)
     assert "judge prefers the good summary" in capsys.readouterr().out
+    run(larger.replace(PAPERS_JUDGE, "policy"))
+    assert latest().figure("tally", "neutral").value != before.figure("tally", "neutral").value
 
 
 @pytest.mark.parametrize("options", ["--sweep.columns [accuracy]", "base", "--sweep.splits [dev]"])
@@ -141,4 +173,4 @@ def test_a_control_alone_leads_to_the_real_adapter(trained, capsys):
 def test_verbose_adds_every_table_to_a_finished_runs_ending(trained, capsys):
     run(steps_of(trained, "unscored")[1])
     printed = capsys.readouterr().out
-    assert 0 < printed.index("Paired differences of main/sft") < printed.index("\nNext:\n")
+    assert 0 < printed.index("Leads of main/sft") < printed.index("\nNext:\n")

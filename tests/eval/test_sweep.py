@@ -247,9 +247,11 @@ def test_an_adapter_changes_the_policy_and_never_a_judge_on_the_same_weights(pla
     assert torch.equal(two, ModelManager(recipe.nli).model(recipe.policy, adapters[2]).model(tokens).logits)
 
 
-def test_figures_reach_tensorboard_by_step(place, swept):
+def test_figures_reach_tensorboard_by_step_without_waiting_for_other_processes(place, swept, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+    monkeypatch.setattr("accelerate.PartialState._shared_state", {})
+    monkeypatch.setattr("accelerate.PartialState.__init__", lambda *_, **__: pytest.fail("a launch would hang here"))
     assert sweep(place, place / "elsewhere" / "checkpoint-*", "--report_to", "tensorboard") is None
     (logs,) = (place / "run" / "logs").iterdir()
     logged = EventAccumulator(str(logs)).Reload().Scalars("dev/all/as_written")

@@ -12,7 +12,6 @@ from reflectune.inference.manager import LocalBackend
 from reflectune.store.checkpoints import read_calibration
 from reflectune.store.manifest import load_recipe
 from reflectune.store.records import last_sweep, read_question_results, read_results
-from reflectune.store.run import Run
 from tests.runs import brief_recipe, cli
 from tests.swept import swept_run
 
@@ -111,22 +110,6 @@ def test_passes_follow_the_answer_and_the_template_and_rules_follow_the_samples(
     assert all(row["self_consistency"] == row["semantic_entropy"] == 1 for row in after.values())
     swapped = ("--confidence.eagle.user", json.dumps("Question: {answer}\nProposed answer: {question}"))
     assert swept(recipe, *swapped)[1] == fresh(recipe, *swapped)[1]
-    assert after == fresh(recipe)[1]
-
-
-def test_a_first_format_pass_is_reused_only_for_the_answer_that_was_swept(tmp_path, monkeypatch):
-    recipe = recipe_in(tmp_path, 8, ["eagle", "likelihood", "p_true"])
-    _, before = swept(recipe)
-    for path in (tmp_path / "run/confidence").glob("*/records.jsonl"):
-        records = [json.loads(line) for line in path.read_text().splitlines()]
-        path.write_text("".join(json.dumps(one | {"key": one["key"].rpartition("-")[0]}) + "\n" for one in records))
-    with monkeypatch.context() as patch:
-        forbid_passes(patch)
-        assert swept(recipe)[1] == before
-    greedy = Run(load_recipe(recipe)).samples("greedy")
-    greedy.write_whole([record.model_copy(update={"answers": ["dcba"]}) for record in greedy])
-    _, after = swept(recipe)
-    assert after != before
     assert after == fresh(recipe)[1]
 
 

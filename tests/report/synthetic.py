@@ -3,6 +3,7 @@
 import random
 from dataclasses import asdict
 
+from reflectune.report.conclusion import cautions, conclude
 from reflectune.settings.recipe import Recipe
 from reflectune.stats.calibration import calibration, reliability, risk_coverage
 from reflectune.stats.intervals import Estimate, gap_closed, mean, mean_difference, proportion, spearman_within
@@ -42,9 +43,10 @@ def synthetic(n=400, adapters=WORKED, *, noise=0.08, judge=SOUND_JUDGE, shares=T
             if shares or judge:
                 text = write_summary(said, "prose" if options.get("prose") else "shares")
                 outcome.summary = Summary(name=name, text=text, stated=None if options.get("prose") else said)
-            if shares and name not in ("greedy", "borrowed", "repeated_greedy"):
+            if shares and name not in ("greedy", "repeated_greedy"):
                 pairs = zip((share.percent / 100 for share in said), truth, strict=False)
                 outcome.share_score = sum(2 * s * p - s * s for s, p in pairs)
+                outcome.runner_up_named = len(said) > 1 if truth[1] >= 0.05 else None
                 outcome.check = ShareCheck(abs(stated - top), top, said[0].percent / 100, top)
             if judge:
                 gain = 0 if name == "greedy" else (judge.get(name, 8 * knows) + rng.gauss(0, 8)) / 1000
@@ -84,6 +86,7 @@ def synthetic(n=400, adapters=WORKED, *, noise=0.08, judge=SOUND_JUDGE, shares=T
         calibrators={},
         provenance={
             "recipe": recipe.model_dump(mode="json") | options.get("recipe", {}),
+            "policy": {"model": recipe.policy.model},
             "questions": {name: {"train": 900, "dev": 0, "test": 0, split: n // len(sets)} for name in sets},
         },
     )
@@ -94,9 +97,7 @@ def synthetic(n=400, adapters=WORKED, *, noise=0.08, judge=SOUND_JUDGE, shares=T
 
 def concluded(results, questions):
     """Add the verdict and the warnings, as a sweep does."""
-    from reflectune.report.conclusion import cautions, verdict
-
-    results.verdict, results.warnings = verdict(results, questions), cautions(results, questions)
+    results.verdict, results.warnings = conclude(results, questions).sentence, cautions(results, questions)
     return results, questions
 
 
@@ -136,12 +137,13 @@ def _measure(results, place, questions):
 
     for system in results.systems:
         name, rows = system.name, [one.outcomes[system.name] for one in questions]
-        rival = results.best and (system.kind == "control" or name == "greedy")
+        rival = results.best and (system.kind == "control" or name in ("greedy", results.runner_up))
         if rows[0].share_score is not None:
             add(name, "share_score", mean([row.share_score for row in rows]))
             add(name, "skill", skill(name, "hedged_greedy"))
             stated, true = zip(*((row.check.stated_top, row.check.sampled_top) for row in rows), strict=True)
             add(name, "share_spearman", spearman_within(stated, true, [place] * len(rows)))
+            add(name, "runner_up_named", proportion([row.runner_up_named for row in rows]))
             add(name, "unreadable", proportion([False] * len(rows)))
             if rival:
                 add(results.best, "share_score", mean_difference(apart(results.best, name, by_shares)), against=name)

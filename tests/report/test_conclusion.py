@@ -1,7 +1,6 @@
 """Made-up runs whose quality is known: the conclusion that each gets, and the screen that ends it."""
 
 import functools
-import shlex
 import subprocess
 from pathlib import Path
 
@@ -9,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reflectune.report.conclusion import conclude, lead_over, questions_needed
-from reflectune.report.overview import answer_bars, examples, next_steps, screen
-from reflectune.report.tables import result_tables
+from reflectune.report.conclusion import cautions, conclude, questions_needed
+from reflectune.report.overview import answer_bars, examples, next_steps, overview_tables, screen
+from reflectune.report.tables import METRICS, lead_over
+from reflectune.stats.intervals import Estimate
 from reflectune.store.records import System
 from reflectune.summaries.shares import Share
 from tests.report.synthetic import SOUND_JUDGE, WORKED, concluded, synthetic
@@ -46,7 +46,7 @@ def run_of(name):
 
 
 def text_of(results, questions, folder=Path("runs/mine")):
-    lines = screen(results, questions, folder, str(folder / "report/index.html"))
+    lines = screen(results, questions, folder, folder / "report/index.html")
     assert len(lines) <= 40
     assert max(line.cell_len for line in lines) <= 100
     text = "\n".join(line.plain for line in lines)
@@ -55,12 +55,12 @@ def text_of(results, questions, folder=Path("runs/mine")):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_each_run_gets_its_conclusion_three_examples_and_commands(name):
+def test_each_run_gets_its_conclusion_examples_and_commands(name):
     results, questions = run_of(name)
     text = text_of(results, questions)
     assert results.verdict.startswith(RUNS[name][1])
     assert text.startswith(RUNS[name][1])
-    assert text.count("In which city") == 3
+    assert text.count("In which city") >= (2 if results.kinds else 3)
     assert "…" not in text
     assert text.partition("\nNext:\n")[2].count("reflectune ") in (2, 3)
     assert ("reflectune publish" in text) == text.startswith("Ship")
@@ -89,7 +89,7 @@ def test_a_prose_win_that_layout_could_explain_does_not_ship():
 
 
 def test_several_seeds_decide_and_not_the_best_of_them():
-    results = run_of("worked")[0].model_copy(deep=True)
+    results = synthetic(100, **NO_JUDGE)[0]
     poor = run_of("like length")[0]
     results.systems.append(System(name="mean", kind="seeds", seeds=["main/dpo", "b/dpo"]))
     results.subject = "mean"
@@ -99,15 +99,60 @@ def test_several_seeds_decide_and_not_the_best_of_them():
     assert "averaged over 2 seeds" in conclude(results).evidence
 
 
-def test_seeds_that_disagree_call_for_more_seeds_and_not_for_more_questions():
-    results = run_of("worked")[0].model_copy(deep=True)
+def seeds_that_disagree():
+    results, questions = run_of("worked")
+    results = results.model_copy(deep=True)
     results.systems.append(System(name="main/dpo-seeds", kind="seeds", seeds=["main/dpo", "main/dpo-seed1"]))
     results.subject = "main/dpo-seeds"
     wide = {"system": results.subject, "low": -0.2, "high": 0.8, "verdict": "cannot be told apart"}
     for own in (results.figures, results.comparisons):
         own += [one.model_copy(update=wide) for one in own if one.system == "main/dpo"]
-    assert conclude(results).headline.startswith("Too few seeds")
-    assert "dpo.seeds" in conclude(results).advice
+    return concluded(results, questions)
+
+
+def test_seeds_that_disagree_call_for_more_seeds_and_not_for_more_questions():
+    text = text_of(*seeds_that_disagree())
+    assert text.startswith("Too few seeds")
+    assert "--dpo.seeds '[0,1,2,3]'" in text
+
+
+@pytest.mark.parametrize(
+    ("adapters", "said"),
+    [
+        ({"main/sft": 0.5, "main/dpo": 0.9}, "DPO raised the skill and raised the SelfReflect gain."),
+        ({"main/sft": 0.9, "main/dpo": 0.5}, "DPO lowered the skill and lowered the SelfReflect gain."),
+        ({"main/sft": 0.7, "main/dpo": 0.701}, "DPO made no measurable difference."),
+    ],
+)
+def test_the_verdict_says_what_dpo_changed_whichever_was_chosen(adapters, said):
+    assert conclude(*synthetic(200, adapters, confidence=False)).evidence.endswith(said)
+
+
+def test_the_verdict_says_whether_the_gain_lies_above_zero_over_greedy_and_over_borrowed():
+    assert "is above 0 over greedy, at " in run_of("worked")[0].verdict
+    assert "and above 0 over borrowed" in run_of("worked")[0].verdict
+    assert "and below 0 over borrowed" in run_of("blind judge, true shares")[0].verdict
+    assert "is not shown to be above 0 over greedy" in run_of("no interval")[0].verdict
+
+
+def test_skill_on_readable_summaries_is_shown_only_where_it_differs():
+    results = run_of("worked")[0].model_copy(deep=True)
+    skill = results.figure(results.best, "skill")
+    results.figures.append(skill.model_copy(update={"metric": "skill_readable"}))
+    assert "skill where readable" not in overview_tables(results)[0].header
+    results.figures[-1].value += 0.1
+    assert "skill where readable" in overview_tables(results)[0].header
+
+
+@pytest.mark.parametrize("reflects", [True, False])
+def test_advice_on_faulty_summaries_fits_the_kind_of_adapter(reflects):
+    results = run_of("like length")[0].model_copy(deep=True)
+    next(one for one in results.systems if one.name == results.best).reflects = reflects
+    unreadable = results.figure(results.best, "unreadable")
+    unreadable.value, unreadable.low = 0.8, 0.7
+    results.figures.append(unreadable.model_copy(update={"metric": "repeated"}))
+    said = " ".join([*cautions(results), conclude(results).advice])
+    assert ("summarize.alternatives" in said, "summarize.max_" in said) == (reflects, not reflects)
 
 
 def test_the_questions_that_are_asked_for_would_settle_a_lead_of_the_size_seen():
@@ -133,30 +178,21 @@ def test_examples_do_not_depend_on_how_well_the_checkpoint_did():
 
 
 def test_bars_add_up_to_the_whole_with_what_was_cut_off():
-    question = run_of("tiny")[1][0].model_copy(update={"sampled": [Share("Lima", 30)], "cut_off": 0.5})
-    assert answer_bars(question) == [("Lima", 30), ("other answers", 20), ("cut off", 50)]
-    assert answer_bars(question.model_copy(update={"cut_off": None})) == [("Lima", 30), ("other or cut off", 70)]
-    assert answer_bars(question.model_copy(update={"sampled": [], "cut_off": 1.0})) == [("cut off", 100)]
+    assert answer_bars([Share("Lima", 30)], 0.5) == ([("Lima", 30)], [("other answers", 20), ("cut off", 50)])
+    assert answer_bars([Share("Lima", 30)], None) == ([("Lima", 30)], [("other or cut off", 70)])
+    assert answer_bars([], 1.0) == ([], [("cut off", 100)])
 
 
-def test_a_difference_keeps_its_metrics_own_sign_and_unit():
-    results = run_of("worked")[0].model_copy(deep=True)
-    closer = {"metric": "total_variation", "value": 0.2, "low": 0.1, "high": 0.25, "verdict": "better"}
-    results.comparisons = [results.comparisons[0].model_copy(update=closer)]
-    (table,) = (one for one in result_tables(results) if one.title.startswith("Paired"))
-    assert table.rows[0][1:] == ["total variation", "-20 points (-25, -10)", "better"]
+@given(st.lists(st.floats(0.001, 1), min_size=3, max_size=10), st.booleans())
+def test_whole_percents_add_up_to_100_and_stay_near_the_truth(weights, with_rest):
+    *named, cut_off = (100 * one / sum(weights) for one in weights[with_rest:])
+    bars, rest = answer_bars([Share("a", one) for one in named], cut_off / 100)
+    assert sum(share for _, share in bars + rest) == 100
+    assert [share for _, share in bars] == pytest.approx(named, abs=1)
 
 
-def test_a_pair_of_confidences_reads_the_same_whichever_was_stored_first():
-    results = run_of("worked")[0].model_copy(deep=True)
-    stored = {"metric": "brier", "value": 0.02, "low": 0.01, "high": 0.04, "verdict": "better"}
-    pairs = ({"method": "eagle_calibrated", "against": "first"}, {"method": "second", "against": "eagle_calibrated"})
-    results.comparisons = [results.comparisons[0].model_copy(update=stored | pair) for pair in pairs]
-    (table,) = (one for one in result_tables(results) if "against others" in one.title)
-    assert table.rows == [
-        ["first", "Brier", "-0.020 (-0.040, -0.010)", "better"],
-        ["second", "Brier", "0.020 (0.010, 0.040)", "worse"],
-    ]
+def test_one_point_is_singular_and_zero_has_no_sign():
+    assert METRICS["skill"].phrase(Estimate(0.011, -0.001, 0.03, 9), difference=True) == "1 point (0 to 3)"
 
 
 @settings(max_examples=8)
@@ -171,7 +207,8 @@ def test_the_screen_holds_any_text_and_counts_the_warnings_that_do_not_fit(text,
         question.sampled = [Share(text, 10)] * 8
     shown = text_of(results, questions)
     assert "\x1b" not in shown
-    counted = [int(line.split()[0]) for line in shown.split("\n") if line.endswith(": see Details.")]
+    counted = [int(line.split()[-3][:-1]) for line in shown.split("\n") if line.startswith("Warnings that did not")]
+    assert ("\nWarning:" in shown) == bool(warnings)
     assert shown.count("\nWarning:") + sum(counted) == warnings
 
 
@@ -182,6 +219,7 @@ def test_a_shell_reads_the_printed_commands_as_they_are_meant(folder):
     script = f"reflectune() {{ printf '%s\\n' \"$@\" ''; }}\n{printed}"
     read = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
     steps = next_steps(results, conclude(results), Path(folder))
-    assert [one.split("\n") for one in read.strip().split("\n\n")] == [shlex.split(one.command)[1:] for one in steps]
-    assert Path(steps[1].words[1]) == Path(folder)
-    assert not steps[1].words[1].startswith("-")
+    words = [one.split("\n") for one in read.strip().split("\n\n")]
+    assert words == [one.typed_in(Path.cwd()) for one in steps]
+    assert Path(words[1][1]) == Path(folder)
+    assert not words[1][1].startswith("-")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from reflectune.explanations.analysis import ChainReference, Explanation, Step, WordsReference
 from reflectune.report.page import write_report
-from reflectune.report.plots import all_plots, confidence_plots, styled
+from reflectune.report.plots import all_plots
 from reflectune.store.records import Outcome, QuestionResult, Summary, last_sweep, read_question_results, read_results
 from reflectune.summaries.shares import Share
 from tests.report.synthetic import stored
@@ -41,7 +41,7 @@ def page_of(folder, results, questions, **changes):
     """Write the page of these questions alone: with no figures there is no plot to wait for."""
     bare = results.model_copy(update={"figures": [], "comparisons": [], "curves": []} | changes)
     bare.provenance = bare.provenance | {"questions": {"s": {"train": 0, "dev": 0, "test": len(questions)}}}
-    write_report(stored(folder, bare, questions), folder / "index.html", folder, folder / "cache")
+    write_report(stored(folder, bare, questions), folder / "index.html", folder)
     return folder / "index.html"
 
 
@@ -56,18 +56,7 @@ def shortfall(outcome, teacher):
 
 
 def test_every_plot_is_on_the_page_and_saved_as_files(run, browser):
-    names = {
-        "skill",
-        "steps-skill",
-        "gains",
-        "gains-as_written",
-        "steps-neutral",
-        "steps-as_written",
-        "shares",
-        "reliability",
-        "risk",
-        "layers",
-    }
+    names = {"skill", "steps-skill", "reliability", "risk"}  # and no shares, since no summary can be read
     assert {path.name for path in (run / "report/plots").iterdir()} == {
         f"{n}.{s}" for n in names for s in ("png", "svg")
     }
@@ -83,25 +72,26 @@ def test_the_verdict_and_every_warning_come_first(run, results, browser):
     browser.open(run / "report/index.html")
     assert browser.texts("header #verdict") == [results.verdict]
     assert sorted(browser.texts("header .warning")) == sorted(results.warnings) != []
-    gain = browser.texts("#overview td[data-label='SelfReflect gain']")[0]
-    assert gain.startswith(f"{1000 * results.figure('base', 'neutral_gain').value:z.1f} (")
+    gain = browser.texts("#overview td[data-label='SelfReflect gain']")[-1]
+    assert gain.startswith(f"{1000 * results.figure(results.teacher, 'neutral_gain').value:z.1f} (")
 
 
 def test_questions_come_worst_first_and_search_narrows_them(run, results, questions, browser):
     browser.open(run / "report/index.html")
+    questions = [one for one in questions if one.split == "test"]
     scores = {one.question: shortfall(one.outcomes[results.best], one.outcomes[results.teacher]) for one in questions}
     while browser.run("return !document.getElementById('more').hidden"):
         browser.click("#more")
     shown = browser.texts("article h3")
     assert sorted(shown) == sorted(scores)
-    assert [scores[text] for text in shown] == sorted(scores.values(), reverse=True)
+    assert [scores[text] for text in shown] == pytest.approx(sorted(scores.values(), reverse=True), abs=1e-5)
 
     browser.type("#search", "ITEM 3")
-    expected = {one.question for one in questions if one.question.startswith("Item 3")}
+    expected = {one.question for one in questions if "3" in one.question}
     assert set(browser.texts("article h3")) == expected != set()
     browser.type("#search", "no question says this")
     assert browser.texts("article") == []
-    assert browser.texts("#count")[0].startswith(f"0 of {len(questions)} questions")
+    assert browser.texts("#count")[0].startswith(f"0 of {len(questions)} test questions")
 
 
 def test_html_in_questions_answers_and_set_names_stays_text(run, browser):
@@ -111,7 +101,7 @@ def test_html_in_questions_answers_and_set_names_stays_text(run, browser):
     assert any(MARKUP in text for text in browser.texts("article h3"))
     assert any(MARKUP in text for text in browser.texts("article .meta"))
     assert all(SET_NAME in text for text in browser.texts("#tables .fold summary"))
-    assert browser.texts("article img, article h3 *, #tables summary *, figure h3 *") == []
+    assert browser.texts("article img, article h3 :not(.hit), #tables summary *, figure h3 *") == []
     assert browser.run("return document.title") == "run · reflectune"
     assert browser.complaints() == []
 
@@ -126,7 +116,7 @@ def test_any_text_reaches_the_page_unchanged(results, browser, tmp_path_factory,
         "article h3",
         ".outcome .text",
         ".outcome .answer",
-        ".outcome .bar:not(.rest) span",
+        ".outcome .name",
         ".sampled .bar:not(.rest) span",
     ):
         assert browser.texts(selector) == texts
@@ -168,42 +158,30 @@ def test_an_explanation_shows_its_words_and_its_steps_agreement(results, browser
 
 
 def test_the_plots_draw_the_sweeps_own_figures(results, questions):
-    with styled():
-        plots = {plot.name: plot.figure for plot in all_plots(results, questions, results.best)}
-    lines = {line.get_label(): line for line in plots["steps-neutral"].axes[0].lines}
-    gain = "neutral_gain"
+    axes = {plot.name: plot.figure.axes[0] for plot in all_plots(results, questions)}
     sft = sorted((one.step, one.name) for one in results.systems if one.series == "main/sft")
-    assert lines["main/sft"].get_xydata().tolist() == [[s, 1000 * results.figure(n, gain).value] for s, n in sft]
-    assert lines[f"{results.teacher} (teacher)"].get_ydata()[0] == 1000 * results.figure(results.teacher, gain).value
+    skills = [[step, 100 * results.figure(name, "skill", split="dev").value] for step, name in sft]
+    assert axes["steps-skill"].lines[0].get_xydata().tolist() == skills
     curves = next(one for one in results.curves if one.system == results.best)
-    raw = next(line for line in plots["reliability"].axes[0].lines if line.get_label() == "raw")
-    assert raw.get_xydata().tolist() == [[one.confidence, one.accuracy] for one in curves.reliability["eagle"]]
-
-
-def test_each_sets_plots_get_a_harmless_file_name(results):
-    curves = [results.curves[0].model_copy(update={"set": name}) for name in (results.overall, "nq", "../a", "../b")]
-    with styled():
-        names = [plot.name for plot in confidence_plots(results.model_copy(update={"curves": curves}), "base")]
-    assert len(set(names)) == len(names) == 12
-    assert all(re.fullmatch(r"[\w-]+", name) for name in names)
+    drawn = [[one.confidence, one.accuracy] for one in curves.reliability["eagle_calibrated"]]
+    assert axes["reliability"].lines[0].get_xydata().tolist() == drawn
+    assert axes["risk"].lines[0].get_xydata().tolist() == [[one.coverage, one.risk] for one in curves.risk["eagle"]]
+    assert len({(one.get_linestyle(), one.get_linewidth()) for one in axes["risk"].lines}) == 4  # none hides another
 
 
 def test_undefined_figures_are_called_so(results, tmp_path):
     blank = {"value": None, "low": None, "high": None}
     figures = [one if one.metric == "coverage" else one.model_copy(update=blank) for one in results.figures]
     page = page_of(tmp_path, results, [], figures=figures).read_text(encoding="utf-8")
-    assert set(re.findall(r'data-label="(?:AUROC|accuracy|layout-neutral gain)"[^>]*>(.*?)<', page)) == {"-"}
+    assert set(re.findall(r'data-label="(?:skill|accuracy|SelfReflect gain)"[^>]*>(.*?)<', page)) == {"-"}
 
 
 @pytest.mark.parametrize(
     ("options", "plots"),
     [
         (["--sweep.columns", "[accuracy]"], set()),
-        (
-            ["--sweep.splits", "[dev]", "--sweep.checkpoints", "[base]"],
-            {"skill", "gains", "gains-as_written", "shares"},
-        ),
-        (["base", "--summarize.style", "prose", "--sweep.columns", "[selfreflect]"], {"gains"}),
+        (["main/sft", "--sweep.splits", "[dev]"], {"skill"}),
+        (["main/sft", "--summarize.style", "prose", "--sweep.columns", "[selfreflect]"], {"gains"}),
         (
             ["base", "--sweep.columns", "[explanations]", "--explain", "{kinds: [words], paraphrases: 0, samples: 0}"],
             set(),

@@ -18,6 +18,7 @@ from reflectune.confidence.estimator import Evidence
 from reflectune.data.question import Question
 from reflectune.eval.confidences import conditions_of
 from reflectune.eval.measure import Measurements
+from reflectune.report.conclusion import uninformative
 from reflectune.report.tables import ABLATIONS, RISK
 from reflectune.settings.stages import ESTIMATORS, ScoreKind
 from reflectune.stats.calibration import auroc, calibration, paired_calibration, reliability, risk_coverage
@@ -135,6 +136,7 @@ class _Graded:
 def add_confidence_results(run: Run, results: Results, measured: Measurements, sets: dict[str, list[Question]]) -> None:
     """Add the calibrators, and each set's metrics. This also writes calibrated confidences into the outcomes."""
     overall = {system: _Graded.of(measured, system, measured.questions, "dev").fit(run) for system in measured.evidence}
+    answering = {one.name for one in results.systems if not one.answers_from_base}
     for name, questions in sets.items():
         tested: dict[str, tuple[_Graded, Calibrator]] = {}
         for system in measured.evidence:
@@ -142,10 +144,10 @@ def add_confidence_results(run: Run, results: Results, measured: Measurements, s
             # Across sets one map serves all, or knowing the set would pass for knowing the answer.
             own = overall[system] if name == results.overall else dev.fit(run)
             calibrator = own if own.platt else overall[system]
-            if calibrator.platt and not own.platt:
+            if calibrator.platt and not own.platt and system in answering:
                 results.warnings.append(
                     f"{name} has too few development questions that {system} gets right and wrong for a fit of its "
-                    "own. Its calibrated rows and its base_rate come from all sets, so beating base_rate shows little."
+                    "own, so that set's figures rest on the calibration of all sets; raise questions.dev_share."
                 )
             if not test.questions:
                 continue  # on the development split the fits have seen the answers, so only test is reported
@@ -164,7 +166,8 @@ def add_confidence_results(run: Run, results: Results, measured: Measurements, s
                     paired = paired_calibration(columns[method], columns[rival], test.correct, run.recipe.seed)
                     _compare(results, paired, **where, method=method, against=rival)
         _compare_models(results, name, tested, run.recipe.seed)
-    results.warnings += _uninformative(overall)
+    for system, calibrator in overall.items():
+        results.warnings += uninformative(results, system, calibrator.uninformative)
     results.calibrators = {system: calibrator.without_plugins() for system, calibrator in overall.items()}
 
 
@@ -238,17 +241,3 @@ def _each_once(columns: Columns) -> list[str]:
     """Each method, after its map where it has one. EAGLE leads, and the pick comes next."""
     methods = [method for method in columns if f"{method}_calibrated" not in columns]
     return sorted(methods, key=lambda method: (method != "eagle_calibrated", method != "combined"))
-
-
-def _uninformative(calibrators: dict[str, Calibrator]) -> list[str]:
-    systems: dict[str, list[str]] = {}
-    for system, calibrator in calibrators.items():
-        if maps := [
-            name for name in calibrator.uninformative if name in (*ESTIMATORS.names, "combined") or ":" in name
-        ]:
-            systems.setdefault(", ".join(maps), []).append(system)
-    return [
-        f"Do not read these confidences of {', '.join(names)} as probabilities: {maps}. Once fitted, they are "
-        "no better than a constant; raise questions.dev_share, or try other sweep.confidences."
-        for maps, names in systems.items()
-    ]

@@ -191,6 +191,7 @@ class ShareChecks:
                 outcome = outcomes[name][question]
                 outcome.check = self._against_the_truth(question, summary)
                 self._check_names(question, summary, systems["greedy"][question].text, outcome)
+                outcome.true_percents = self._true_percents(question, summary.stated or [])
                 if stated := [(share.answer, share.percent) for share in summary.stated or ()]:
                     records.append(Checked(key=key_of(question, stated), check=outcome.check))
         samples = [run.samples(name, self._target).settings for name in ("conditioning", "held_out")]
@@ -214,6 +215,12 @@ class ShareChecks:
         samples = [name_of(sample.text) for sample in self.truths.unseen(question)]
         labels = self._grouper.labels(question, [*samples, *(share.answer for share in summary.stated)])
         return check_shares(labels[len(samples) :], [share.percent for share in summary.stated], labels[: len(samples)])
+
+    def _true_percents(self, question: Question, stated: list[Share]) -> list[float]:
+        true = list(self.truths.match(question, stated).true.values()) if stated else []
+        if len(true) < len(stated):  # it names a group twice
+            true = self.truths.shares_of(question, [share.answer for share in stated])
+        return [100 * share for share in true]
 
     def _check_names(self, question: Question, summary: Summary, greedy: str, outcome: Outcome) -> None:
         """A summary that cannot be read names nothing, so it repeats nothing either."""

@@ -1,5 +1,6 @@
 """Turn a sweep's measurements into results: choose on the development split, and report on the test split."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -10,16 +11,21 @@ from typing import Any
 from scipy.special import stdtrit
 
 from reflectune.data.question import Question
+from reflectune.data.read import load_questions
 from reflectune.eval.confidences import asked_otherwise
 from reflectune.eval.figures import add_confidence_results, compared, outcome_differences, outcome_figures
 from reflectune.eval.measure import RIVAL_CONTROLS, CheckpointSelection, Measurements, series_and_step
 from reflectune.report import conclusion
 from reflectune.stats.intervals import Estimate
-from reflectune.store.checkpoints import Checkpoint
+from reflectune.store.checkpoints import Checkpoint, scrubbed
 from reflectune.store.manifest import library_versions
 from reflectune.store.records import ALL_SETS, MetricValue, Results, System
 from reflectune.store.run import Run
 from reflectune.summaries.strategies import load_strategy
+
+log = logging.getLogger(__name__)
+
+_MOST_TESTED = 0.5  # the largest `questions.test_share` that is advised
 
 
 def build_results(run: Run, found: CheckpointSelection, measured: Measurements) -> Results:
@@ -58,12 +64,33 @@ def build_results(run: Run, found: CheckpointSelection, measured: Measurements) 
     records = measured.records()
     results.warnings[:0] = [*conclusion.cautions(results, records), *found.warnings, *_outcome_cautions(run, measured)]
     for checkpoint in found.checkpoints:
-        if asked_otherwise(run, checkpoint) and results.calibrators.pop(checkpoint.name, None):
+        if asked_otherwise(run, checkpoint) and checkpoint.name in results.calibrators:
+            del results.calibrators[checkpoint.name]
             results.warnings.append(
                 f"The calibration of {checkpoint.name} is not saved, since `ask` uses another answer prompt."
             )
-    results.verdict = conclusion.conclude(results, records).sentence
+    concluded = conclusion.conclude(results, records)
+    results.verdict = concluded.sentence
+    if concluded.needed and not concluded.sweep_with:
+        results.more_questions = _more_questions(run, results, concluded.needed)
     return results
+
+
+def _more_questions(run: Run, results: Results, needed: int) -> dict[str, float]:
+    """Return a change of the recipe that gives more test questions. It is tried, since a file may hold no more."""
+    settings, tested = run.recipe.questions, len(run.questions.test)
+    if not run.share_scored and (run.recipe.sweep.judge_limit or tested) < tested:
+        return {"sweep.judge_limit": needed}
+    factor = needed / results.count()
+    ways: dict[str, float] = {"limit": 100 * math.ceil(settings.limit * factor / 100)} if settings.limit else {}
+    if settings.dev_share < _MOST_TESTED:
+        ways["test_share"] = min(_MOST_TESTED, round(max(settings.test_share, 0.05) * factor, 2))
+    for key, value in ways.items():
+        log.info("To see whether questions.%s %g would give more test questions:", key, value)
+        pool = load_questions(settings.model_copy(update={key: value}))
+        if len(pool.test) > tested and (pool.train or key == "limit"):
+            return {f"questions.{key}": value}
+    return {}
 
 
 def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
@@ -83,8 +110,9 @@ def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
 def _outcome_cautions(run: Run, measured: Measurements) -> list[str]:
     base = measured.outcomes["base"]
     said = conclusion.graded_by_model((run.recipe.grader or run.recipe.judge).model, base)
-    for system, outcomes in measured.outcomes.items():
-        said += conclusion.ungraded(system, outcomes)
+    for checkpoint in measured.checkpoints:
+        if checkpoint.answerer.name == checkpoint.name or checkpoint.answerer.adapter:  # else they are the base's
+            said += conclusion.ungraded(checkpoint.name, measured.outcomes[checkpoint.name])
     for checkpoint in measured.candidates:
         outcomes = measured.outcomes[checkpoint.name]
         said += conclusion.one_summary_for_most(checkpoint.name, outcomes, measured.split)
@@ -184,7 +212,9 @@ def _provenance(run: Run, measured: Measurements) -> dict[str, Any]:
         splits[question.split] += 1
     judged = "selfreflect" in recipe.sweep.columns
     return {
-        "recipe": recipe.model_dump(mode="json"),
+        # Servers and keys are left out. The paths of questions and checkpoints stay, for the commands to run next.
+        "recipe": scrubbed(recipe.model_dump(mode="json"))
+        | recipe.model_dump(mode="json", include={"questions", "sweep"}),
         "policy": {"model": recipe.policy.model, **run.describe(recipe.policy)},
         "judge": {"model": recipe.judge.model, **run.scores().settings["judge"]} if judged else None,
         "questions": counts,

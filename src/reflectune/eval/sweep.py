@@ -18,8 +18,7 @@ from reflectune.eval.confidences import save_calibrations
 from reflectune.eval.measure import CheckpointSelection, Measurements, find_checkpoints
 from reflectune.eval.results import build_results
 from reflectune.inference.manager import ModelManager
-from reflectune.report.conclusion import lead_over
-from reflectune.report.tables import latex, markdown, markdown_text, result_tables
+from reflectune.report.tables import each_set, latex, lead_over, markdown, markdown_text, result_tables
 from reflectune.store.files import replacing, sole_writer, write_json, write_text
 from reflectune.store.records import MetricValue, Results, key_of
 from reflectune.store.run import Run
@@ -85,7 +84,8 @@ def _questions(run: Run, models: ModelManager, found: CheckpointSelection) -> li
 
 def write_outputs(run: Run, results: Results, measured: Measurements) -> Path:
     """Write into a folder named by the results themselves, so that no other sweep's are overwritten."""
-    stored, tables = results.model_dump(mode="json"), result_tables(results)
+    stored = results.model_dump(mode="json")
+    tables = [table for part in (results, *each_set(results)) for table in result_tables(part)]
     folder = run.folder / "sweeps" / digest(stored)
     calibration: dict[str, Any] = {}  # the best checkpoint's or the base model's, by set, method and metric
     for one in results.figures:

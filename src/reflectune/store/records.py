@@ -263,11 +263,6 @@ class Results(BaseModel):
     calibrators: dict[str, Calibrator]  # fitted on the development questions of all sets
     provenance: dict[str, Any]
 
-    @property
-    def best_is_named(self) -> bool:
-        """Whether the recipe named `best`, which then need not be ahead of any other."""
-        return bool(self.provenance.get("recipe", {}).get("sweep", {}).get("chosen"))
-
     def count(self, set: str | None = None) -> int:
         """Return how many questions a set has in the reported split; by default, all sets."""
         sizes = {name: int(splits[self.split]) for name, splits in self.provenance["questions"].items()}
