@@ -34,4 +34,3 @@ sweep:
   confidences:
     [eagle, p_true, likelihood, sequence_probability, csl, probe, self_consistency, semantic_entropy, answer_entropy, stated]
   batch_size: 128
-  copies: {calibration.json: docs/results/calibration.json}

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from reflectune.common import UserError
 from reflectune.inference import identity
 from reflectune.settings.models import ModelSettings
+from reflectune.store.checkpoints import scrubbed
 from reflectune.store.manifest import read_manifest
 from reflectune.store.records import fill_table, write_output
 from reflectune.store.table import Record, Table
@@ -165,3 +166,8 @@ def test_each_missing_key_is_made_once(tmp_path):
     fill_table("", table(tmp_path), ["a", "B", "A"], make, 2, str.lower)
     fill_table("", table(tmp_path), ["b", "c"], make, 2, str.lower)
     assert made == ["a", "B", "c"]
+
+
+def test_settings_that_travel_hold_no_password():
+    options = {"plugins": {"Mine": {"password": "PASS", "address": "http://bob:PASS@127.0.0.1/v1", "depth": 2}}}
+    assert scrubbed(options) == {"plugins": {"Mine": {"address": "http://127.0.0.1/v1", "depth": 2}}}

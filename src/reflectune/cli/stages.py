@@ -60,7 +60,7 @@ def add_stages(commands: Any) -> None:
     add("--checkpoint", metavar="NAME", help="such as main/dpo (default: the last sweep's best)")
     add("--output", metavar="DIR", help="default: export/NAME in the run folder")
     add("--merge", action="store_true", help="export a full model in place of an adapter")
-    gguf = "merge, and also write model.gguf for llama.cpp (Llama-family models)"
+    gguf = "also write GGUF files for llama.cpp (Llama-family models)"
     add("--gguf", nargs="?", const="float16", choices=("float16", "float32"), help=gguf)
     add("--base-id", metavar="HUB_ID", help="the Hub id of a base model that was a local folder")
     add("--repo", metavar="HUB_ID", help="also upload to this repository")

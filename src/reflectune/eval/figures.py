@@ -11,7 +11,9 @@ from reflectune.confidence.calibrator import (
     as_columns,
     fit_abstention,
     fit_calibrator,
+    known_systems,
     split_rows,
+    system_digest,
     worse_than_constant,
 )
 from reflectune.confidence.estimator import Evidence
@@ -130,7 +132,9 @@ class _Graded:
 
     def fit(self, run: Run) -> Calibrator:
         """The pick is among built-ins alone, so that `ask` can apply it without running a user's code."""
-        return fit_calibrator(self.evidence, self.correct, conditions_of(run), ESTIMATORS.names)
+        calibrator = fit_calibrator(self.evidence, self.correct, conditions_of(run), ESTIMATORS.names)
+        calibrator.systems = known_systems([system_digest(question) for question in self.questions])
+        return calibrator
 
 
 def add_confidence_results(run: Run, results: Results, measured: Measurements, sets: dict[str, list[Question]]) -> None:

@@ -28,7 +28,9 @@ TRAINED_ON_FILE = "trained_on.json"
 ROWS_FILE = "rows.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrow|feather|xlsx|ya?ml|py|jinja)$", re.IGNORECASE)
-_PRIVATE_KEY = re.compile(r"server|copies|checkpoints|.*_dir|.*(hub|auth|access)_token|token|.*(api_key|secret).*")
+_PRIVATE_KEY = re.compile(
+    r"server|copies|checkpoints|.*_dir|.*(hub|auth|access)_token|token|.*(api_key|secret|passw).*"
+)
 _PATH_KEY = re.compile(r"model|source|grader|start|deepspeed|resume_from_checkpoint|.*_(path|file|config)")
 _PROMPT_KEYS = ("instruction", "examples", "wording")  # which may well start with a slash, as /no_think does
 _ROOTED = re.compile(r"/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]")
@@ -202,7 +204,7 @@ def scrubbed(value: Any, key: str = "") -> Any:
         return [scrubbed(one, key) for one in value]
     if isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ROOTED.match(value)):
         return public_name(value)
-    return value
+    return re.sub(r"(?<=://)[^/\s]*@", "", value) if isinstance(value, str) else value
 
 
 @contextmanager
