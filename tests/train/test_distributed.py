@@ -104,7 +104,8 @@ def run(tmp_path):
 def test_the_scripts_under_ddp_match_one_process(alone, run):
     options = [*alone.options(run), *other_paths(run.parent)]
     for stage in ("sft", "dpo"):
-        assert Launch("ddp", f"train/{stage}.py", *options).succeed().out == ""
+        ended = Launch("ddp", f"train/{stage}.py", *options).succeed()
+        assert ended.out == "" and "find_unused_parameters" not in ended.err
         alone.check(run, stage, zero=0)
 
 

@@ -28,12 +28,13 @@ from reflectune.common import UserError, digest, first_line
 from reflectune.console import Pace
 from reflectune.inference import loading
 from reflectune.inference.chat import Chat
+from reflectune.inference.engine.attention import FAMILIES
 from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.engine.reflection import Layout, nearest_digit
 from reflectune.inference.engine.teacher_forcing import ForcedReplies, shared_length
 from reflectune.inference.generation import Listed, Message, Request
 from reflectune.inference.manager import read_weights
-from reflectune.settings.training import launched_settings
+from reflectune.settings.training import TRAINERS, launched_settings
 from reflectune.store.checkpoints import Checkpoint, TrainerFolder
 from reflectune.store.run import Run, row_content
 from reflectune.store.table import main_first, world_size
@@ -212,6 +213,9 @@ class TrainJob:
         if config.use_cpu and config.bf16 and max(dataset.unique("length")) <= _EAGER_UP_TO:
             options["attn_implementation"] = "eager"
         model = loading.load_weights(policy, **options)
+        dense = model.config.model_type in FAMILIES and not hasattr(model.config, "output_router_logits")
+        if dense and self.stage in TRAINERS and config.ddp_find_unused_parameters is None:
+            config.ddp_find_unused_parameters = False  # or DDP would search at every step, and warn that it found none
         if adapter:
             read_weights(adapter)
             # ZeRO-3 gathers parameters of one dtype only, and keeps float32 copies of the trained ones itself.
