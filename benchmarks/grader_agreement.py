@@ -3,7 +3,7 @@
     python benchmarks/grader_agreement.py NQ-open.efficientqa.test.1.1.jsonl [--model MODEL --sample 60]
 
 The file is in the folder nq_open of github.com/google-research-datasets/natural-questions (CC BY-SA 3.0). The rules
-were developed on the 1st, 3rd, ... line of the file that docs/grading.md names; the other lines are held out.
+were developed on the 1st, 3rd, ... line of the file that docs/measurements.md names; the other lines are held out.
 """
 
 import argparse

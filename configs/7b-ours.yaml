@@ -24,7 +24,7 @@ pairs:
 
 dpo:
   learning_rate: 1e-5
-  per_device_train_batch_size: 4
+  per_device_train_batch_size: 8
   gradient_accumulation_steps: 2
 
 sweep:

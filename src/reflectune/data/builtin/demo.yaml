@@ -4,10 +4,10 @@ run_dir: runs/quickstart
 
 questions:
   sets:
-    - {source: drills}
-    - {source: demo, name: facts, limit: 150}
-  dev_share: 0.06
-  test_share: 0.14
+    - {source: drills, limit: 1200}
+    - {source: demo, name: facts, limit: 100}
+  dev_share: 0.05
+  test_share: 0.12
 
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -33,19 +33,19 @@ sample:
   max_new_tokens: 6
 
 summarize:
-  max_answers: 3
-  max_new_tokens: 12
+  alternatives: 1
+  max_answers: 2
+  max_new_tokens: 12  # of the untrained model's own summary
   baselines: []
   batch_size: 128
 
 sft:
-  learning_rate: 1e-3
   num_train_epochs: 1
   per_device_train_batch_size: 16
   save_steps: 0.5
 
 pairs:
-  limit: 16
+  limit: 12
   attempts: 3
 
 dpo:
@@ -55,6 +55,6 @@ dpo:
 sweep:
   snapshots: false
   as_written: false
-  judge_limit: 60
+  judge_limit: 50
   batch_size: 128
   confidences: [eagle, adapter_eagle, likelihood, stated]
