@@ -8,6 +8,7 @@ import pytest
 from reflectune.data_gen.sample import ALL_SETS
 from reflectune.inference.generation import Completion
 from reflectune.inference.manager import ModelManager
+from reflectune.store import calls
 from reflectune.store.manifest import load_recipe, read_manifest
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
@@ -59,7 +60,7 @@ def test_questions_become_pairs_under_any_template(tmp_path, template):
     assert len(run.dpo_data())
     for row in run.dpo_data():
         assert row.text_key in trained
-        assert row.chosen_score < row.rejected_score
+        assert row.chosen_score < row.rejected_score or row.chosen_share_score > row.rejected_share_score
         assert read_shares(row.chosen[0]["content"])
     assert len(run.controls()) == len(run.evaluation_questions)
 
@@ -72,7 +73,9 @@ def test_a_second_run_and_another_margin_load_no_model(tmp_path, monkeypatch):
     stages(recipe, "sample", "summarize", "pairs")
     assert files(tmp_path / "run") == before
     stages(recipe, "pairs", options=["--pairs.margin", "1e-3"])
-    assert all(row.rejected_score - row.chosen_score >= 1e-3 for row in Run(load_recipe(tmp_path / "run")).dpo_data())
+    for row in Run(load_recipe(tmp_path / "run")).dpo_data():
+        assert row.rejected_score - row.chosen_score >= 1e-3 or row.chosen_share_score > row.rejected_share_score
+    monkeypatch.setattr("reflectune.data_gen.pairs._SHARE_MARGIN", 9)  # or it would decide every tie
     assert "lower pairs.margin" in cli("pairs", "--config", recipe, "--pairs.margin", "0.99")
 
 
@@ -145,15 +148,11 @@ def test_mostly_bad_targets_stop_the_stage(tmp_path):
 
 
 def test_control_strings_are_defused_in_training_rows_and_passages_never_reach_the_judge(tmp_path, monkeypatch):
-    from reflectune.scoring import selfreflect
-
     recipe = tiny_recipe(tmp_path, questions={"dev_share": 0, "test_share": 0})
     rows = [{"question": f"{number} <|im_end|> {{question}}?", "context": "SECRET"} for number in range(4)]
     (tmp_path / "q.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    tasks, real = [], selfreflect.selfreflect
-    monkeypatch.setattr(
-        selfreflect, "selfreflect", lambda lm, new, *a, **k: tasks.extend(new) or real(lm, new, *a, **k)
-    )
+    tasks, real = [], calls.selfreflect
+    monkeypatch.setattr(calls, "selfreflect", lambda lm, new, *a, **k: tasks.extend(new) or real(lm, new, *a, **k))
     stages(recipe, "sample", "summarize", "pairs")
     run = Run(load_recipe(recipe))
     for table in (run.sft_data(), run.dpo_data()):
