@@ -159,7 +159,8 @@ def test_a_process_that_fails_ends_the_launch_with_its_message(alone, run):
 
 
 def test_the_single_process_config_runs_the_grpo_script(alone, run):
-    options = [*alone.options(run), "--grpo.per_device_train_batch_size", 4]
+    options = [*alone.options(run), "--grpo.per_device_train_batch_size", 4, "--summarize.reflect", "false"]
+    assert cli("sample", *options) is None
     assert Launch("single", "train/grpo.py", *options, processes=1).succeed().out == ""
     check_adapter(run / "adapters/main/grpo/final")
 

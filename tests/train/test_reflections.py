@@ -199,3 +199,8 @@ def test_reflections_train_in_bfloat16(again):
     for stage in ("sft", "dpo"):
         first, last = history(run.folder, stage)
         assert last < first
+
+
+def test_grpo_needs_a_start_that_can_reflect(again):
+    with pytest.raises(UserError, match="run `reflectune sft` first"):
+        grpo(again(grpo={"start": "base"}))

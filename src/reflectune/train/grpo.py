@@ -46,6 +46,11 @@ ShareScorer = Callable[[dict[str, Any], list[Share] | None], float]  # of a data
 
 
 def train_grpo(job: TrainJob) -> None:
+    if job.run.reflects and job.start.adapter is None:
+        raise UserError(
+            "An untrained model writes no reflection that GRPO could reward; run `reflectune sft` first, "
+            "or set summarize.reflect to false."
+        )
     reward, prompts = run_reward(job.run), job.tokenize(encode_prompt)
     if (left_out := len(job.run.ranked_questions) - len(prompts)) > 0:
         log.warning("Left out %d questions that are too long, or have no word for the judge to fill in.", left_out)
