@@ -119,7 +119,9 @@ def test_a_data_stage_carries_on_with_another_number_of_processes(unbroken, run,
     again = Forked(*words, processes=after)
     again.succeed()
     assert records(run) == records(unbroken.after(stage))
-    assert 0 < batches(killed) < batches(killed) + batches(again) == unbroken.batches[stage]
+    # A rename is noted just before it happens, so the process that is ended from outside may have noted one too many.
+    assert batches(killed) and batches(again)
+    assert batches(killed) + batches(again) - unbroken.batches[stage] in range(before)
 
 
 @pytest.mark.parametrize(
