@@ -89,7 +89,7 @@ def chromium(profile):
             process.terminate()
 
 
-if __name__ == "__main__":  # python -m tests.browser PAGE.html OUT.png WIDTH HEIGHT, as for docs/report.png
+if __name__ == "__main__":  # python -m tests.browser PAGE.html OUT.png WIDTH HEIGHT
     page, output, *size = sys.argv[1:]
     with tempfile.TemporaryDirectory() as profile, chromium(profile) as browser:
         browser.resize(*map(int, size))

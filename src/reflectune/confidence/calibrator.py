@@ -182,6 +182,8 @@ def fit_calibrator(
 
 def _pick(columns: Columns, errors: Callable[..., np.ndarray]) -> list[str]:
     """Return the best one, two, three or all. Those that need further answers must clearly add something."""
+    if not columns:
+        return []
     read = {name: sum(value is not None for value in column) for name, column in columns.items()}
     usable = [name for name in sorted(columns) if read[name] >= _LEAST_READ * max(read.values())]
 
