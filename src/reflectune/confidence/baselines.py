@@ -28,7 +28,7 @@ from reflectune.settings.stages import ConfidenceSettings, EagleSettings
 from reflectune.stats.calibration import fit_table
 from reflectune.summaries.grouping import Grouper, Weighted, group_answers
 from reflectune.summaries.prompts import answer_request
-from reflectune.summaries.shares import Share, name_of
+from reflectune.summaries.shares import Share
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ def _share(item: Item, shares: Weighted, grouper: Grouper) -> float | None:
     if not shares:
         return None
     question, answer = item
-    own, *labels = grouper.labels(question, [name_of(answer), *(name_of(text) for text, _ in shares)])
+    own, *labels = grouper.labels(question, [answer, *(text for text, _ in shares)])
     return min(1.0, round(float(sum(part for label, (_, part) in zip(labels, shares, strict=True) if label == own)), 9))
 
 
@@ -106,7 +106,7 @@ class SemanticEntropy(Estimator):
     def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
         found: list[float | None] = []
         for (question, _), samples in zip(items, passes.samples(items), strict=True):
-            counts = Counter(passes.grouper.labels(question, [*map(name_of, samples)])).values()
+            counts = Counter(passes.grouper.labels(question, samples)).values()
             found.append(math.exp(-sum(entr(count / len(samples)) for count in counts)) if samples else None)
         return found
 

@@ -92,7 +92,11 @@ class Passes:
             found = [one.samples for one in self.cached("samples", SamplesRecord, unanswered(items), draw, **drawing)]
         else:
             found = [self.drawn[question] for question, _ in items]
-        return [[sample.text for sample in samples if sample.finish != "too_long"] for samples in found]
+        texts = [[sample.text for sample in samples if sample.finish != "too_long"] for samples in found]
+        self.grouper.read(
+            (one, text) for (one, answer), own in zip(items, texts, strict=True) for text in (answer, *own)
+        )
+        return texts
 
 
 def unanswered(items: Sequence[Item]) -> list[Item]:

@@ -1,0 +1,80 @@
+"""Replies in sentences and in steps are grouped and named by their final answers."""
+
+from functools import partial
+
+import pytest
+
+from reflectune.data.question import Question
+from reflectune.inference.generation import Completion
+from reflectune.inference.manager import LocalBackend
+from reflectune.summaries.grouping import Grouper, group_answers, needs_reading, read_finals
+from reflectune.summaries.shares import Share
+
+FRANCE = Question("What is the capital of France?")
+APPLES = Question("Tom has 5 apples and buys 6 more. How many apples has he now? Think step by step.")
+
+
+class Says:
+    """A model that gives one reply to everything."""
+
+    def __init__(self, text):
+        self.text, self.calls = text, []
+
+    def generate(self, requests):
+        self.calls.append(len(requests))
+        return [[Completion(self.text, "stop")] for _ in requests]
+
+
+def reading(model):
+    return Grouper(reads=partial(read_finals, model))
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "name"),
+    [
+        (APPLES, "He starts with 5.\nThen 5 + 6 = 11, so the answer is 11.", "11"),
+        (APPLES, "He starts with 5 apples, and then we add the 6 that he buys, so 5 + 6 =", ""),
+        (Question("What do 3 pens at $4 cost?", format="long"), "They cost 3 * 4 = 12 dollars in all.", "12"),
+        (Question("Sum?", format="number"), "We add them all up and find a total of 1,200.", "1200"),
+        (Question("Pick", choices=("Rome", "Oslo"), format="choice"), "It is not Rome, so the answer is Oslo.", "B"),
+        (Question("Can a fish climb?"), "No, a fish has no legs to climb with.", "No"),
+    ],
+)
+def test_numbers_options_and_verdicts_need_no_model(question, reply, name):
+    grouper = reading(None)
+    assert not needs_reading(question, reply)
+    assert grouper.names(question, [reply]) == [name]
+    assert len(set(grouper.labels(question, [reply, name]))) == (1 if name else 2)
+
+
+def test_chains_are_tallied_by_their_final_numbers():
+    chains = ["5 + 6 = 11, so he has 11 apples.", "The answer is 11.", "He has 5 + 3 = 8 apples now.", "So 5 + 6 ="]
+    shares = group_answers(APPLES, [(chain, 0.25) for chain in chains], Grouper())
+    assert shares == [Share("11", 50), Share("8", 25)]
+
+
+@pytest.mark.parametrize("reply", ["Paris.", "Martin Luther King Jr.", "The United States of America", "in the city."])
+def test_a_few_words_are_their_own_name(reply):
+    assert reading(None).names(FRANCE, [reply]) == [reply]
+
+
+def test_without_a_reader_a_rambling_short_answer_stays_as_it_is():
+    question, reply = Question("How many legs has a spider?"), "A spider has eight legs, and so has a mite."
+    assert Grouper().names(question, [reply]) == [reply]
+
+
+@pytest.mark.parametrize("said", ["Paris", "France", "The capital of France is Lyon.", "", "lyon."])
+def test_a_model_that_answers_anew_cannot_change_what_the_reply_said(said):
+    assert read_finals(Says(said), [(FRANCE, "The capital of France is Lyon.")]) == ["Lyon"]
+
+
+def test_each_distinct_sentence_is_read_once_and_in_one_batch():
+    model, replies = Says("Lyon"), ["It is Lyon, I think.", "Lyon is the capital.", "Lyon", "It is Lyon, I think."]
+    assert group_answers(FRANCE, [(one, 0.25) for one in replies], reading(model)) == [Share("Lyon", 100)]
+    assert model.calls == [2]
+
+
+@pytest.mark.slow
+def test_a_real_model_names_the_answer_wherever_it_stands(smol):
+    replies = ["The capital of France is Paris.", "Paris is the capital of France.", "The capital of France is Lyon."]
+    assert reading(LocalBackend(lambda _: smol)).names(FRANCE, replies) == ["Paris", "Paris", "Lyon"]
