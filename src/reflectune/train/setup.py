@@ -116,7 +116,7 @@ class TrainJob:
         # The rows of any other trainer may hold the SFT targets, which a control shuffles.
         usage.shuffled = run.recipe.summarize.shuffle_shares and stage not in ("dpo", "grpo")
         self.output = Output(training, usage, start.trained_on() or set(), {"start": start.name})
-        self.callbacks = [self.output, _Progress(self.settings.section), _ShortBackward()]
+        self.callbacks = [self.output, _Progress(self.settings.section)]
 
     def tokenize(self, encode: Encode, order: int = 0) -> Dataset:
         """Return the rows that fit, from one file that all processes map, so memory does not grow with them."""
@@ -216,6 +216,11 @@ class TrainJob:
         dense = model.config.model_type in FAMILIES and not hasattr(model.config, "output_router_logits")
         if dense and self.stage in TRAINERS and config.ddp_find_unused_parameters is None:
             config.ddp_find_unused_parameters = False  # or DDP would search at every step, and warn that it found none
+        checkpointing = config.activation_checkpointing_kwargs or {}
+        if not checkpointing.get("use_reentrant", bool(checkpointing)):
+            # The backward pass can then end at the lowest adapted block. Turning checkpointing on, as TRL does after
+            # every reference pass, would take it down to the embeddings.
+            model.enable_input_require_grads = lambda: None
         if adapter:
             read_weights(adapter)
             # ZeRO-3 gathers parameters of one dtype only, and keeps float32 copies of the trained ones itself.
@@ -269,23 +274,20 @@ class _Progress(TrainerCallback):
             self._pace.note(state.global_step, figures)
 
 
-class _ShortBackward(TrainerCallback):
-    """Ends the backward pass at the lowest adapted block. Only reentrant checkpointing needs it to go further."""
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        options = args.activation_checkpointing_kwargs or {}
-        if args.activation_checkpointing and not options.get("use_reentrant", bool(options)):
-            model.disable_input_require_grads()
-
-
 class TrainerHooks:
     """What we change in every trainer of TRL's. It goes before TRL's class among the bases."""
 
     prepares_dataset = True  # if not, its rows are tokenized already
     model: Any
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(self, model: Any, **options: Any) -> None:
+        start = {weight: weight.data for weight in model.parameters() if weight.requires_grad}
+        super().__init__(model=model, **options)  # type: ignore[call-arg]
+        # On a quantized base TRL casts the adapter to bfloat16, where small steps round away. DeepSpeed keeps a copy.
+        if getattr(model, "is_quantized", False) and options["args"].deepspeed_plugin is None:
+            for weight in self.model.parameters():
+                if weight.requires_grad:
+                    weight.data = start.get(weight, weight.data).to(weight.device, torch.float32)
         self.remove_callback(PrinterCallback)  # type: ignore[attr-defined]
 
     def save_model(self, output_dir: str | Path, _internal_call: bool = False) -> None:
@@ -331,7 +333,13 @@ def training_state(folder: Path) -> Iterator[None]:
         # It would first compile an all-reduce for minutes. gloo does the job.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     try:
-        with patch.dict(os.environ, logs), warnings.catch_warnings(), head_on_trained_positions():
+        with (
+            patch.dict(os.environ, logs),
+            warnings.catch_warnings(),
+            head_on_trained_positions(),
+            # Or every process would read its start, and a checkpoint to resume from, onto GPU 0.
+            patch("peft.peft_model.infer_device", lambda: "cpu"),
+        ):
             # ZeRO-3 calls these hundreds of times a step, and nothing that a user can do would change that.
             warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
             yield
