@@ -289,13 +289,16 @@ def float32_logits(model: Any, states: Tensor, token_ids: Sequence[int] | None =
     weight, bias = head.weight[rows], None if head.bias is None else head.bias[rows]
 
     def forward(hidden: Tensor) -> Tensor:
-        hidden = hidden.to(weight.device, torch.float32)
+        hidden = hidden[0].to(weight.device)
         if weight.dtype == torch.float32:
-            return nn.functional.linear(hidden, weight, bias)
-        logits = hidden.new_empty(*hidden.shape[:-1], len(weight))
-        for start in range(0, len(weight), _CAST_ROWS):
-            logits[..., start : start + _CAST_ROWS] = hidden @ weight[start : start + _CAST_ROWS].float().T
-        return logits if bias is None else logits + bias
+            logits = hidden.float() @ weight.T
+        elif weight.is_cuda:  # it sums in float32 anyway, and can leave the sums unrounded
+            logits = torch.mm(hidden.to(weight.dtype), weight.T, out_dtype=torch.float32)
+        else:
+            hidden, logits = hidden.float(), hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
+            for start in range(0, len(weight), _CAST_ROWS):
+                logits[:, start : start + _CAST_ROWS] = hidden @ weight[start : start + _CAST_ROWS].float().T
+        return (logits if bias is None else logits.add_(bias))[None]
 
     with replaced(head, "forward", forward):
         return raw_logits(model, states).float()
