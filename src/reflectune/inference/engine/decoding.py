@@ -200,16 +200,20 @@ class Batch:
         return torch.stack([states[end] for end in ends])
 
     def _step(self, branches: Sequence[Branch], trails: list[list[int]]) -> Tensor:
-        """Encode each branch's newest token, and return its state: [branches, hidden]."""
-        slots = self._walk.pool.take(len(branches))
-        for branch, trail, slot in zip(branches, trails, slots.tolist(), strict=True):
-            trail.append(slot)
-            self._reply_slots[branch.job].append(slot)
-        widths = Counter(branch.job for branch in branches)
-        cascade = Cascade([self._walk.slots[self._nodes[job]] for job in widths], list(widths.values()), trails)
-        tokens = [branch.tokens[-1] for branch in branches]
-        positions = [len(branch.job.prompt) + len(branch.tokens) - 1 for branch in branches]
-        return flat_pass(self._model, self._walk.pool, cascade, tokens, positions, slots, np.arange(len(slots)))[:, 0]
+        """Encode each branch's new tokens, a row each, and return the state of its last: [branches, hidden]."""
+        counts = [len(branch.tokens) - len(trail) for branch, trail in zip(branches, trails, strict=True)]
+        slots, widths = self._walk.pool.take(sum(counts)), Counter[Job]()
+        free, tokens, positions, seen = iter(slots.tolist()), [], [], []
+        for branch, trail, count in zip(branches, trails, counts, strict=True):
+            widths[branch.job] += count
+            for token in branch.tokens[-count:]:
+                tokens.append(token)
+                positions.append(len(branch.job.prompt) + len(trail))
+                trail.append(next(free))
+                seen.append(trail.copy())
+            self._reply_slots[branch.job] += trail[-count:]
+        cascade = Cascade([self._walk.slots[self._nodes[job]] for job in widths], list(widths.values()), seen)
+        return flat_pass(self._model, self._walk.pool, cascade, tokens, positions, slots, np.cumsum(counts) - 1)[:, 0]
 
 
 def _most_tokens(job: Job) -> int:
@@ -279,8 +283,9 @@ def decode_plainly(model: Any, jobs: Sequence[Job], extend: Extend, most_samples
         opening = plain_pass(model, [group[0].prompt[:start]])[1] if start else None
         states, cache = plain_pass(model, [job.prompt[start:length] for job in group], copies_of(opening, len(group)))
         while True:
-            writing = [row for row, branch in enumerate(branches) if len(branch.job.prompt) <= length]
-            reading = [row for row, branch in enumerate(branches) if len(branch.job.prompt) > length]
+            known = [len(branch.job.prompt) + len(branch.tokens) for branch in branches]
+            writing = [row for row, count in enumerate(known) if count <= length]
+            reading = [row for row, count in enumerate(known) if count > length]
             grown = extend(model, [branches[row] for row in writing], states[writing, -1]) if writing else []
             if not (parents := [writing[branch.parent] for branch in grown] + reading):
                 break
