@@ -39,6 +39,8 @@ class Recipe(Settings):
     report_to: str | tuple[str, ...] = "none"
     questions: QuestionsSettings = QuestionsSettings()
     policy: GeneratorSettings = GeneratorSettings()
+    # Each in turn takes the place of `policy.model`, in a folder of its own, and one table compares them.
+    models: tuple[str, ...] = Field((), exclude_if=lambda models: not models)
     judge: JudgeSettings = JudgeSettings()
     nli: NliSettings = NliSettings()
     grader: GeneratorSettings | None = None  # for question sets graded by a model; None: the judge's model
@@ -73,6 +75,8 @@ class Recipe(Settings):
         policy, judge = (values.get(name) or {} for name in ("policy", "judge"))
         if not (isinstance(policy, dict) and isinstance(judge, dict)) or "model" in judge:
             return values
+        if isinstance(models := values.get("models"), list | tuple) and models:  # scores compare under one judge alone
+            policy = policy | {"model": models[0]}
         return values | {"judge": {key: policy[key] for key in ModelSettings.model_fields if key in policy} | judge}
 
     @model_validator(mode="after")
@@ -82,6 +86,12 @@ class Recipe(Settings):
                 known = ", ".join([*_OTHER_STAGES, *TRAINERS.names])
                 raise ValueError(f"stages names {stage!r}; use {known}, or a trainer as file.py:Name")
             trainer_settings(self, stage)
+        return self
+
+    @model_validator(mode="after")
+    def _models_are_apart(self) -> Self:
+        if len(self.models) > 1 and (self.policy.server or self.policy.revision):
+            raise ValueError("policy.server and policy.revision belong to one model; leave them out, or name one model")
         return self
 
     @model_validator(mode="after")

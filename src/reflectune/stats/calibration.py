@@ -52,6 +52,7 @@ class CalibrationDifference:
 
     auroc: Estimate
     brier: Estimate
+    ece: Estimate
     n: int
 
 
@@ -113,7 +114,7 @@ def paired_calibration(
         same = np.array_equal(u, v) and np.array_equal(y, z)
         return weighted_bootstrap(lambda w: of_a(w) - of_b(w), len(y), seed=seed, constant=same)
 
-    return CalibrationDifference(difference(_auroc), difference(_brier), len(y))
+    return CalibrationDifference(difference(_auroc), difference(_brier), difference(_ece), len(y))
 
 
 def auroc(confidence: Confidences, correct: Sequence[bool], seed: int = 0) -> Estimate:
