@@ -18,7 +18,7 @@ from scipy.special import softmax
 from reflectune.common import UserError
 from reflectune.confidence.estimator import Estimator, Evidence, Item, Passes, as_pairs
 from reflectune.inference.engine.decoding import StopRules
-from reflectune.inference.engine.reflection import Layout
+from reflectune.inference.engine.reflection import NAME_TOKENS, Layout, reflect
 from reflectune.inference.engine.teacher_forcing import ForcedReplies, fitting_chunks, read_rows
 from reflectune.inference.generation import Message, Request, chat_messages
 from reflectune.inference.loading import LanguageModel, head_logits
@@ -77,8 +77,11 @@ class AdapterEagle(Estimator):
         def ask(batch: Sequence[Item]) -> list[EagleRecord]:
             lm = adapter.backend.states()
             layout = Layout(StopRules(lm.chat, lm.model))
-            requests = (Request(answer_messages(one, adapter.prompt), prefill=answer) for one, answer in batch)
-            prompts = [layout.answered(request) + layout.open for request in requests]
+            requests = [Request(answer_messages(one, adapter.prompt), [None], NAME_TOKENS, said) for one, said in batch]
+            names: list[list[int]] = [[] for _ in batch]
+            if adapter.finals:
+                names = [layout.first + (own[0].tokens if own else []) for (own,) in reflect(lm, requests, 0, True)]
+            prompts = [layout.answered(one) + name + layout.open for one, name in zip(requests, names, strict=True)]
             return [EagleRecord(rating=one) for one in _read_digits(lm, prompts, layout.digits)]
 
         records = passes.cached("adapter_eagle", EagleRecord, items, ask, adapter=adapter.identity)

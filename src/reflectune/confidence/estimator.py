@@ -53,6 +53,7 @@ class Reflecting:
     backend: Backend
     prompt: AnswerPrompt
     identity: str | None  # of the adapter
+    finals: bool = False  # it names a reply's final answer before that digit
 
 
 @dataclass

@@ -118,7 +118,7 @@ def _preset_of(source: str) -> Preset | None:
 
 
 def _files(source: str) -> list[Path]:
-    if source == "quickstart" or (source in ("demo", "drills") and not Path(source).exists()):
+    if source == "quickstart" or (source in ("demo", "drills", "sums") and not Path(source).exists()):
         return [QUICKSTART.with_stem(source)]
     if os.path.isfile(source):  # noqa: PTH113  Path raises where a name is too long
         return [Path(source)]
@@ -134,7 +134,7 @@ def _files(source: str) -> list[Path]:
     if not paths:
         raise UserError(
             f"found no question file at {source}; give the path of one, a Hub id, "
-            f"quickstart, demo, drills, or a preset: {', '.join(PRESETS)}"
+            f"quickstart, demo, drills, sums, or a preset: {', '.join(PRESETS)}"
         )
     return paths
 

@@ -7,14 +7,17 @@ from statistics import fmean
 from typing import Any
 
 from reflectune.common import UserError, seed_of
+from reflectune.data.answers.finals import is_sentence
 from reflectune.data.question import Question
 from reflectune.inference.engine.sampler import enumerate_answers
 from reflectune.inference.generation import Request
 from reflectune.inference.manager import ModelManager
+from reflectune.store.calls import CachedGenerator
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.records import Likely, Samples, SampleSet, key_of
 from reflectune.store.run import Run
 from reflectune.store.table import is_main, run_sharded
+from reflectune.summaries.grouping import Grouper, read_finals
 from reflectune.summaries.prompts import answer_messages, answer_request
 from reflectune.summaries.strategies import load_strategy
 
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 _ENOUGH_TO_TELL = 32  # questions, before a stage gives up on a token limit
 _ENOUGH_CUT_OFF = 5  # answers, before a warning
 _PER_SAMPLED = 8  # a question has a few prefixes where it would have 50 samples, so a batch takes more questions
+_READINGS = 512  # in a batch
 ALL_SETS: tuple[SampleSet, ...] = ("greedy", "teacher", "conditioning", "held_out")
 JUDGE_SETS: tuple[SampleSet, ...] = ("conditioning", "held_out")  # which no summary ever sees
 
@@ -46,7 +50,7 @@ def swept_strategies(run: Run) -> list[str]:
 def sample_plan(run: Run) -> Callable[[Question], Sequence[SampleSet]]:
     """Return the function that gives a question's sample sets. `Run.is_enumerated` says which are enumerated too."""
     recipe, exact = run.recipe, run.teacher == "exact"
-    ranking = not exact or {"pairs", "grpo"} & set(recipe.stages)
+    ranking = not (exact or run.finals) or {"pairs", "grpo"} & set(recipe.stages)
     ranked = {question.key for question in run.ranked_questions} if ranking else set()
     sampled = any("samples" in load_strategy(name, recipe.plugins).needs for name in swept_strategies(run))
     unseen = recipe.sample.conditioning + recipe.sample.held_out
@@ -153,7 +157,23 @@ def draw_samples(
         _stop_if_mostly_cut_off(finishes, run)
     elif finishes["length"] > finishes["stop"] and is_main():
         log.warning("Most answers of %s were cut off; sample.max_new_tokens limits them.", checkpoint.name)
+    read_replies(run, models, checkpoint, questions)
     return finishes
+
+
+def read_replies(run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]) -> None:
+    """Have these questions' stored sentences read for their final answers, if any. Every process must call this."""
+
+    def reads(pairs: list[tuple[Question, str]]) -> list[str]:
+        new = [pair for pair in pairs if pair not in run.readings]
+        cached = CachedGenerator(run, models, run.reader, "samples/readings", "sample", _READINGS)
+        run.readings.update(zip(new, read_finals(cached, new), strict=True))
+        return [run.readings[pair] for pair in pairs]
+
+    if run.finals:
+        tables = [run.samples(name, checkpoint) for name in ALL_SETS]
+        stored = ((one, table[key_of(one)]) for one in questions for table in tables if key_of(one) in table)
+        Grouper(reads=reads).read((question, reply) for question, record in stored for reply in record.answers)
 
 
 def asked_questions(run: Run, questions: Sequence[Question]) -> list[Question]:
@@ -197,6 +217,18 @@ def enumerate_likely(run: Run, models: ModelManager, checkpoint: Checkpoint, que
     if wanted:
         label = f"likely answers of {checkpoint.name}"
         run_sharded(label, [likely, greedy], unfinished, work, _PER_SAMPLED * settings.batch_size)
+        if checkpoint == run.base and run.recipe.summarize.final_answers is None and run.teacher == "exact":
+            _stop_if_mostly_sentences({question: likely[key_of(question)].greedy.text for question in wanted})
+
+
+def _stop_if_mostly_sentences(answers: dict[Question, str]) -> None:
+    """Each wording of a sentence is rare, so their exact probabilities say little of how sure the model is."""
+    count = sum(is_sentence(*pair) for pair in answers.items())
+    if len(answers) >= _ENOUGH_TO_TELL and count > 0.75 * len(answers):
+        raise UserError(
+            f"{count} of {len(answers)} answers are sentences; set summarize.final_answers to true to summarize what "
+            "they say, or to false to summarize their wordings."
+        )
 
 
 def sample(run: Run) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import base64
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
 from reflectune.common import UserError, seed_of
 from reflectune.data.question import Question
-from reflectune.data_gen.sample import JUDGE_SETS, draw_samples, swept_strategies
+from reflectune.data_gen.sample import JUDGE_SETS, draw_samples, read_replies, swept_strategies
 from reflectune.inference.engine.reflection import Layout
 from reflectune.inference.engine.sampler import answer_probabilities
 from reflectune.inference.engine.teacher_forcing import ForcedReplies, read_rows
@@ -45,22 +45,27 @@ class RunInputs:
         self.settings, self.sample_line = run.recipe.summarize, run.recipe.judge.wording.sample_line
         self.grouper, self.for_training, self.share_scored = run.grouper(models), for_training, run.share_scored
         self._greedy, self._teacher = run.samples("greedy", target), run.samples("teacher", target)
-        self._likely = run.likely(target)
+        self._likely, self._answers = run.likely(target), cache(partial(run.answers, checkpoint=target))
 
     @cached_property
     def training(self) -> list[Question]:
         run = self._run
         tables = ((one, self._likely if run.is_enumerated(one) else self._teacher) for one in run.questions.train)
         known = (one for one, table in tables if key_of(one) in table and key_of(one) in self._greedy)
-        return [question for question in known if self.greedy(question).finish != "too_long"]
+        asked = [question for question in known if self.reply(question).finish != "too_long"]
+        read_replies(run, self._models, self._target, asked)
+        return asked
+
+    def reply(self, question: Question) -> Completion:
+        return self._greedy[key_of(question)].completions[0]
 
     def greedy(self, question: Question) -> Completion:
-        return self._greedy[key_of(question)].completions[0]
+        return self._answers(question, "greedy")[0]
 
     def samples(self, question: Question) -> list[Completion]:
         if key_of(question) not in self._teacher:
             raise UserError('A strategy reads samples that were not drawn; add "samples" to its needs.')
-        return self._teacher[key_of(question)].completions
+        return self._answers(question, "teacher")
 
     def exact(self, question: Question) -> Weighted:
         if not self._run.is_enumerated(question):
@@ -77,7 +82,8 @@ class RunInputs:
         return self.exact(question) if self._run.teacher == "exact" else weigh_samples(self.samples(question))
 
     def group_ahead(self, questions: Sequence[Question]) -> None:
-        """Make in large batches, shared among the processes, the NLI calls that grouping these answers takes."""
+        """Make in large batches, shared among the processes, the model calls that grouping these answers takes."""
+        read_replies(self._run, self._models, self._target, questions)
         if self._run.grouping["nli"]:
             answers = {one: [name_of(text) for text, _ in self.weighted(one) if text] for one in questions}
             Entailments(self._run, self._models).fill(answers)
@@ -100,12 +106,12 @@ class RunInputs:
         table = self._run.table("summaries/states", _States, "summarize", **self._greedy.settings, at=_PROBED_DEPTHS)
 
         def key(question: Question) -> str:
-            return key_of(question, self.greedy(question).text)
+            return key_of(question, self.reply(question).text)
 
         def make(batch: Sequence[Question]) -> list[_States]:
             lm = self._models.model(self._target.model, self._target.adapter)
             replies, prompt = ForcedReplies(lm.chat), self._run.answer_prompt
-            sequences = [replies.encode(answer_messages(one, prompt), self.greedy(one).text)[0] for one in batch]
+            sequences = [replies.encode(answer_messages(one, prompt), self.reply(one).text)[0] for one in batch]
             blocks = lm.model.config.get_text_config().num_hidden_layers
             layers = sorted({max(1, round(blocks * at)) for at in _PROBED_DEPTHS})
             found = read_rows(lm, sequences, [[-1]] * len(batch), layers)
@@ -207,18 +213,18 @@ class Truths:
     def __init__(self, run: Run, models: ModelManager, checkpoint: Checkpoint) -> None:
         self._run, self._models, self._checkpoint = run, models, checkpoint
         self._grouper = run.grouper(models)
-        self._likely, self._greedy = run.likely(checkpoint), run.samples("greedy", checkpoint)
-        self._unseen = [run.samples(name, checkpoint) for name in JUDGE_SETS if getattr(run.recipe.sample, name)]
-        self._forced = run.table("samples/forced", _Probability, "sweep", **self._greedy.settings)
+        self._likely, self._answers = run.likely(checkpoint), cache(partial(run.answers, checkpoint=checkpoint))
+        self._unseen = {name: run.samples(name, checkpoint) for name in JUDGE_SETS if getattr(run.recipe.sample, name)}
+        self._forced = run.table("samples/forced", _Probability, "sweep", **run.samples("greedy", checkpoint).settings)
 
     def has(self, question: Question) -> bool:
         """Tell whether the run holds a question's true shares."""
-        tables = [self._likely] if self._run.is_enumerated(question) else self._unseen
+        tables = [self._likely] if self._run.is_enumerated(question) else self._unseen.values()
         return bool(tables) and all(key_of(question) in table for table in tables)
 
     def unseen(self, question: Question) -> list[Completion]:
         """Return the samples that no summary has seen."""
-        return [sample for table in self._unseen for sample in table[key_of(question)].completions]
+        return [sample for name in self._unseen for sample in self._answers(question, name)]
 
     def known(self, question: Question) -> Weighted:
         """Return the finished answers with their probabilities, ungrouped."""
@@ -232,6 +238,20 @@ class Truths:
             return self._likely[key_of(question)].cut_off
         samples = self.unseen(question)
         return sum(sample.finish == "length" for sample in samples) / len(samples)
+
+    def agreement(self, question: Question) -> tuple[float, float] | None:
+        """Return the chance that two samples give the same answer, and that one gives any. None: under two samples.
+
+        The first is also the share score of the whole truth. From samples it is unbiased. From an enumeration it
+        is the most that it can be, with all that is unexplored at the floor.
+        """
+        shares = list(self._grouped(question, [])[1].values())
+        squares = sum(share**2 for share in shares)
+        if self._run.is_enumerated(question):
+            rest = self._likely[key_of(question)].unexplored
+            return squares + rest * min(rest, self._run.recipe.sample.floor), sum(shares) + rest
+        count = len(self.unseen(question))
+        return ((count * squares - sum(shares)) / (count - 1), sum(shares)) if count > 1 else None
 
     def force(self, summaries: Mapping[Question, Iterable[Summary]]) -> None:
         """Compute the probability of each named answer that lies below the floor. Every process must call this."""
@@ -271,7 +291,7 @@ class Truths:
         if summary.stated:
             matched = self.match(question, summary.stated, forced=forced)
             return share_score(matched.stated, matched.true)
-        greedy = single_answer_shares(self._greedy[key_of(question)].answers[0])
+        greedy = single_answer_shares(self._answers(question, "greedy")[0].text)
         return unreadable_score(sum(self.match(question, greedy, forced=False).true.values()))
 
     def _grouped(self, question: Question, names: Sequence[str]) -> tuple[list[str], dict[str, float]]:

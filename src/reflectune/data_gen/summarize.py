@@ -6,12 +6,12 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from statistics import pstdev
+from statistics import fmean, pstdev
 from typing import Any
 
 from reflectune.common import UserError, seed_of
 from reflectune.data.question import Question
-from reflectune.data_gen.sample import asked_questions, require_planned, swept_strategies
+from reflectune.data_gen.sample import asked_questions, read_replies, require_planned, swept_strategies
 from reflectune.data_gen.summaries import (
     RunInputs,
     Truths,
@@ -22,8 +22,8 @@ from reflectune.data_gen.summaries import (
     write_targets,
 )
 from reflectune.inference.engine.decoding import StopRules
-from reflectune.inference.engine.reflection import Layout, nearest_digit, reflection_text
-from reflectune.inference.generation import Leaf, Listed, Message
+from reflectune.inference.engine.reflection import NAME_TOKENS, NEXT, Layout, nearest_digit, reflection_text
+from reflectune.inference.generation import Completion, Leaf, Listed, Message
 from reflectune.inference.loading import load_chat
 from reflectune.inference.manager import ModelManager
 from reflectune.stats.intervals import mean_difference
@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 # Mass that ends in no enumerated answer is spread over many rare ones, none of which is worth naming.
 _LOOSE_WEIGHT = 0.3
 _DIGIT_NOISE = 0.6  # of the logarithm of a share that is fed on, so that later shares cannot lean on a true earlier one
+_ROWS_EACH = 8  # samples of a question that become rows. Further ones only label them
 _CHECKED = 1000  # questions
 _ENOUGH = 20  # questions, before a set's shares are called flat
 _FLAT = 5  # percentage points of standard deviation
@@ -57,19 +58,23 @@ class RowWriter:
 
     def __init__(self, run: Run) -> None:
         self.chat = load_chat(run.recipe.policy, thinking=run.recipe.policy.thinking)
-        self._prompt = run.training_prompt
+        self._prompt, self._greedy = run.training_prompt, run.samples("greedy")
 
-    def prompt_fields(self, question: Question, *about: object) -> dict[str, Any]:
-        """Return the fields that every training row has."""
+    def prompt_fields(self, question: Question, *about: object, reply: str | None = None) -> dict[str, Any]:
+        """Return the fields that every training row has. A whole reply, by default the greedy one, ends its prompt."""
+        messages = summary_messages(question, self._prompt)
+        if self._prompt.finals:
+            reply = self._greedy[key_of(question)].answers[0] if reply is None else reply
+            messages = [*messages, {"role": "assistant", "content": reply}]
         return {
             "key": key_of(question, *about),
             "text_key": question.text_key,
-            "prompt": self.chat.prepare(summary_messages(question, self._prompt)),
+            "prompt": self.chat.prepare(messages),
             "chat_template_kwargs": self.chat.template_options,
         }
 
     def reply(self, text: str) -> list[Message]:
-        return self.chat.prepare([{"role": "assistant", "content": text}])
+        return self.chat.prepare([{"role": "assistant", "content": NEXT + text if self._prompt.finals else text}])
 
 
 def write_training_set(data: Table[R], rows: Iterable[R]) -> None:
@@ -102,9 +107,37 @@ def reflection_target(question: Question, inputs: RunInputs, layout: Layout) -> 
     return with_shares(question, listed, [one.share for one in listed])
 
 
-def with_shares(question: Question, listed: Sequence[Listed], shares: Sequence[float]) -> list[Listed]:
+def sampled_targets(question: Question, inputs: RunInputs, layout: Layout) -> list[list[Listed]]:
+    """Return a reflection on the greedy reply and on each sample, from the other samples' final answers.
+
+    Those are taken in turn, and each new one is listed. Its share is that among the samples after it, which had no
+    part in choosing it, and so is unbiased. A reply with no final answer opens with the first of them.
+    """
+    names = [name_of(one.text) for one in (inputs.greedy(question), *inputs.samples(question))]
+    groups = dict(zip(names, inputs.grouper.labels(question, names), strict=True))
+    leaves = [Leaf(tokens := layout.name(name), 1, name if _is_writable(tokens, layout) else None) for name in names]
+    targets = []
+    for row in range(min(len(names), 1 + _ROWS_EACH)):
+        order, listed = [row, *range(row + 1, len(names)), *range(1, row)], list[Listed]()
+        for place, index in enumerate(order[:-1]):
+            named, openings = {groups[one.answer] for one in listed}, {layout.opening(one.answer) for one in listed}
+            new = [leaves[one] for one in order[place:] if leaves[one].text and groups[names[one]] not in named]
+            new = [leaf for leaf in new if _allowed(leaf, layout, openings)]
+            if new and new[0] is leaves[index] and len(listed) <= inputs.settings.alternatives:
+                share = fmean(groups[names[later]] == groups[names[index]] for later in order[place + 1 :])
+                soft = soft_labels(new[0].tokens, new, layout) if place else []
+                listed.append(Listed(names[index], share, 0, new[0].tokens, soft))
+        targets.append(with_shares(question, listed, [one.share for one in listed], row))
+    return targets
+
+
+def _is_writable(name: Sequence[int], layout: Layout) -> bool:
+    return 0 < len(name) <= NAME_TOKENS and not any(map(layout.ends_name, name))
+
+
+def with_shares(question: Question, listed: Sequence[Listed], shares: Sequence[float], *about: int) -> list[Listed]:
     """Give the answers these shares, and 0 where there are too few. Each is written as a noisy digit."""
-    noise = random.Random(seed_of("digits", question.key))
+    noise = random.Random(seed_of("digits", question.key, *about))
     return [
         replace(one, share=round(share, 6), digit=nearest_digit(share * math.exp(noise.gauss(0, _DIGIT_NOISE))))
         for one, share in zip(listed, [*shares, *[0.0] * len(listed)], strict=False)
@@ -173,6 +206,7 @@ def summarize(run: Run) -> dict[str, Any]:
     train, evaluated = run.questions.train, run.evaluation_questions
     require_planned(run, [*train, *evaluated])
     models = ModelManager(run.recipe.nli)
+    read_replies(run, models, run.base, [*train, *evaluated])
     counts = _write_training_set(run, models) if train else {}
     if swept_strategies(run) and (asked := asked_questions(run, evaluated)):
         write_baselines(run, models, run.base, asked)
@@ -191,7 +225,8 @@ def _write_training_set(run: Run, models: ModelManager) -> dict[str, Any]:
     targets = {question: target for question, target in written.items() if not target.problem}
 
     data = run.sft_data()
-    write_training_set(data, (_reflection_rows if run.reflects else _summary_rows)(run, models, targets))
+    rows = _sampled_rows if run.training_prompt.finals else _reflection_rows if run.reflects else _summary_rows
+    write_training_set(data, rows(run, models, targets))
     log.info("%d %s targets in %s; left out: %s.", len(targets), teacher, data.path, reasons)
     counts: dict[str, Any] = {"targets": len(targets), "left_out": dict(left_out)}
     if run.recipe.summarize.style == "shares":
@@ -211,6 +246,22 @@ def _reflection_rows(run: Run, models: ModelManager, targets: Written) -> Iterat
             lent = reflection_target(donors[question], inputs, layout)
             listed = with_shares(question, listed, [one.share for one in lent])
         yield SftRow(**writer.prompt_fields(question), completion=writer.reply(reflection_text(listed)), listed=listed)
+
+
+def _sampled_rows(run: Run, models: ModelManager, targets: Written) -> Iterator[SftRow]:
+    """Yield a reflection on each whole reply or, for the shuffled control, the same with another question's shares."""
+    writer, donors = RowWriter(run), donor_questions(targets)
+    inputs, layout = RunInputs(run, models, run.base), Layout(StopRules(writer.chat, None))
+    for question in targets:
+        replies: list[Completion] = [inputs.reply(question), *run.samples("teacher")[key_of(question)].completions]
+        lists = sampled_targets(question, inputs, layout)
+        if run.recipe.summarize.shuffle_shares:
+            pairs = enumerate(zip(lists, sampled_targets(donors[question], inputs, layout), strict=True))
+            lists = [with_shares(question, own, [one.share for one in lent], row) for row, (own, lent) in pairs]
+        for row, (reply, listed) in enumerate(zip(replies, lists, strict=False)):
+            if listed:
+                fields = writer.prompt_fields(question, row, reply=reply.text)
+                yield SftRow(**fields, completion=writer.reply(reflection_text(listed)), listed=listed)
 
 
 def _summary_rows(run: Run, models: ModelManager, targets: Written) -> Iterator[SftRow]:

@@ -29,9 +29,7 @@ def conditions_of(run: Run) -> Conditions:
     """Return how the sweep measures confidences, so that `ask` can do the same. It names no local path."""
     recipe = run.recipe
     nli = None if Path(recipe.nli.model).exists() else recipe.nli.model
-    sampling = SamplingSettings(
-        samples=recipe.sample.teacher, seed=recipe.seed, grouping=recipe.summarize.grouping, nli=nli
-    )
+    sampling = SamplingSettings(samples=recipe.sample.teacher, seed=recipe.seed, grouping=run.grouping_mode, nli=nli)
     return Conditions(settings=recipe.confidence, sampling=sampling)
 
 
@@ -52,7 +50,8 @@ def measure_confidences(
 
     cached = TableCache(table_of, recipe.sweep.batch_size, f" of {answerer.name}")
     sampling = conditions_of(run).sampling
-    passes = Passes(backend, run.answer_prompt, recipe.confidence, sampling, run.grouper(models), needs, cached)
+    grouper = run.grouper(models, whole_replies=True)
+    passes = Passes(backend, run.answer_prompt, recipe.confidence, sampling, grouper, needs, cached)
     sources = {}
     if "samples" in needs:
         teacher = run.samples("teacher", answerer)

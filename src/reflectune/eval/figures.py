@@ -58,6 +58,8 @@ def outcome_figures(
         readable = [row for row in rows if row.summary and row.summary.stated]
         for metric, own in (("skill", rows), ("skill_readable", readable)):
             yield metric, gap_closed([row.share_gain for row in own], [row.teacher_share_gain for row in own], seed)
+        if any(row.tally_loss is not None for row in rows):
+            yield "worth_samples", gap_closed([row.tally_loss for row in rows], [row.share_loss for row in rows], seed)
     if any(row.first_correct is not None for row in rows):
         yield "first_answer_accuracy", proportion([row.first_correct for row in rows], seed)
     if checks := [row.check for row in rows if row.check]:

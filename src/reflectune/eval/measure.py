@@ -150,6 +150,8 @@ def _doubts(run: Run, checkpoint: Checkpoint) -> list[str]:
             f"{checkpoint.name} writes prose, so its layout-neutral score and share checks are those of an unreadable "
             "summary. Compare it by the as-written score alone."
         )
+    if (prompt := run.prompt_of(checkpoint)).reflects and prompt.finals != run.finals:
+        doubts.append(f"{checkpoint.name} was trained with another summarize.final_answers, which lowers its scores.")
     if checkpoint.adapter and not checkpoint.usage:
         base = read_json(checkpoint.adapter / "adapter_config.json").get("base_model_name_or_path")
         if base != run.recipe.policy.model:
@@ -201,10 +203,15 @@ class ShareChecks:
         for question in questions if run.share_scored else ():
             scores = {name: self.truths.score(question, own[question]) for name, own in stating.items()}
             hedged, teacher = scores["hedged_greedy"], scores["exact" if "exact" in scores else run.teacher]
+            agreement = self.truths.agreement(question)
+            if agreement and run.finals:  # a tally of a few samples is far from the truth, and would flatter the skill
+                teacher = agreement[0]
             for name, score in scores.items():
                 outcome = outcomes[name][question]
                 outcome.share_score, outcome.share_gain = score, score - hedged
                 outcome.teacher_share_gain = teacher - hedged
+                if agreement and name != "exact":
+                    outcome.tally_loss, outcome.share_loss = agreement[1] - agreement[0], agreement[0] - score
 
     def _against_the_truth(self, question: Question, summary: Summary) -> ShareCheck:
         if not summary.stated:

@@ -26,7 +26,9 @@ from reflectune.store.table import main_first
 
 log = logging.getLogger(__name__)
 
-_QUOTED = "skill runner_up_named share_spearman accuracy first_answer_accuracy greedy_first unreadable repeated"
+_QUOTED = (
+    "skill worth_samples runner_up_named share_spearman accuracy first_answer_accuracy greedy_first unreadable repeated"
+)
 
 
 def sweep(run: Run) -> dict[str, Any]:
@@ -134,6 +136,7 @@ def _headline(results: Results) -> dict[str, Any]:
         **_entry("gap_closed", results.figure(system, f"{kind}_gap_closed")),
         **_entry("skill_over_length", least_sure_lead("skill", ["length"])),
         **_entry("skill_over_shuffled", least_sure_lead("skill", shuffled)),
+        **_entry("worth_samples_of_length", results.figure("length", "worth_samples")),
         **{key: one for name in _QUOTED.split() for key, one in _entry(name, results.figure(system, name)).items()},
     }
 

@@ -112,7 +112,7 @@ def questions_needed(lead: Comparison, smallest: float) -> int:
 def _by_skill(results: Results, best: str) -> Conclusion:
     skill = results.figure(subject_of(results), "skill")
     if skill is None or skill.value is None:
-        said = f"On {counted(results)} even the teacher does not beat the hedged control, so skill is undefined."
+        said = f"On {counted(results)} even the true shares do not beat the hedged control, so skill is undefined."
         return _too_few(results, best, said)
     said = f"On {counted(results)} its skill{_over_seeds(results)} is {METRICS['skill'].phrase(skill)}"
     return _against_the_controls(results, best, ("skill", "share_score"), WORTHWHILE, said)

@@ -46,6 +46,8 @@ def overview_tables(results: Results) -> list[TextTable]:
     models = list(dict.fromkeys(["base", *trained, focus, subject_of(results)]))
     controls = [name for name in rule_of(results)[1] if name not in ("greedy", "hedged_greedy", *models)]  # at 0
     metrics = ["skill", "skill_readable", *(f"{kind}_gain" for kind in results.kinds[:1]), "runner_up_named"]
+    if results.teacher != "exact":  # samples are then what one pass saves
+        metrics.insert(2, "worth_samples")
     title = "Do the summaries describe the model's answers?"
     summaries = tables.summary_table(results, title, metrics, [*models, *controls, results.teacher])
     title = "Does confidence tell right answers from wrong?"

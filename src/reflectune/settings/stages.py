@@ -151,6 +151,8 @@ class SummaryPrompt(_SummaryOptions):
     answering: AnswerPrompt | None = Field(None, exclude_if=lambda value: value is None)
     # With this, the adapter continues the base model's answer: with its share, and this many alternatives with theirs.
     alternatives: int | None = Field(None, ge=0, le=9, exclude_if=lambda value: value is None)
+    # With this, it continues a whole reply, and first names that reply's final answer.
+    finals: bool = Field(False, exclude_if=lambda value: not value)
 
     @property
     def reflects(self) -> bool:
@@ -162,7 +164,9 @@ class SummarizeSettings(_SummaryOptions):
     """Who writes the training targets, and which optional baselines are written beside them."""
 
     teacher: str = "auto"  # exact for short answers on local weights, else tally
-    reflect: bool = True  # with the exact teacher: the base model answers, and the adapter continues
+    # Summaries are of each reply's final answer. None: where the format is long, or a reply may pass 64 tokens.
+    final_answers: bool | None = None
+    reflect: bool = True  # with the exact teacher or final answers: the base model answers, and the adapter continues
     alternatives: int = Field(2, ge=0, le=9)  # that a reflection names
     summarizer: GeneratorSettings | None = None  # None: the policy
     grouping: Literal["auto", "rule", "entailment"] = "auto"

@@ -181,9 +181,7 @@ class Scores:
     def __init__(self, run: Run, target: Checkpoint, kinds: Sequence[ScoreKind]) -> None:
         self._run, self._kinds = run, kinds
         self._table = run.scores(target)
-        self._greedy = run.samples("greedy", target)
-        self._conditioning = run.samples("conditioning", target)
-        self._held_out = run.samples("held_out", target)
+        self._target = target
         self._sample_digests: dict[Question, str] = {}
 
     def compute(
@@ -248,14 +246,15 @@ class Scores:
         return list(dict.fromkeys(own + [text for kind in lacking for text in self._fallbacks(question, kind)]))
 
     def _fallbacks(self, question: Question, kind: ScoreKind) -> list[str]:
-        return self._input(question, kind).fallbacks(self._greedy[key_of(question)].answers[0])
+        return self._input(question, kind).fallbacks(self._run.answers(question, "greedy", self._target)[0].text)
 
     def _input(self, question: Question, kind: ScoreKind) -> JudgeInput:
         recipe = self._run.recipe
         return JudgeInput(kind, question.text, recipe.sample.conditioning, recipe.judge.wording)
 
     def _samples(self, question: Question) -> list[list[str]]:
-        return [table[key_of(question)].answers for table in (self._conditioning, self._held_out)]
+        sets = (self._run.answers(question, name, self._target) for name in ("conditioning", "held_out"))
+        return [[one.text for one in own] for own in sets]
 
     def _score(self, question: Question, text: str) -> Score:
         return self._table[self._key(question, text)]

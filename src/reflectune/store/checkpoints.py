@@ -122,7 +122,7 @@ class Checkpoint:
         if not (self.usage and self.usage.summary.reflects):
             return None
         identity = self.adapter_digest or model_revision(self.model)
-        return Reflecting(models.backend(self, ["states"]), self.usage.answer, identity)
+        return Reflecting(models.backend(self, ["states"]), self.usage.answer, identity, self.usage.summary.finals)
 
     @property
     def is_control(self) -> bool:

@@ -36,7 +36,7 @@ _DEFAULTS: dict[int, dict[str, Any]] = {
     },
     2: {
         "judge": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-        "summarize": {"reflect": False},
+        "summarize": {"reflect": False, "final_answers": False},
         "sft": {"learning_rate": 2e-4},
         "pairs": {"attempts": 2, "per_question": 2},
     },

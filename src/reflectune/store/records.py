@@ -213,6 +213,9 @@ class Outcome(BaseModel):
     share_score: float | None = None
     share_gain: float | None = None  # over the hedged control
     teacher_share_gain: float | None = None  # that of the true shares
+    # A tally of n samples falls short of the true shares' score by `tally_loss / n`, and this summary by `share_loss`.
+    tally_loss: float | None = None
+    share_loss: float | None = None
     repeated: bool | None = None  # the summary names one answer twice
     greedy_first: bool | None = None  # the summary opens with the greedy answer, in any wording
     runner_up_named: bool | None = None  # None: the likeliest answer after the greedy one has under 5%

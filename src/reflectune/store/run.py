@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from reflectune.common import UserError, digest, options_of
 from reflectune.data.question import Question
 from reflectune.data.read import QuestionPool, load_questions
+from reflectune.inference.generation import Completion
 from reflectune.inference.identity import describe_model, model_revision, tokenizer_digest
 from reflectune.inference.loading import auto_dtype
 from reflectune.inference.manager import ModelManager
@@ -34,11 +35,12 @@ from reflectune.store.records import (
 )
 from reflectune.store.table import R, Record, Table, differences, main_first
 from reflectune.summaries import prompts
-from reflectune.summaries.grouping import Grouper
+from reflectune.summaries.grouping import Grouper, read_finals
 from reflectune.summaries.strategies import STRATEGIES
 
 Row = TrainingRow | Mapping[str, Any]
 _NLI_PAIRS = 1024  # in a batch
+_SHORT_TOKENS = 64  # a higher limit is taken to mean sentences or reasoning
 _TRAINED_FIELDS = {"text_key", "prompt", "chat_template_kwargs", "completion", "chosen", "rejected"}
 _TRAINED_FIELDS |= {"listed", "chosen_listed", "rejected_listed"}
 
@@ -201,7 +203,7 @@ class Entailments:
                 self._table.refresh()
             for question, own in answers.items():
                 with suppress(KeyError):
-                    Grouper(self._run.recipe.summarize.grouping, stored).labels(question, own)
+                    Grouper(self._run.grouping_mode, stored).labels(question, own)
             # With nothing wanted, this still merges what single calls have left.
             fill_table("entailment", self._table, wanted, self._records, _NLI_PAIRS, lambda pair: digest(*pair))
             if not wanted:
@@ -238,11 +240,22 @@ class Run:
         self.adapters = Adapters(self)
         self.revisions: dict[str, str] = {}
         self.entailed: dict[tuple[str, str], float] = {}  # by this process, which spares indexing their table again
+        self.readings: dict[tuple[Question, str], str] = {}  # the final answers that `read_replies` has had read
         self._tables: dict[Path, Table[Any]] = {}
 
     @cached_property
     def questions(self) -> QuestionPool:
         return load_questions(self.recipe.questions)
+
+    @cached_property
+    def finals(self) -> bool:
+        """Whether replies are long, so that summaries are of their final answers. Other teachers sum up whole ones."""
+        options, pool = self.recipe.summarize, self.questions
+        if options.final_answers is not None:
+            return options.final_answers
+        long = any(one.format == "long" for one in pool.train or [*pool.dev, *pool.test])
+        tallied = options.teacher in ("auto", "tally") and options.style == "shares"
+        return tallied and (long or self.answer_prompt.max_new_tokens > _SHORT_TOKENS)
 
     @cached_property
     def teacher(self) -> str:
@@ -253,7 +266,7 @@ class Run:
             return "exact" if enumerable and options.style == "shares" and options.round_to == 1 else "tally"
         if options.teacher == "exact" and not enumerable:
             raise UserError(
-                "The exact teacher needs short answers from local weights, with thinking off; "
+                "The exact teacher needs short answers from local weights, with thinking and final_answers off; "
                 "set summarize.teacher to tally."
             )
         return options.teacher
@@ -265,7 +278,8 @@ class Run:
 
     def can_enumerate(self, question: Question) -> bool:
         """Tell whether a question's likely answers can be computed, and need not be sampled."""
-        return self.recipe.policy.server is None and not self.recipe.policy.thinking and question.format != "long"
+        policy = self.recipe.policy
+        return not (policy.server or policy.thinking or self.finals or question.format == "long")
 
     def is_enumerated(self, question: Question) -> bool:
         """Tell whether the run has a question's exact answers: for its teacher, or for the sweep's share score."""
@@ -274,14 +288,14 @@ class Run:
 
     @cached_property
     def training_prompt(self) -> SummaryPrompt:
-        """The prompt that adapters are trained on. Exact targets follow the very prompt that gave the answers."""
-        prompt = self.summary_prompt
+        """The prompt that adapters are trained on. A reflection follows the very prompt that gave the answers."""
+        prompt, options = self.summary_prompt, self.recipe.summarize
         own_wording = prompt.instruction is not None or prompt.examples or prompt.style == "prose"
-        if own_wording or self.teacher != "exact":
+        finals = self.finals and self.teacher == "tally" and options.reflect and not self.recipe.policy.thinking
+        if own_wording or not (finals or self.teacher == "exact"):
             return prompt
-        options = self.recipe.summarize
-        alternatives = options.alternatives if options.reflect else None
-        return prompt.model_copy(update={"answering": self.answer_prompt, "alternatives": alternatives})
+        reflection = {"alternatives": options.alternatives if options.reflect else None, "finals": finals}
+        return prompt.model_copy(update={"answering": self.answer_prompt, **reflection})
 
     @property
     def reflects(self) -> bool:
@@ -357,6 +371,15 @@ class Run:
         policy = self.identity(checkpoint or self.base)
         return self.table(f"samples/{name}", Samples, "sample", policy=policy, sample=sample)
 
+    def answers(self, question: Question, name: SampleSet, checkpoint: Checkpoint | None = None) -> list[Completion]:
+        """Return what summaries describe of one set: its replies or, after `read_replies`, their final answers."""
+        replies = self.samples(name, checkpoint)[key_of(question)].completions
+        if not self.finals:
+            return replies
+        reader = Grouper(reads=lambda pairs: [self.readings[pair] for pair in pairs])
+        names = reader.names(question, [reply.text if reply.finish == "stop" else "" for reply in replies])
+        return [Completion(name, reply.finish) for name, reply in zip(names, replies, strict=True)]
+
     def likely(self, checkpoint: Checkpoint | None = None) -> Table[Likely]:
         """The enumerated answers, of the base model unless a checkpoint is given."""
         asked = self.samples("greedy", checkpoint).settings
@@ -369,12 +392,31 @@ class Run:
         return self._grouping_of([*self.questions.train, *self.questions.dev, *self.questions.test])
 
     def _grouping_of(self, questions: Iterable[Question]) -> dict[str, Any]:
-        mode = self.recipe.summarize.grouping
+        mode = self.grouping_mode
         uses_nli = mode == "entailment" or (mode == "auto" and any(one.format == "long" for one in questions))
-        return {"mode": mode, "nli": self.describe(self.recipe.nli) if uses_nli else None}
+        grouping = {"mode": mode, "nli": self.describe(self.recipe.nli) if uses_nli else None}
+        return grouping | ({"final_answers": True} if self.finals else {})
 
-    def grouper(self, models: ModelManager) -> Grouper:
-        return Grouper(self.recipe.summarize.grouping, Entailments(self, models))
+    @property
+    def grouping_mode(self) -> Literal["auto", "rule", "entailment"]:
+        """Final answers are short, so the rules group them."""
+        mode = self.recipe.summarize.grouping
+        return "rule" if mode == "auto" and self.finals else mode
+
+    def grouper(self, models: ModelManager, *, whole_replies: bool = False) -> Grouper:
+        """Return what groups `answers` and the names in summaries, or else the replies as they were written."""
+
+        def reads(pairs: list[tuple[Question, str]]) -> list[str]:
+            if new := [pair for pair in pairs if pair not in self.readings]:
+                self.readings.update(zip(new, read_finals(models.writer(self.reader), new), strict=True))
+            return [self.readings[pair] for pair in pairs]
+
+        return Grouper(self.grouping_mode, Entailments(self, models), reads if whole_replies and self.finals else None)
+
+    @property
+    def reader(self) -> Checkpoint:
+        """What is asked for the final answer of a sentence: the base model, with no room to think."""
+        return Checkpoint("the reader", self.recipe.policy.model_copy(update={"thinking": False}))
 
     def written(self, name: str, checkpoint: Checkpoint | None = None, training: bool = False) -> Table[Summaries]:
         """Where a strategy's summaries are written out. They are recomputed each time, and never read back."""

@@ -3,6 +3,7 @@
 A set with no training questions takes its means from its own evaluation questions. That only strengthens a control.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -137,7 +138,7 @@ class Hedged(BuiltIn):
             for question in _reference(questions, inputs):
                 percents[question.set].append(greedy_percent(question, inputs))
             means = {name: fmean(values) for name, values in percents.items()}
-            return [with_share(one, means[one.set], inputs) for one in questions]
+            return [with_share(one, means.get(one.set, 0), inputs) for one in questions]
         # Without the share score, it imitates the tally: the mean top share, in whole percent.
         for question in inputs.training or questions:
             groups = group_answers(question, inputs.weighted(question), inputs.grouper)
@@ -148,13 +149,19 @@ class Hedged(BuiltIn):
 
 
 class Length(Hedged):
-    """The greedy answer at the mean share for its set and its count of tokens. Long answers are improbable."""
+    """The greedy answer at the mean share for its set and its count of tokens. Long answers are improbable.
+
+    Of a final answer, the whole reply's length counts too, in steps of half a doubling.
+    """
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
         reference = {one: greedy_percent(one, inputs) for one in _reference(questions, inputs)}
         counted = [*reference, *questions]
         lengths = dict(zip(counted, inputs.count_tokens([inputs.greedy(one).text for one in counted]), strict=True))
-        cells = {one: ("all", length, (one.set, length)) for one, length in lengths.items()}
+        cells: dict[Question, list[object]] = {one: ["all", own, (one.set, own)] for one, own in lengths.items()}
+        if any(inputs.reply(one) != inputs.greedy(one) for one in counted):
+            for one, length in zip(counted, inputs.count_tokens([inputs.reply(q).text for q in counted]), strict=True):
+                cells[one].append((one.set, lengths[one], round(2 * math.log2(1 + length))))
         sums: dict[object, list[float]] = defaultdict(lambda: [0.0, 0])
         for question, percent in reference.items():
             for cell in cells[question]:
@@ -180,13 +187,15 @@ def greedy_percent(question: Question, inputs: StrategyInputs) -> float:
 
 def with_share(question: Question, percent: float, inputs: StrategyInputs) -> Summary:
     """Return the greedy answer alone, at this share."""
-    shares = [Share(name_of(inputs.greedy(question).text), max(percent, 1e-6))]
+    name = name_of(inputs.greedy(question).text)
+    shares = [Share(name, max(percent if name else 0, 1e-6))]  # a share for no answer could only lose
     return Summary(text=write_summary(shares, inputs.settings.style), stated=shares)
 
 
 def _reference(questions: Sequence[Question], inputs: StrategyInputs) -> list[Question]:
     trained = {question.set for question in inputs.training}
-    return [*inputs.training, *(question for question in questions if question.set not in trained)]
+    untrained = (question for question in questions if question.set not in trained)
+    return [question for question in (*inputs.training, *untrained) if inputs.greedy(question).text]
 
 
 class Probe(BuiltIn):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from reflectune.data.question import Question
-from reflectune.inference.engine.reflection import reflect, reflection_text
+from reflectune.inference.engine.reflection import NAME_TOKENS, reflect, reflection_text
 from reflectune.inference.generation import Completion, Finish, Listed, Request
 from reflectune.inference.manager import Backend
 from reflectune.settings.stages import AnswerPrompt, Style, SummaryPrompt
@@ -20,8 +20,8 @@ def summary_request(
 ) -> Request:
     """Ask for a summary. Where the prompt reflects, it continues `answer`, the base model's greedy one."""
     if prompt.answering and prompt.reflects:
-        prefill = answer.text if answer else ""
-        return Request(summary_messages(question, prompt), seeds, prompt.answering.max_new_tokens, prefill)
+        limit = NAME_TOKENS if prompt.finals else prompt.answering.max_new_tokens
+        return Request(summary_messages(question, prompt), seeds, limit, answer.text if answer else "")
     return Request(summary_messages(question, prompt), seeds, prompt.max_new_tokens)
 
 
@@ -42,7 +42,7 @@ def write_summaries(model: Backend, prompt: SummaryPrompt, requests: Sequence[Re
         ]
     return [
         [Summary(text=reflection_text(one), listed=one, problem=None if one else "too_long") for one in lists]
-        for lists in reflect(model.states(), requests, prompt.alternatives)
+        for lists in reflect(model.states(), requests, prompt.alternatives, prompt.finals)
     ]
 
 

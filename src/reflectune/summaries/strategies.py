@@ -62,7 +62,10 @@ class StrategyInputs(Protocol):
         """The training questions whose answers are known."""
 
     def greedy(self, question: Question) -> Completion:
-        """The greedy answer."""
+        """The greedy answer. Under `summarize.final_answers`, this and the samples are the replies' final answers."""
+
+    def reply(self, question: Question) -> Completion:
+        """The greedy reply as it was written."""
 
     def samples(self, question: Question) -> list[Completion]:
         """The teacher samples. Needs "samples"."""

@@ -86,8 +86,14 @@ class Encoder:
         return [wholes[0][:start], *([*whole[start:], self.stop] for whole in wholes)]
 
     def reflection(self, prompt: Sequence[Message], listed: Sequence[Listed]) -> tuple[list[int], list[Step]]:
-        """Return the tokens up to the end of the base model's answer, and what follows. A short list does not end."""
-        layout, steps = self.layout, []
+        """Return the tokens up to the end of the base model's answer, and what follows. A short list does not end.
+
+        A prompt that ends in the assistant's turn holds a whole reply, whose final answer the list names first.
+        """
+        layout, steps, answered = self.layout, [], Request(prompt, prefill=listed[0].answer)
+        if prompt[-1]["role"] == "assistant":
+            answered = Request(prompt[:-1], prefill=prompt[-1]["content"])
+            steps += [Step(token, token, {token: 1.0}) for token in layout.first]
         for place, one in enumerate(listed):
             opening = [*one.tokens, *layout.open]
             soft = [*one.soft_labels, *({token: 1.0} for token in opening[len(one.soft_labels) :])]
@@ -96,7 +102,7 @@ class Encoder:
             steps.append(Step(layout.digits[one.digit], layout.digits[nearest_digit(one.share)], {}, one.share))
             closing = layout.end if place == self.alternatives else layout.next
             steps += [Step(token, token, {token: 1.0}) for token in closing]
-        return layout.answered(Request(prompt, prefill=listed[0].answer)), steps
+        return layout.answered(answered), steps
 
 
 Encode = Callable[[Encoder, Any], dict[str, Any]]  # a row as TRL's columns, and the `length` of its longest sequence

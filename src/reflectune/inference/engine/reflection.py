@@ -6,6 +6,9 @@
     assistant
     Melbourne (0)
 
+After a whole reply, such as a sentence or a chain of reasoning, the first line too follows `assistant`, and the adapter
+writes the name of the reply's final answer there.
+
 Decoding departs from plain generation in three ways. The punctuation is forced, so every reflection can be read. A
 share is the expectation over its digit's distribution, since a proper score wants the mean and not the mode. And an
 alternative may not open as an earlier answer did.
@@ -31,6 +34,7 @@ DIGIT_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.95)
 # Untrained, SmolLM2 recalls its second choice after a line break in 0% of cases, and after a new assistant turn in 33%.
 OPEN, CLOSE, NEXT = " (", ")", "\nassistant\n"
 TOP_TOKENS = 20  # that an alternative's token is chosen among: as many as a stock server reports
+NAME_TOKENS = 12  # of a final answer's name
 _ROWS = 256  # reflections in a batch
 _WRITTEN = re.compile(r"(.*?) ?\((\d)\)", re.DOTALL)
 
@@ -66,12 +70,16 @@ class Layout:
             name = self.chat.tokenizer.name_or_path
             raise UserError(f"The tokenizer of {name} has no token for each digit; set summarize.reflect to false.")
         self.digits = [token for (token,) in digits]
-        self.next = self._after(f"x{OPEN}0", CLOSE + NEXT)
+        self.first, self.next = self._after("x", NEXT), self._after(f"x{OPEN}0", CLOSE + NEXT)
         self.end = [*self._after(f"x{OPEN}0", CLOSE), stop_rules.end_of_reply]
 
     def answered(self, request: Request) -> list[int]:
         """Return the tokens of the chat up to the end of the base model's answer, which is the request's `prefill`."""
         return self.replies.encode(request.messages, request.prefill)[0]
+
+    def name(self, answer: str) -> list[int]:
+        """Return an answer's tokens at the start of a line."""
+        return self._after(f"x{NEXT}", answer)
 
     def ends_name(self, token: int) -> bool:
         """Tell whether an alternative ends before this token."""
@@ -101,43 +109,44 @@ class _Job(Job):
     layout: Layout
     alternatives: int
     name_tokens: int
+    finals: bool
 
     def root(self) -> "_Reflection":
-        return _Reflection(self, super().root().streams, answer=self.request.prefill)
+        return _Reflection(self, super().root().streams, answer=None if self.finals else self.request.prefill)
 
 
 @dataclass(eq=False)
 class _Reflection(Branch):
-    """A reflection in the making. It feeds its `forced` tokens; then it reads the share of `answer`, or names one."""
+    """A reflection in the making. After its tokens so far it reads the share of `answer`, or else names one."""
 
     listed: list[Listed] = field(default_factory=list)
-    forced: list[int] = field(default_factory=list)
     name: list[int] = field(default_factory=list)
     answer: str | None = None
 
 
-def reflect(lm: LanguageModel, requests: Sequence[Request], alternatives: int) -> list[list[list[Listed]]]:
+def reflect(
+    lm: LanguageModel, requests: Sequence[Request], alternatives: int, finals: bool = False
+) -> list[list[list[Listed]]]:
     """Return, for each request and each of its seeds, the answers with their shares; none past the context length.
 
-    A request's `prefill` is the base model's answer, and its `max_new_tokens` limits each alternative.
+    A request's `prefill` is the base model's answer or, with `finals`, its whole reply. `max_new_tokens` limits a name.
     """
     stop_rules = StopRules(lm.chat, lm.model)
     layout, jobs = Layout(stop_rules), []
     for request in requests:
-        prompt = [*layout.answered(request), *layout.open]
-        longest = 1 + alternatives * (len(layout.next) + request.max_new_tokens + len(layout.open) + 1)
+        prompt = [*layout.answered(request), *(layout.first if finals else layout.open)]
+        longest = 1 + (finals + alternatives) * (len(layout.next) + request.max_new_tokens + len(layout.open) + 1)
         whole, seeds = replace(request, max_new_tokens=longest), list(dict.fromkeys(request.seeds))
-        jobs.append(_Job(whole, prompt, seeds, stop_rules, layout, alternatives, request.max_new_tokens))
+        jobs.append(_Job(whole, prompt, seeds, stop_rules, layout, alternatives, request.max_new_tokens, finals))
     decode(lm, jobs, _extend, _ROWS)
     return [[job.replies.get(seed, []) for seed in job.request.seeds] for job in jobs]
 
 
 def _extend(model: Any, branches: Sequence[Any], states: Tensor) -> list[Branch]:
-    """Give each reflection its next token, from its state [reflections, hidden]. Returns those that go on."""
+    """Give each reflection its next tokens, from its state [reflections, hidden]. Returns those that go on."""
     layout: Layout = branches[0].job.layout
-    free = [row for row, one in enumerate(branches) if not one.forced]
-    rating = [row for row in free if branches[row].answer is not None]
-    naming = [row for row in free if branches[row].answer is None]
+    rating = [row for row, one in enumerate(branches) if one.answer is not None]
+    naming = [row for row, one in enumerate(branches) if one.answer is None]
     grown: dict[int, list[_Reflection]] = {row: [one] for row, one in enumerate(branches)}
     if rating:
         chances = finite(float32_logits(model, states[rating], layout.digits)).softmax(-1).cpu().numpy()
@@ -146,11 +155,7 @@ def _extend(model: Any, branches: Sequence[Any], states: Tensor) -> list[Branch]
         top = finite(float32_logits(model, states[naming])).topk(TOP_TOKENS)
         for row, tokens, logits in zip(naming, top.indices.tolist(), top.values.cpu().numpy(), strict=True):
             _add_to_name(branches[row], tokens, logits)
-    return [
-        replace(one, tokens=[*one.tokens, one.forced[0]], forced=one.forced[1:], parent=row)
-        for row, own in grown.items()
-        for one in own
-    ]
+    return [replace(one, parent=row) for row, own in grown.items() for one in own]
 
 
 def _with_share(one: Any, chances: np.ndarray) -> list[_Reflection]:
@@ -160,20 +165,20 @@ def _with_share(one: Any, chances: np.ndarray) -> list[_Reflection]:
     if len(listed) > job.alternatives:
         job.replies.update(dict.fromkeys(one.streams, listed))
         return []
-    forced = [job.layout.digits[digit], *job.layout.next]
-    return [_Reflection(job, {seed: stream}, one.tokens, 0, listed, forced) for seed, stream in one.streams.items()]
+    tokens = [*one.tokens, job.layout.digits[digit], *job.layout.next]
+    return [_Reflection(job, {seed: stream}, tokens, 0, listed) for seed, stream in one.streams.items()]
 
 
 def _add_to_name(one: Any, tokens: list[int], logits: np.ndarray) -> None:
-    """Take the likeliest token that is allowed or, under a seed, draw one. Where the name ends, open its share."""
-    layout, (stream,) = one.job.layout, one.streams.values()
+    """Take the likeliest token that is allowed or, for a seed's alternative, draw one. At its end, open its share."""
+    layout, stream = one.job.layout, next(iter(one.streams.values())) if one.listed else None
     openings = {layout.opening(earlier.answer) for earlier in one.listed}
     order = np.argsort(-logits - (0 if stream is None else stream.gumbel(size=len(logits))), kind="stable")
     token = next((tokens[place] for place in order if layout.allows(one.name, tokens[place], openings)), None)
     if token is not None and not layout.ends_name(token) and len(one.name) < one.job.name_tokens:
-        one.name, one.forced = [*one.name, token], [token]
+        one.name, one.tokens = [*one.name, token], [*one.tokens, token]
         return
     # Where the bracket is a space and a parenthesis, the model has written the space already.
     written = len(layout.open) > 1 and one.name[-1:] == layout.open[:1]
-    one.name, one.forced = one.name[: len(one.name) - written], layout.open[written:]
+    one.name, one.tokens = one.name[: len(one.name) - written], [*one.tokens, *layout.open[written:]]
     one.answer = layout.chat.tokenizer.decode(one.name, skip_special_tokens=True).strip()
