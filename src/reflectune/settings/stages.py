@@ -198,6 +198,7 @@ class PairsSettings(Settings):
     max_words: int = Field(60, ge=1)
     per_question: int = Field(6, ge=1)
     limit: int | None = Field(None, ge=1)  # training questions to rank; the others need no judge samples
+    all_clozes: bool = Field(False, exclude_if=lambda value: not value)  # never stop judging a candidate early
     # Under a limit, draw from each set in proportion, and not from all together.
     balanced: bool = Field(True, exclude_if=bool)
 

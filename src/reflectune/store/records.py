@@ -99,8 +99,8 @@ class DpoRow(TrainingRow):
     rejected: list[Message]
     chosen_source: str
     rejected_source: str
-    chosen_score: float
-    rejected_score: float
+    chosen_score: float | None  # None: the judge stopped early, once its clozes so far decided the pairs
+    rejected_score: float | None
     chosen_share_score: float | None = None
     rejected_share_score: float | None = None
     # Where the two are reflections: their answers, with the true shares.
