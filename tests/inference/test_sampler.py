@@ -127,7 +127,7 @@ def test_a_prompt_without_room_for_its_reply_is_too_long():
 
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
 def test_running_out_of_memory_changes_no_reply(name):
-    lm = family(name)
+    lm = deepcopy(family(name))  # the halved batch is remembered with the model
     requests = [ask(question, range(40), tokens=2, system="") for question in "ab"]
     expected = Sampler(lm).generate(requests)
     hook, refused = fail_above(lm, 24, torch.OutOfMemoryError())
@@ -137,6 +137,30 @@ def test_running_out_of_memory_changes_no_reply(name):
     hook, _ = fail_above(lm, 0, torch.OutOfMemoryError())
     with hook, pytest.raises(torch.OutOfMemoryError):
         Sampler(lm).generate(requests)
+
+
+def test_a_halved_batch_is_remembered_and_grows_back_once_there_is_room():
+    lm, requests = tiny_model(), [ask(question, range(40), tokens=2, system="") for question in "ab"]
+    hook, refused = fail_above(lm, 24, torch.OutOfMemoryError())
+    with hook:
+        Sampler(lm).generate(requests)
+        refused.clear()
+        Sampler(lm).generate(requests)
+    assert not refused
+    for _ in range(100):
+        Sampler(lm).generate([ask("a", [None], tokens=1, system="")])
+    hook, sizes = count_tokens(lm)
+    with hook:
+        Sampler(lm).generate(requests)
+    assert len(sizes) == 2
+
+
+def test_the_head_takes_fewer_rows_of_a_larger_vocabulary():
+    lm, rows = tiny_model(vocab_size=152_064), []
+    lm.model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    Sampler(lm).generate([ask("?", range(300), tokens=2)])
+    # Up to six float32 copies of the logits are alive at once.
+    assert sum(rows) > 200 and 6 * 4 * max(rows) * 152_064 < 0.45e9
 
 
 @pytest.mark.parametrize("template", TEMPLATES)

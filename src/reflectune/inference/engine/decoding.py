@@ -5,12 +5,14 @@ A model outside `FAMILIES` takes the plain path: its own forward pass and its ow
 
 import inspect
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -35,6 +37,10 @@ log = logging.getLogger(__name__)
 _CPU_SAMPLES, _GPU_SAMPLES = 512, 2048  # unfinished at a time
 _CPU_POOL_BYTES = 4 * 2**30  # for a batch's keys and values. On a GPU they get half of the free memory
 _PROBE = np.arange(40, 52)[None]  # any distinct tokens
+# For each model that has run out of memory, the samples that then fitted. The limit creeps up with each call, so that
+# one long prompt does not slow a server for good: it doubles in 14.
+_fitted: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+_REGROWTH = 1.05
 
 
 class StopRules:
@@ -124,22 +130,25 @@ def finite(values: Tensor) -> Tensor:
 
 def decode(lm: LanguageModel, jobs: Sequence[Job], extend: Extend, most_samples: int | None = None) -> None:
     """Run the jobs that fit the model's window to their end, with fewer samples at a time if memory runs out."""
-    most = most_samples or (_CPU_SAMPLES if input_device(lm.model).type == "cpu" else _GPU_SAMPLES)
+    usual = most_samples or (_CPU_SAMPLES if input_device(lm.model).type == "cpu" else _GPU_SAMPLES)
+    limit = _fitted.get(lm.model, math.inf)
     fitting = [job for job in jobs if lm.fits(job.longest)]
     with evaluating(lm.model):
         while True:
+            most = int(min(usual, limit))
             waiting = [part for job in fitting for part in job.unfinished_parts(most)]
             flat = {job: supports_flat_pass(lm.model, job.longest) for job in waiting}
             try:
                 decode_plainly(lm.model, [job for job in waiting if not flat[job]], extend, most)
                 if any(flat.values()):
                     Batch(lm.model, [job for job in waiting if flat[job]], most).run(extend)
+                _fitted[lm.model] = limit * _REGROWTH
                 return
             except RuntimeError as error:
                 if not is_out_of_memory(error) or most == 1:
                     raise
-                most = max(1, min(most, sum(len(job.seeds) for job in waiting)) // 2)
-                log.info("Out of memory: going on with %d rows at a time.", most)
+                limit = max(1, min(most, sum(len(job.seeds) for job in waiting)) // 2)
+                log.info("Out of memory: going on with %d rows at a time.", limit)
 
 
 class Batch:

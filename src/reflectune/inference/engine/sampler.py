@@ -20,7 +20,8 @@ from reflectune.inference.generation import LOWEST_FLOOR, Completion, Enumeratio
 from reflectune.inference.loading import LanguageModel, float32_logits, head_logits
 
 _BIN = 256  # tokens in a bin; about the square root of a vocabulary
-_CPU_HEAD_ROWS, _GPU_HEAD_ROWS = 128, 1024  # whose logits are held at once: enough to amortize reading the head
+_HEAD_LOGITS = 2**24  # computed at a time: 67 MB, of which up to six copies are alive, whatever the vocabulary
+_CPU_HEAD_ROWS = 128  # enough to amortize reading the head
 _CPU_SOFTMAX_ROWS = 8  # few enough to stay in the cache
 _NOTED_FIRST, _NOTED_LATER = 32, 6  # likeliest tokens that a tree notes below the floor: at its root, and elsewhere
 
@@ -41,7 +42,8 @@ class Sampler:
 
 def _tempered_logits(model: Any, branches: Sequence[Any], states: Tensor) -> Iterator[tuple[int, Sequence, Tensor]]:
     """Yield some branches at a time: the first one's row, them, and their logits at their requests' temperatures."""
-    size = _CPU_HEAD_ROWS if states.is_cpu else _GPU_HEAD_ROWS
+    size = _HEAD_LOGITS // model.config.get_text_config().vocab_size
+    size = min(size, _CPU_HEAD_ROWS) if states.is_cpu else size
     for start in range(0, len(branches), size):
         some, logits = branches[start : start + size], float32_logits(model, states[start : start + size])
         temperatures = [branch.job.request.temperature for branch in some]
@@ -164,9 +166,11 @@ def _extend_prefixes(model: Any, prefixes: Sequence[Any], states: Tensor) -> lis
         # No more than probability / floor tokens can reach the floor, so a top list holds all that matter.
         most = max(_NOTED_FIRST, *(int(one.probability / one.job.floor) for one in some))
         top = shares.topk(min(most, shares.shape[1]))
-        for row, (parent, best) in enumerate(zip(some, likeliest.tolist(), strict=True)):
-            ranked = zip(top.indices[row].tolist(), top.values[row].tolist(), strict=True)
-            grown += _children(parent, start + row, {best: float(shares[row, best])} | dict(ranked))
+        # One transfer for all rows, since each would wait for a GPU.
+        tokens = torch.cat([likeliest[:, None], top.indices], dim=1)
+        ranked = zip(some, tokens.tolist(), shares.gather(1, tokens).tolist(), strict=True)
+        for row, (parent, own, chances) in enumerate(ranked, start):
+            grown += _children(parent, row, dict(zip(own, chances, strict=True)))
     return grown
 
 
