@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from reflectune.common import UserError
 from reflectune.inference.engine import attention as flat
 from reflectune.inference.engine.sampler import enumerate_answers
-from reflectune.inference.engine.teacher_forcing import head_logits, read_rows
+from reflectune.inference.engine.teacher_forcing import PrefixCache, head_logits, read_rows
 from reflectune.inference.generation import Request, chat_messages
 from reflectune.inference.loading import final_norm_of
 from tests.families import EVERY, count_tokens, fail_above, family, plain_logits
@@ -112,6 +112,21 @@ def test_running_out_of_memory_halves_the_pass(error):
         states = read_rows(lm, sequences, positions)
     assert refused
     assert_plain(lm, sequences, positions, states)
+
+
+@pytest.mark.parametrize(("name", "room"), [("llama", 10**6), ("gemma2", 10**6), ("llama", 100)])
+def test_a_cache_spares_later_reads_what_earlier_ones_encoded(name, room, monkeypatch):
+    monkeypatch.setattr("reflectune.inference.engine.teacher_forcing.pool_tokens", lambda _: room)
+    lm, (sequences, positions) = family(name), branching(5, count=14)
+    cache, (counting, sizes) = PrefixCache(lm.model), count_tokens(lm)
+    for part in (slice(0, None, 3), slice(1, None, 2), slice(None), slice(None)):
+        sizes.clear()
+        with fail_above(lm, 90, torch.OutOfMemoryError())[0]:
+            states = read_rows(lm, sequences[part], positions[part], cache=cache)
+        encoded = sum(sizes)
+        assert_plain(lm, sequences[part], positions[part], states)
+    counting.remove()
+    assert (encoded <= 2 * len(sequences)) == (room > 100)  # at last only what is read
 
 
 def test_another_error_comes_through_and_leaves_the_model_as_it_was():

@@ -7,10 +7,10 @@ whole summaries the share score therefore has a veto too. Reflections need none,
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 from reflectune.common import UserError
@@ -47,6 +47,7 @@ class Candidate(Summary):
     """A summary with the judge's score, once it has one, and its share score, unless the style is prose."""
 
     score: float = math.inf
+    is_estimate: bool = False  # the judge stopped early, so the score ranks it and is never written out
     share_score: float | None = None
 
 
@@ -134,6 +135,50 @@ def _rejected_first(candidate: Candidate) -> tuple[bool, float, float]:
     return candidate.name != "attempt", _truth(candidate), -candidate.score
 
 
+@dataclass
+class Contest:
+    """One question's candidates, each with the texts that the judge sees of it, and the rule that pairs them."""
+
+    candidates: Sequence[Candidate]
+    texts: Sequence[Sequence[str]]
+    pair: Callable[[Sequence[Candidate]], tuple[list[Pair], Counter[str]]]
+
+    def scored(self, scores: Mapping[str, float]) -> Sequence[Candidate]:
+        for candidate, texts in zip(self.candidates, self.texts, strict=True):
+            candidate.score = max(scores[text] for text in texts)
+        return self.candidates
+
+    def rule(self, scores: Mapping[str, float]) -> dict[object, list[str]]:
+        """The `PairRule` of its race."""
+        texts = {one.text: own for one, own in zip(self.candidates, self.texts, strict=True)}
+        pairs = [(chosen.text, rejected.text) for chosen, rejected in self.pair(self.scored(scores))[0]]
+        return {pair: [*texts[pair[0]], *texts[pair[1]]] for pair in pairs}
+
+
+def rank(
+    run: Run, models: ModelManager, listed: Mapping[Question, Sequence[Candidate]]
+) -> dict[Question, tuple[list[Pair], Counter[str]]]:
+    """Judge the candidates, and return each question's pairs with how many each rule dropped."""
+    settings, kind = run.recipe.pairs, run.recipe.rank_by
+    scores = Scores(run, run.base, [kind])
+    pair = partial(pair_reflections if run.reflects else choose_pairs, settings=settings)
+    contests = {
+        question: Contest(own, [scores.standing_for(question, one, kind) for one in own], pair)
+        for question, own in ({} if settings.all_clozes else listed).items()
+    }
+    races = scores.race(models, {key: (sorted({*chain(*one.texts)}), one.rule) for key, one in contests.items()})
+    scores.compute(models, [question for question in listed if question not in races], listed.__getitem__)
+
+    def judged(question: Question) -> list[Candidate]:
+        if race := races.get(question):
+            own = contests[question].scored(race.scores)
+            return [one.model_copy(update={"is_estimate": not race.is_complete}) for one in own]
+        full = ((one, scores.of(question, one, kind)) for one in listed[question])
+        return [one.model_copy(update={"score": score}) for one, score in full if score is not None]
+
+    return {question: pair(judged(question)) for question in sorted(listed, key=lambda question: question.key)}
+
+
 def write_candidates(run: Run, models: ModelManager, questions: Sequence[Question]) -> dict[Question, list[Candidate]]:
     """Return each question's candidates, with their share scores unless the style is prose."""
     summaries = (_reflections if run.reflects else _whole_summaries)(run, models, questions)
@@ -219,15 +264,11 @@ def pairs(run: Run) -> dict[str, Any]:
     if not run.reflects:
         judged_as = partial(scores.judged_text, kind=recipe.rank_by)
         listed = {one: shortlist(own, recipe.pairs, partial(judged_as, one)) for one, (own, _) in listed.items()}
-    scores.compute(models, questions, lambda question: listed[question][0])
-
     chosen: dict[Question, list[Pair]] = {}
     dropped = Counter(dict.fromkeys(_RULES, 0))
-    for question, (candidates, _) in sorted(listed.items(), key=lambda item: item[0].key):
-        judged = ((one, scores.of(question, one, recipe.rank_by)) for one in candidates)
-        ranked = [one.model_copy(update={"score": score}) for one, score in judged if score is not None]
-        chosen[question], own = (pair_reflections if run.reflects else choose_pairs)(ranked, recipe.pairs)
-        dropped.update(own)
+    for question, (own, lost) in rank(run, models, {one: own for one, (own, _) in listed.items()}).items():
+        chosen[question] = own
+        dropped.update(lost)
     reasons = "; ".join(f"{count} where {_RULES[rule]}" for rule, count in dropped.items() if count) or "none"
     if not (kept := [pair for own in chosen.values() for pair in own]):
         raise UserError(
@@ -253,15 +294,15 @@ def _rows(run: Run, chosen: dict[Question, list[Pair]]) -> Iterator[DpoRow]:
                 rejected_listed=loser.listed,
                 chosen_source=winner.name,
                 rejected_source=loser.name,
-                chosen_score=winner.score,
-                rejected_score=loser.score,
+                chosen_score=None if winner.is_estimate else winner.score,
+                rejected_score=None if loser.is_estimate else loser.score,
                 chosen_share_score=winner.share_score,
                 rejected_share_score=loser.share_score,
             )
 
 
 def _counts(kept: Sequence[Pair]) -> dict[str, Any]:
-    counts: dict[str, Any] = {"pairs": len(kept), "words": {}}
+    counts: dict[str, Any] = {"pairs": len(kept), "decided_early": sum(one.is_estimate for one, _ in kept), "words": {}}
     for side, summaries in zip(("chosen", "rejected"), zip(*kept, strict=True), strict=True):
         counts[side] = dict(Counter(summary.name for summary in summaries).most_common())
         counts["words"][side] = round(sum(len(summary.text.split()) for summary in summaries) / len(kept), 1)

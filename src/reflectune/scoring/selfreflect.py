@@ -19,7 +19,7 @@ from torch import Tensor
 
 from reflectune.common import UserError, seed_of
 from reflectune.inference.chat import Chat
-from reflectune.inference.engine.teacher_forcing import ForcedReplies, read_rows, shared_length
+from reflectune.inference.engine.teacher_forcing import ForcedReplies, PrefixCache, read_rows, shared_length
 from reflectune.inference.generation import chat_messages
 from reflectune.inference.loading import LanguageModel, evaluating, is_out_of_memory, raw_logits
 from reflectune.settings.protocol import answer_lines, fill
@@ -142,21 +142,20 @@ class TaskScores:
 
 
 @dataclass
-class _Tally:
-    """One task's running sums, for each distinct summary that fits the window."""
+class ClozeDistances:
+    """For some clozes of a task: each distinct summary's distances, summed over a hidden word's tokens."""
 
-    distances: dict[str, float]
-    drawn: Counter[Cloze]
-    clozes: int
-    tokens: float = 0
+    clozes: Sequence[Cloze]
+    summaries: dict[str, list[float]]  # one that does not fit the window is taken out
+    tokens: list[int] = field(default_factory=list)
 
 
 @dataclass
 class _ClozeBatch:
     """Some of a task's clozes, encoded after the reference and then after each of these summaries."""
 
-    tally: _Tally
-    counts: list[int]
+    result: ClozeDistances
+    tokens: list[int]
     sequences: list[TeacherForcedInput]
     summaries: list[str] = field(default_factory=list)
 
@@ -165,21 +164,37 @@ def selfreflect(
     judge: LanguageModel, tasks: Sequence[ScoreTask], settings: JudgeSettings, *, seed: int = 0
 ) -> list[TaskScores]:
     """Score every summary of every task. `seed` matters only where `settings.max_clozes` cuts a task's clozes."""
-    tallies = [_Tally(dict.fromkeys(task.summaries, 0.0), *drawn_clozes(task, settings, seed)) for task in tasks]
+    draws, results = [drawn_clozes(task, settings, seed) for task in tasks], []
+    # Sorted, so that clozes which open alike fall into one tree.
+    found = cloze_distances(judge, tasks, [sorted(drawn) for drawn, _ in draws], settings)
+    for task, (drawn, total), own in zip(tasks, draws, found, strict=True):
+        counts = np.array([drawn[cloze] for cloze in own.clozes])
+        means = {text: float(counts @ row / (counts @ own.tokens)) for text, row in own.summaries.items() if row}
+        scores, too_long = [means.get(text) for text in task.summaries], len(own.summaries) < len({*task.summaries})
+        results.append(TaskScores(scores, total, drawn.total() if means else 0, too_long))
+    return results
+
+
+def cloze_distances(
+    judge: LanguageModel,
+    tasks: Sequence[ScoreTask],
+    clozes: Sequence[Sequence[Cloze]],
+    settings: JudgeSettings,
+    cache: PrefixCache | None = None,
+) -> list[ClozeDistances]:
+    """Put some clozes of each task to the judge. With a cache, a later call finds the contexts encoded."""
+    results = [
+        ClozeDistances(own, {text: [] for text in one.summaries}) for one, own in zip(tasks, clozes, strict=True)
+    ]
     waiting: list[_ClozeBatch] = []
     with evaluating(judge.model):
-        for task, tally in zip(tasks, tallies, strict=True):
-            for batch in _cloze_batches(judge, task, tally, settings.wording):
+        for task, result in zip(tasks, results, strict=True):
+            for batch in _cloze_batches(judge, task, result, settings.wording):
                 if waiting and sum(len(one.sequences) for one in (*waiting, batch)) > _TREE_SEQUENCES:
-                    _score(judge, waiting, settings.temperature)
+                    _score(judge, waiting, settings.temperature, cache)
                     waiting = []
                 waiting.append(batch)
-        _score(judge, waiting, settings.temperature)
-    results = []
-    for task, tally in zip(tasks, tallies, strict=True):
-        means = {summary: total / tally.tokens for summary, total in tally.distances.items() if tally.tokens}
-        scores, too_long = [means.get(text) for text in task.summaries], len(tally.distances) < len({*task.summaries})
-        results.append(TaskScores(scores, tally.clozes, tally.drawn.total() if means else 0, too_long))
+        _score(judge, waiting, settings.temperature, cache)
     return results
 
 
@@ -198,38 +213,39 @@ def contexts_of(task: ScoreTask, wording: Wording) -> tuple[Context, dict[str, C
     return reference, {text: Context(wording.system, request, text, wording.summary_cloze) for text in task.summaries}
 
 
-def _cloze_batches(judge: LanguageModel, task: ScoreTask, tally: _Tally, wording: Wording) -> Iterator[_ClozeBatch]:
-    clozes = sorted(tally.drawn)  # so that clozes which open alike fall into one tree
+def _cloze_batches(
+    judge: LanguageModel, task: ScoreTask, result: ClozeDistances, wording: Wording
+) -> Iterator[_ClozeBatch]:
     reference, contexts = contexts_of(task, wording)
-    size = max(64, _TREE_SEQUENCES // (len(tally.distances) + 1))
-    for start in range(0, len(clozes) if contexts else 0, size):
-        some = clozes[start : start + size]
-        encoder = ClozeEncoder(judge.chat, some)
-        batch = _ClozeBatch(tally, [tally.drawn[cloze] for cloze in some], encoder.encode(reference))
-        for summary in list(tally.distances):
+    size = max(64, _TREE_SEQUENCES // (len(contexts) + 1))
+    for start in range(0, len(result.clozes) if contexts else 0, size):
+        encoder = ClozeEncoder(judge.chat, result.clozes[start : start + size])
+        referred = encoder.encode(reference)
+        batch = _ClozeBatch(result, [forced.reads for forced in referred], [*referred])
+        for summary in list(result.summaries):
             encoded = encoder.encode(contexts[summary])
-            if judge.fits(max(len(forced.tokens) for forced in batch.sequences[: len(some)] + encoded)):
+            if judge.fits(max(len(forced.tokens) for forced in referred + encoded)):
                 batch.summaries.append(summary)
                 batch.sequences += encoded
             else:
-                del tally.distances[summary]
+                del result.summaries[summary]
         if batch.summaries:
             yield batch
 
 
-def _score(judge: LanguageModel, batches: Sequence[_ClozeBatch], temperature: float) -> None:
-    """Read the batches' clozes as one tree, and add their distances to the tallies."""
+def _score(judge: LanguageModel, batches: Sequence[_ClozeBatch], temperature: float, cache: PrefixCache | None) -> None:
+    """Read the batches' clozes as one tree, and add their distances to the results."""
     sequences = [forced for batch in batches for forced in batch.sequences]
     tokens, reads = [forced.tokens for forced in sequences], [range(-forced.reads, 0) for forced in sequences]
-    found = iter(read_rows(judge, tokens, reads))
+    found = iter(read_rows(judge, tokens, reads, cache=cache))
     for batch in batches:
-        states = [torch.cat([next(found) for _ in batch.counts])[:, 0] for _ in range(len(batch.summaries) + 1)]
-        weights = np.repeat(batch.counts, [forced.reads for forced in batch.sequences[: len(batch.counts)]])
-        batch.tally.tokens += float(weights.sum())
-        totals = distances(judge.model, torch.stack(states), temperature) @ weights
-        for summary, total in zip(batch.summaries, totals.tolist(), strict=True):
-            if summary in batch.tally.distances:  # a later batch may have found it too long
-                batch.tally.distances[summary] += total
+        states = [torch.cat([next(found) for _ in batch.tokens])[:, 0] for _ in range(len(batch.summaries) + 1)]
+        rows = distances(judge.model, torch.stack(states), temperature)
+        sums = np.add.reduceat(rows, np.cumsum([0, *batch.tokens[:-1]]), axis=1)
+        batch.result.tokens += batch.tokens
+        for summary, own in zip(batch.summaries, sums.tolist(), strict=True):
+            if summary in batch.result.summaries:  # a later batch may have found it too long
+                batch.result.summaries[summary] += own
 
 
 def distances(model: Any, states: Tensor, temperature: float) -> np.ndarray:

@@ -6,7 +6,7 @@ it changes, and no figure can be stale. Every process of a launch must make the 
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -14,16 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from reflectune.common import digest
+from reflectune.common import digest, seed_of
 from reflectune.confidence.estimator import Cache, Evidence, Item, M, Make
 from reflectune.data.question import Question
 from reflectune.explanations.probing import Models, study
-from reflectune.inference.engine.teacher_forcing import answer_logprobs
+from reflectune.inference.engine.teacher_forcing import PrefixCache, answer_logprobs
 from reflectune.inference.generation import Completion, Message, Request
+from reflectune.inference.loading import LanguageModel, input_device
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import Grade, grade, grade_replies, grader_identity, grader_name
 from reflectune.scoring.judging import JudgeInput, score_or_worse
-from reflectune.scoring.selfreflect import ScoreTask, selfreflect
+from reflectune.scoring.racing import FIRST_ROUND, PairRule, Race
+from reflectune.scoring.selfreflect import ScoreTask, cloze_distances, drawn_clozes, selfreflect
 from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.settings.stages import ScoreKind
 from reflectune.store.checkpoints import Checkpoint
@@ -175,6 +177,13 @@ def _numbers(label: str, table: Table[_Number], calls: Sequence[Any], compute: C
     return [table[digest(*call)].value for call in calls]
 
 
+class _Round(Record):
+    """One text's distances on the clozes of one round of a race, and their words' tokens. None: it is too long."""
+
+    distances: list[float] | None
+    tokens: list[int]
+
+
 class Scores:
     """SelfReflect scores against one checkpoint's samples."""
 
@@ -224,6 +233,62 @@ class Scores:
             message = "%d questions have a context past the judge's window, which is not scored, such as %.80r."
             log.warning(message, len(too_long), too_long[0].question)
 
+    def race(
+        self, models: ModelManager, entries: Mapping[Question, tuple[Sequence[str], PairRule]]
+    ) -> dict[Question, Race]:
+        """Judge each question's texts only until the pairs of its rule are decided, and return the finished races.
+
+        Left to `compute` are questions with few clozes, with a text that is too long, or with full scores already.
+        """
+        recipe, races = self._run.recipe, dict[Question, Race]()
+        table = self._run.table("scores/clozes", _Round, "pairs", **self._table.settings, first_round=FIRST_ROUND)
+        for question, (texts, rule) in entries.items():
+            clozes, _ = drawn_clozes(
+                ScoreTask(question.text, *self._samples(question), texts), recipe.judge, recipe.seed
+            )
+            scored = all(self._key(question, text) in self._table for text in texts)
+            raced = all(self._key(question, text, 0) in table for text in texts)
+            if texts and len(clozes) > FIRST_ROUND and (raced or not scored):
+                races[question] = Race(clozes, texts, rule, seed_of(recipe.seed, question.key))
+
+        def lacking(question: Question, new: Mapping[str, _Round]) -> list[str]:
+            """Run a race on through the rounds that are known, and return the texts that its next one lacks."""
+            while (race := races.get(question)) and race.running:
+                keys = {text: self._key(question, text, race.read) for text in race.running}
+                if missing := [text for text, key in keys.items() if key not in new and key not in table]:
+                    return missing
+                rounds = {text: new.get(key) or table[key] for text, key in keys.items()}
+                distances = {text: one.distances for text, one in rounds.items() if one.distances}
+                if len(distances) < len(rounds):
+                    del races[question]
+                else:
+                    race.add(distances, rounds[race.running[0]].tokens)
+            return []
+
+        def run_together(judge: LanguageModel, questions: Sequence[Question], new: dict[str, _Round]) -> None:
+            cache = PrefixCache(judge.model)
+            while asked := {one: texts for one in questions if (texts := lacking(one, new))}:
+                tasks = [ScoreTask(one.text, *self._samples(one), texts) for one, texts in asked.items()]
+                found = cloze_distances(judge, tasks, [races[one].next_clozes for one in asked], recipe.judge, cache)
+                for (question, texts), own in zip(asked.items(), found, strict=True):
+                    for text in texts:
+                        key = self._key(question, text, races[question].read)
+                        new[key] = _Round(key=key, distances=own.summaries.get(text), tokens=own.tokens)
+
+        def work(batch: Sequence[Question]) -> None:
+            judge, new = models.model(recipe.judge), dict[str, _Round]()
+            # A GPU wants large passes. A CPU gains nothing by them, and one question's contexts take less memory.
+            for questions in [[one] for one in batch] if input_device(judge.model).type == "cpu" else [batch]:
+                run_together(judge, questions, new)
+            table.add(new.values())
+
+        def unfinished() -> list[Question]:
+            return [question for question in entries if lacking(question, {})]
+
+        run_sharded("scores", [table], unfinished, work, _SCORED)
+        unfinished()  # takes in the other processes' rounds
+        return races
+
     def of(self, question: Question, summary: Summary, kind: ScoreKind) -> float | None:
         """Return a computed score, or `None` where the question has none for any summary."""
         text = self.judged_text(question, summary, kind)
@@ -234,6 +299,11 @@ class Scores:
     def judged_text(self, question: Question, summary: Summary, kind: ScoreKind) -> str | None:
         """Return what the judge is shown of a summary, or `None` where that takes shares and it states none."""
         return self._input(question, kind).text(summary.text, summary.stated)
+
+    def standing_for(self, question: Question, summary: Summary, kind: ScoreKind) -> list[str]:
+        """Return the texts whose worst score is that of a summary which fits the judge's window."""
+        text = self.judged_text(question, summary, kind)
+        return self._fallbacks(question, kind) if text is None else [text]
 
     def _texts(self, question: Question, summaries: Sequence[Summary]) -> list[str]:
         """Return what is to be scored. The fallbacks are, only where a summary has no score of its own."""
@@ -259,11 +329,11 @@ class Scores:
     def _score(self, question: Question, text: str) -> Score:
         return self._table[self._key(question, text)]
 
-    def _key(self, question: Question, text: str) -> str:
+    def _key(self, question: Question, text: str, *first_cloze: int) -> str:
         """Key a score by the content of the samples too, so that a redrawn sample reaches it."""
         if question not in self._sample_digests:
             self._sample_digests[question] = digest(self._samples(question))
-        return key_of(question, text, self._sample_digests[question])
+        return key_of(question, text, self._sample_digests[question], *first_cloze)
 
 
 @dataclass(frozen=True)

@@ -227,33 +227,39 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, rule: R
 class Walk:
     """Encodes a trie stretch by stretch. Only the nodes in `open` are read by later stretches."""
 
-    def __init__(self, model: Any, trie: Trie) -> None:
-        self._model, self._trie, self.pool = model, trie, Pool()
+    def __init__(self, model: Any, trie: Trie, pool: Pool | None = None) -> None:
+        self._model, self._trie, self.pool = model, trie, pool or Pool()
         # On a CPU a stretch's activations should stay in the cache, and a block's masked pairs cost as much as its
         # others. A GPU wants few, large kernels.
         self.stretch, self._block = (512, 64) if input_device(model).type == "cpu" else (4096, 512)
         self.done = 0
         self.open = np.empty(0, dtype=np.int64)  # the ancestors of the next node
-        self.slots = np.empty(len(trie.tokens), dtype=np.int64)
+        self.slots = np.full(len(trie.tokens), -1)  # a node that is given one beforehand is not encoded again
 
     def advance(self, stop: int, read: np.ndarray, layers: Sequence[int] = ()) -> Tensor:
-        """Encode the nodes up to `stop`, and return the states of those in `read`. A failure changes nothing."""
-        trie, span = self._trie, slice(self.done, stop)
-        slots = self.slots[span] = self.pool.take(stop - self.done)
-        blocks, ancestors = [], self.open
-        for start in range(self.done, stop, self._block):
-            nodes = np.arange(start, min(start + self._block, stop))
-            keys = np.concatenate([ancestors, nodes])
+        """Encode the nodes up to `stop`, and return the states of those in `read`. A failure changes nothing.
+
+        Those, and the last, must have no slot yet.
+        """
+        trie, new = self._trie, self.done + np.flatnonzero(self.slots[self.done : stop] < 0)
+        slots = self.slots[new] = self.pool.take(len(new))
+        blocks, ancestors, seen = [], self.open, self.done
+        for start in range(0, len(new), self._block):
+            nodes = new[start : start + self._block]
+            keys = np.concatenate([ancestors, np.arange(seen, nodes[-1] + 1)])
             visible = (keys <= nodes[:, None]) & (nodes[:, None] < trie.ends[keys])
             distances = np.where(visible, trie.depths[nodes, None] - trie.depths[keys], -1)
-            rows = slice(start - self.done, start - self.done + len(nodes))
-            blocks.append((rows, self.slots[keys], distances))
-            ancestors = keys[trie.ends[keys] > nodes[-1] + 1]
-        pattern, tokens, positions = _tree_pattern(blocks), trie.tokens[span], trie.depths[span]
+            blocks.append((slice(start, start + len(nodes)), self.slots[keys], distances))
+            seen = nodes[-1] + 1
+            ancestors = keys[trie.ends[keys] > seen]
+        pattern, tokens, positions = _tree_pattern(blocks), trie.tokens[new], trie.depths[new]
         try:
-            states = flat_pass(self._model, self.pool, pattern, tokens, positions, slots, read - self.done, layers)
+            states = flat_pass(
+                self._model, self.pool, pattern, tokens, positions, slots, new.searchsorted(read), layers
+            )
         except RuntimeError:
             self.pool.release(slots.tolist())
+            self.slots[new] = -1
             raise
         self.done, self.open = stop, ancestors
         return states

@@ -155,7 +155,7 @@ class Batch:
     """Runs jobs on one pool of keys and values, and admits new ones as others end."""
 
     def __init__(self, model: Any, jobs: Sequence[Job], most_samples: int) -> None:
-        self._model, self._most_samples, self._most_tokens = model, most_samples, _pool_tokens(model)
+        self._model, self._most_samples, self._most_tokens = model, most_samples, pool_tokens(model)
         trie = Trie([np.array(job.prompt, np.int32) for job in jobs], [np.arange(len(job.prompt)) for job in jobs])
         self._walk = Walk(model, trie)
         self._walk.stretch = min(self._walk.stretch, 8 * most_samples)  # it shrinks with the batch when memory is short
@@ -229,7 +229,8 @@ def _most_tokens(job: Job) -> int:
     return len(job.prompt) + len(job.seeds) * job.request.max_new_tokens
 
 
-def _pool_tokens(model: Any) -> int:
+def pool_tokens(model: Any) -> int:
+    """Return how many tokens' keys and values there is room for."""
     config, device = model.config.get_text_config(), input_device(model)
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

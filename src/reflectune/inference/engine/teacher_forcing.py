@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from reflectune.common import UserError
 from reflectune.inference.chat import ANY_CHAT, Chat, thinking_error
 from reflectune.inference.engine.attention import (
+    Pool,
     Trie,
     Walk,
     prefix_order,
@@ -19,7 +21,7 @@ from reflectune.inference.engine.attention import (
     shared_length,
     supports_flat_pass,
 )
-from reflectune.inference.engine.decoding import copies_of, exact_shortcuts, plain_inputs, plain_pass
+from reflectune.inference.engine.decoding import copies_of, exact_shortcuts, plain_inputs, plain_pass, pool_tokens
 from reflectune.inference.generation import Message
 from reflectune.inference.loading import (
     LanguageModel,
@@ -106,8 +108,37 @@ def padded_batches(lengths: Mapping[int, int], opening: int = 0, padding: float 
         del rows[: len(batch)]
 
 
+class PrefixCache:
+    """Keeps keys and values from one `read_rows` to the next, while there is room. The model must stay as it is."""
+
+    def __init__(self, model: Any) -> None:
+        self.pool, self._room = Pool(), pool_tokens(model) // 2  # a pool grows by half
+        self._names: dict[tuple[int, int], int] = {}  # of each prefix, by its parent's name and its last token
+        self._slots: dict[int, int] = {}
+
+    def find(self, trie: Trie) -> tuple[np.ndarray, list[int]]:
+        """Return the name of each node, and its slot or -1."""
+        names, path = [], [-1] * (trie.depths.max() + 2)
+        for token, depth in zip(trie.tokens.tolist(), trie.depths.tolist(), strict=True):
+            path[depth + 1] = self._names.setdefault((path[depth], token), len(self._names))
+            names.append(path[depth + 1])
+        return np.array(names), [self._slots.get(name, -1) for name in names]
+
+    def keep(self, names: np.ndarray, slots: np.ndarray) -> None:
+        """Take over the slots of nodes that a walk has done with, and release those that are doubles or do not fit."""
+        for name, slot in zip(names.tolist(), slots.tolist(), strict=True):
+            if len(self._slots) < self._room:
+                self._slots.setdefault(name, slot)
+            if self._slots.get(name) != slot:
+                self.pool.release([slot])
+
+
 def read_rows(
-    lm: LanguageModel, sequences: Sequence[Any], positions: Sequence[Sequence[int]], layers: Sequence[int] = ()
+    lm: LanguageModel,
+    sequences: Sequence[Any],
+    positions: Sequence[Sequence[int]],
+    layers: Sequence[int] = (),
+    cache: PrefixCache | None = None,
 ) -> list[Tensor]:
     """Return, for each sequence, its states [positions, layers, hidden], each under the final norm exactly once.
 
@@ -124,7 +155,7 @@ def read_rows(
     states = [torch.empty(shape, dtype=model.dtype, device=input_device(model))] * len(arrays)
     served = {length: supports_flat_pass(model, length) for length in {len(array) for array in arrays}}
     with evaluating(model):
-        for flat, read in ((True, _read_tree), (False, _read_plainly)):
+        for flat, read in ((True, partial(_read_tree, cache=cache)), (False, _read_plainly)):
             chosen = [i for i, array in enumerate(arrays) if len(places[i]) and served[len(array)] == flat]
             if chosen:
                 found = read(model, [arrays[i] for i in chosen], [places[i] for i in chosen], layers)
@@ -133,22 +164,33 @@ def read_rows(
     return states
 
 
-def _read_tree(model: Any, sequences: list[np.ndarray], positions: list[np.ndarray], layers: Any) -> list[Tensor]:
+def _read_tree(
+    model: Any, sequences: list[np.ndarray], positions: list[np.ndarray], layers: Any, cache: PrefixCache | None
+) -> list[Tensor]:
     trie = Trie([tokens[: wanted.max() + 1] for tokens, wanted in zip(sequences, positions, strict=True)], positions)
     read, places = np.unique(np.concatenate(trie.nodes), return_inverse=True)
-    walk, found = Walk(model, trie), []
+    walk, found = Walk(model, trie, cache.pool if cache else None), []
+    if cache:
+        names, walk.slots[:] = cache.find(trie)
+        walk.slots[read] = -1  # states are not kept
+    new = np.flatnonzero(walk.slots < 0)
     while (start := walk.done) < len(trie.tokens):
-        stop = min(start + walk.stretch, len(trie.tokens))
+        some = new[new.searchsorted(start) :][: walk.stretch]
+        stop = int(some[-1]) + 1
         held = np.concatenate([walk.open, np.arange(start, stop)])
         try:
             found.append(walk.advance(stop, read[read.searchsorted(start) : read.searchsorted(stop)], layers))
         except RuntimeError as error:
-            if not is_out_of_memory(error) or stop - start == 1:
+            if not is_out_of_memory(error) or len(some) == 1:
                 raise
-            walk.stretch = (stop - start) // 2
+            walk.stretch = len(some) // 2
             log.info("Out of memory: going on with %d tokens a pass.", walk.stretch)
+            continue
+        closed = held[trie.ends[held] <= stop]
+        if cache:
+            cache.keep(names[closed], walk.slots[closed])
         else:
-            walk.pool.release(walk.slots[held[trie.ends[held] <= stop]].tolist())
+            walk.pool.release(walk.slots[closed].tolist())
     states = torch.cat(found)
     found.clear()
     return list(states[torch.as_tensor(places, device=states.device)].split([len(nodes) for nodes in trie.nodes]))
