@@ -26,10 +26,12 @@ _SOFT = ("soft_tokens", "soft_weights", "shares")  # the columns of `ReflectionL
 
 
 def train_sft(job: TrainJob) -> None:
-    rows = job.tokenize(encode_row)
+    # Reflections on whole replies are shuffled by question, and not by TRL: side by side, they share their prompt.
+    grouped = {"train_sampling_strategy": "sequential"} if job.run.training_prompt.finals else {}
+    rows = job.tokenize(encode_row, order=job.training.settings["seed"] if grouped else 0)
     soft = job.run.reflects and job.run.sft_loss != "cross_entropy"
     # The config comes first: under ZeRO-3 it makes the model load in shards.
-    config = job.config(SFTConfig, remove_unused_columns=not soft)
+    config = job.config(SFTConfig, remove_unused_columns=not soft, **grouped)
     if soft and config.packing:
         log.info("Rows are not packed, since that would lose their soft labels.")
         config.packing = False
