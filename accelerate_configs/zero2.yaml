@@ -1,8 +1,8 @@
-# ZeRO-2: gradients and optimizer states are sharded. Pass --num_processes for another number of GPUs.
+# ZeRO-2: gradients and optimizer states are sharded.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 num_machines: 1
-num_processes: 8
+num_processes: auto  # torchrun's word: one for each visible GPU or, where there is none, for each core
 main_process_ip: 127.0.0.1
 mixed_precision: "no"  # policy.dtype in the recipe decides
 deepspeed_config:

@@ -21,6 +21,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import yaml
 
 from reflectune.cli import main
 
@@ -187,6 +188,15 @@ class Launch:
         ended = self.wait()
         assert ended.code == 0, ended.err
         return ended
+
+
+def as_options(recipe):
+    """Return a tiny recipe's sections as options of the command line, which go over the starter's."""
+    sections = {name: own for name, own in yaml.safe_load(Path(recipe).read_text()).items() if isinstance(own, dict)}
+    keys = {f"--{name}.{key}": value for name, own in sections.items() for key, value in own.items()}
+    return [
+        word for key, value in keys.items() for word in (key, value if isinstance(value, str) else json.dumps(value))
+    ]
 
 
 def has_gpus():

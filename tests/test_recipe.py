@@ -105,11 +105,37 @@ def test_a_recipe_that_extends_no_other_is_refused(tmp_path, parent, said):
         load_recipe(tmp_path / "arm.yaml")
 
 
+def test_a_shipped_recipe_goes_by_its_name_unless_the_user_has_one_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("7b-ours").mkdir()  # which is no run folder
+    Path("arm.yaml").write_text("extends: 7b-ours\n")
+    assert load_recipe("7b-ours") == load_recipe("arm.yaml") == load_recipe(ROOT / "configs/7b-ours.yaml")
+    Path("study").write_text("seed: 7\n")
+    assert load_recipe("study").seed == 7
+    with pytest.raises(UserError, match=r"no recipe 7b; .*7b-ours"):
+        load_recipe("7b")
+
+
+def test_init_writes_a_recipe_and_replaces_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my.csv").write_text("Ask,answer\nWho?,b\n")
+    assert cli("init", "my.csv", "--sample.teachers", 1).startswith("error: Unknown recipe key")
+    words = ["init", "my.csv", "--model", "maker/model", "--questions.columns.question", "Ask"]
+    assert cli(*words) is None
+    own = {"questions.source": "my.csv", "questions.columns.question": "Ask", "policy.model": "maker/model"}
+    assert load_recipe("my.yaml") == load_recipe(None, own | {"run_dir": "runs/my"})
+    assert "my.yaml exists" in cli(*words)
+    assert cli(*words, "--config", "7b-ours", "--output", "large.yaml") is None
+    large = load_recipe("large.yaml")
+    assert ([one.source for one in large.questions.all_sets], large.run_dir) == (["my.csv"], "runs/large")
+    assert large.pairs == load_recipe("7b-ours").pairs
+
+
 def test_own_questions_do_not_inherit_the_demos_limits(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my.csv").write_text("question,answer\n" + "".join(f"What is item {number}?,b\n" for number in range(3610)))
     runs = []
-    monkeypatch.setattr("reflectune.pipeline.run_stages", lambda recipe: runs.append(Run(recipe)))
+    monkeypatch.setattr("reflectune.pipeline.run_stages", lambda recipe, *_: runs.append(Run(recipe)))
     assert cli("run", "--questions.source", "my.csv", "--processes", 1) is None
     pool, recipe = runs[0].questions, runs[0].recipe
     assert len(pool.train) + len(pool.dev) + len(pool.test) == 3610

@@ -1,37 +1,37 @@
-"""Run a recipe: its stages in order, the checks before any work, its processes, and a dry run's estimates."""
+"""Run a recipe: its stages and those that they lack, the checks before any work, and its processes."""
 
 import gc
 import importlib
 import logging
-import math
 import os
+import shutil
 import sys
+import sysconfig
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
-from statistics import fmean
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from accelerate.commands.launch import launch_command, launch_command_parser
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from transformers import AutoConfig
 
 from reflectune.common import UserError
-from reflectune.data_gen.sample import sample_plan, swept_strategies
-from reflectune.inference.loading import from_pretrained, load_chat
+from reflectune.data.text import read_yaml
+from reflectune.data_gen.sample import require_planned, sample_plan
+from reflectune.inference.loading import load_chat
 from reflectune.report.overview import print_ending
 from reflectune.scoring.grading import check_grader, grader_name
 from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import Recipe
 from reflectune.settings.stages import ESTIMATORS
-from reflectune.settings.training import LOSSES, SHARED_BATCH, TRAINERS, TrainerSettings, trainer_name, trainer_settings
-from reflectune.store.manifest import library_versions, record_stage
+from reflectune.settings.training import LOSSES, SHARED_BATCH, TRAINERS, trainer_name, trainer_settings
+from reflectune.store.manifest import LAUNCHERS, is_run, library_versions, record_stage
 from reflectune.store.run import Run
-from reflectune.store.table import is_main, main_first, world_size
-from reflectune.summaries.prompts import answer_messages
+from reflectune.store.table import from_main, is_main, main_first
 from reflectune.summaries.strategies import load_strategy
 from reflectune.train.losses import NEEDS_REFLECTIONS, ShareLoss
 
@@ -47,29 +47,25 @@ _MODULES = {
     "sweep": "eval.sweep",
     "report": "report.page",
 }
-_MEASURED = 2000  # questions whose prompts a dry run tokenizes; the others are taken to be like them
-_CANDIDATES = 6  # beside the attempts: teacher, greedy, dropped, invented, swapped and no_answer
-_GENERATING = {"sample_and_summarize", "few_shot", "cot"}  # the built-in strategies for which a model writes
-_FRAME_TOKENS = 60  # the judge's system turn, its cloze request and the template's markers
 
 
 def run_stages(
     recipe: Recipe, stages: Sequence[str] | None = None, fit: Callable[[Any], None] | None = None
 ) -> dict[str, dict[str, Any]]:
-    """Run the given stages, or all of the recipe's, and return what each reported. `fit` is a launch script's training.
+    """Run the given stages, or all of the recipe's, after those that they lack, and return what each reported.
 
-    A stage that skipped broken inputs lists them under `skipped`. The later stages still run, and the error comes last.
+    `fit` is a launch script's training, of the last stage. A stage that skipped broken inputs lists them under
+    `skipped`. The later stages still run, and the error comes last.
     """
-    run = Run(recipe)
-    if stages is None:
-        check_inputs(run)
-    elif set(stages) != {"report"}:  # a report reads no question file
-        check_stages(run, stages)
-    outcomes = {}
-    for stage in recipe.stages if stages is None else stages:
+    run, outcomes = Run(recipe), {}
+    reasons = planned_stages(run, stages)
+    plan = from_main(list(reasons))  # which also holds every process until all have looked at the folder
+    if len(plan) > 1:
+        log.info("%s", plan_text(run, reasons))
+    for stage in plan:
         log.info("== %s", stage)
         start = time.monotonic()
-        outcomes[stage] = _run_stage(run, stage, fit)
+        outcomes[stage] = _run_stage(run, stage, fit if stage == plan[-1] else None)
         seconds = round(time.monotonic() - start, 1)
         entry = {
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -102,12 +98,123 @@ def _run_stage(run: Run, stage: str, fit: Any) -> Any:
             gc.unfreeze()
 
 
-def check_inputs(run: Run) -> None:
-    """Check everything that the recipe's stages will need."""
+def trainers_in(stages: Collection[str]) -> list[str]:
+    return [stage for stage in stages if stage not in _MODULES]
+
+
+def planned_stages(run: Run, stages: Sequence[str] | None = None) -> dict[str, str]:
+    """Return the given stages, or the recipe's, after those that they lack, which come with why. Checks them all."""
+    asked = run.recipe.stages if stages is None else stages
+    plan: dict[str, str] = {}
+
+    def add(stage: str, why: str = "") -> None:
+        for earlier, cause in _lacking(run, stage, plan):
+            add(earlier, cause)
+        plan[stage] = why
+
+    if set(asked) != {"report"}:  # a report reads no question file
+        check_stages(run, asked)
+    for stage in asked:
+        if stage not in plan:
+            add(stage)
+    if any(plan.values()):
+        check_stages(run, plan)
+        from reflectune.train.trainers import _refuse_other_work
+
+        for stage in (one for one in plan if one in TRAINERS and _has_start(run, one)):
+            for seed in run.adapters.seeds(stage):  # now, and not after the sampling
+                _refuse_other_work(run, stage, run.adapters.training(stage, seed))
+    if stages is None or len(plan) > 1:
+        check_models(run, plan)
+    _check_launch(run, trainers_in(plan))
+    return plan
+
+
+def plan_text(run: Run, plan: dict[str, str]) -> str:
+    added = [f"  {stage}, because {why}" for stage, why in plan.items() if why]
+    return "\n".join([f"Plan for {run.folder}: {', '.join(plan)}", *added])
+
+
+def _lacking(run: Run, stage: str, plan: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yield each stage, not yet in the plan as it grows, whose output this one reads and the run lacks, and why."""
+    if stage in TRAINERS and is_trained(run, stage):
+        return
+    if stage in ("summarize", "pairs", "grpo") and "sample" not in plan:
+        read = [*run.questions.train, *run.evaluation_questions] if stage == "summarize" else run.ranked_questions
+        if why := _complaint(lambda: require_planned(run, read)):
+            yield "sample", why
+    if stage in ("sft", "pairs") and "summarize" not in plan and not run.sft_data().path.exists():
+        yield "summarize", _complaint(run.sft_data().require)
+    if stage in ("pairs", "dpo", "grpo") and "sft" not in plan and _lacks_sft(run, stage):
+        trainer = "grpo" if stage == "grpo" else "dpo"
+        yield "sft", f"{trainer} starts from its adapter unless {trainer}.start is base"
+    if stage == "dpo" and "pairs" not in plan:
+        if _lacks_sft(run, stage):
+            yield "pairs", "the pairs hold the SFT adapter's own attempts"
+        elif not run.dpo_data().path.exists():
+            yield "pairs", _complaint(run.dpo_data().require)
+    # A sweep draws new questions' samples itself, and refuses a folder that has only those of other settings.
+    if stage == "sweep" and not ("sample" in plan or run.recipe.sweep.checkpoints or (run.folder / "samples").exists()):
+        yield "sample", f"{run.folder} has no samples yet"
+    if stage == "report" and "sweep" not in plan and is_run(run.folder) and not (run.folder / "sweeps").exists():
+        yield "sweep", f"{run.folder} has no sweep yet"
+
+
+def _complaint(require: Callable[[], object]) -> str:
+    """Return the cause that a check gives, without its cure, or nothing where it passes."""
+    try:
+        require()
+    except UserError as error:
+        return str(error).rpartition("; ")[0].replace("The ", "the ", 1) or str(error)
+    return ""
+
+
+def _has_start(run: Run, trainer: str) -> bool:
+    return not _complaint(lambda: [run.adapters.start_of(trainer, seed) for seed in run.adapters.seeds(trainer)])
+
+
+def is_trained(run: Run, trainer: str) -> bool:
+    """Tell whether a trainer has finished every seed under the recipe's settings."""
+    seeds = run.adapters.seeds(trainer)
+    return _has_start(run, trainer) and all(run.adapters.training(trainer, seed).is_finished for seed in seeds)
+
+
+def _lacks_sft(run: Run, stage: str) -> bool:
+    """Tell whether `pairs`, `dpo` or `grpo` waits for an SFT adapter.
+
+    `start: auto` means the base model only where that was meant: in a recipe that goes from `sample` to this stage
+    without `sft`, or where this training has begun from there.
+    """
+    recipe, trainer = run.recipe, "grpo" if stage == "grpo" else "dpo"
+    start = getattr(recipe, trainer).start
+    if not _has_start(run, trainer):
+        return start in ("auto", "sft", f"{recipe.variant}/sft")
+    if start != "auto" or run.adapters.start_of(trainer).adapter:
+        return False
+    meant = {"sample", stage} <= set(recipe.stages) and "sft" not in recipe.stages
+    return not meant and run.adapters.training(trainer).stored_settings() is None
+
+
+def _check_launch(run: Run, trainers: Sequence[str]) -> None:
+    """Refuse a launch that would fail only in a trainer, after the sampling."""
+    if trainers and os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        raise UserError("FSDP is not supported; to shard the model, launch with zero3.yaml.")
+    if not (torch.cuda.is_available() and find_spec("triton")):
+        return
+    # TRL's fused head runs on Triton, which compiles a C module on first use. Our own SFT losses do without that head.
+    fused = [one for one in trainers if one != "sft" or run.sft_loss == "cross_entropy"]
+    compiler = shutil.which(os.environ.get("CC", "gcc")) or ("CC" not in os.environ and shutil.which("clang"))
+    headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").is_file()
+    if not (compiler and headers) and (left := [one for one in fused if not is_trained(run, one)]):
+        cure = "Python's headers; install them" if compiler else "a C compiler; set CC, or install one"
+        raise UserError(f"On a GPU, {left[0]} needs {cure}, as with `apt install gcc python3-dev`.")
+
+
+def check_models(run: Run, stages: Collection[str]) -> None:
+    """Check that the models which these stages call can be found, and have a chat template."""
     recipe = run.recipe
-    check_stages(run, recipe.stages)
-    explaining = "explain" in recipe.stages or "explanations" in recipe.sweep.columns
-    judging = {"pairs", "grpo"} & set(recipe.stages) or ("sweep" in recipe.stages and run.judged_keys)
+    explaining = "explain" in stages or "explanations" in recipe.sweep.columns
+    judging = {"pairs", "grpo"} & set(stages) or ("sweep" in stages and run.judged_keys)
     named: list[ModelSettings | None] = [recipe.policy, recipe.summarize.summarizer, recipe.grader]
     if judging or (recipe.grader is None and any(grader_name(one) == "model" for one in run.evaluation_questions)):
         named.append(recipe.judge)
@@ -121,7 +228,7 @@ def check_inputs(run: Run) -> None:
         run.scores()
 
 
-def check_stages(run: Run, stages: Sequence[str]) -> None:
+def check_stages(run: Run, stages: Collection[str]) -> None:
     """Check that these stages have questions to work on, that their plug-ins load, and that TRL knows their options."""
     recipe, pool = run.recipe, run.questions
     _check_splits(run, stages)
@@ -139,7 +246,7 @@ def check_stages(run: Run, stages: Sequence[str]) -> None:
         LOSSES.load(run.sft_loss)
     if "sft" in stages or ("dpo" in stages and run.reflects):
         _check_share_loss(run)
-    trainers = {stage for stage in stages if stage not in _MODULES}
+    trainers = set(trainers_in(stages))
     if len(set(map(trainer_name, trainers))) < len(trainers):
         raise UserError("Two trainers in stages have one class name, and would share a folder; rename one.")
     # A wrong key must not reach the stored recipe, whichever stage is run.
@@ -157,7 +264,7 @@ def _check_share_loss(run: Run) -> None:
             raise UserError(NEEDS_REFLECTIONS)
 
 
-def _check_splits(run: Run, stages: Sequence[str]) -> None:
+def _check_splits(run: Run, stages: Collection[str]) -> None:
     pool, settings = run.questions, run.recipe.questions
     counts = f"The questions fall into {len(pool.train)} train, {len(pool.dev)} dev and {len(pool.test)} test"
     drawn = any(question_set.use == "auto" for question_set in settings.all_sets)
@@ -196,111 +303,30 @@ def process_count(recipe: Recipe, asked: int | None = None) -> int:
     return gpus
 
 
-def launch(recipe: Recipe, processes: int, words: Sequence[str]) -> None:
-    """Run `reflectune WORDS` on this many processes."""
-    check_inputs(Run(recipe))  # a mistake is then said once, and not by each process
-    log.info("Starting %d processes, which share each trainer's batch; --processes 1 starts none.", processes)
-    for own in (trainer_settings(recipe, stage) for stage in recipe.stages if stage not in _MODULES):
+def launch(recipe: Recipe, stages: Sequence[str] | None, processes: int, launcher: str, words: Sequence[str]) -> None:
+    """Run `reflectune WORDS` on this many processes, under a launcher config: a shipped one's name, or a file."""
+    path = LAUNCHERS.get(launcher, Path(launcher).expanduser())
+    if not path.is_file():
+        raise UserError(f"There is no launcher config {launcher}; give a file, or one of {', '.join(LAUNCHERS)}.")
+    config = read_yaml(path)
+    if config.get("num_machines", 1) != 1 or (config.get("distributed_type") == "NO" and processes > 1):
+        raise UserError(
+            f"{launcher} is not for {processes} processes on one machine; "
+            f"start it with `accelerate launch --config_file {path} -m reflectune ...`."
+        )
+    if "deepspeed_config" in config and not find_spec("deepspeed"):
+        raise UserError(f"{launcher} needs DeepSpeed; install the project with its [deepspeed] extra.")
+    plan = planned_stages(Run(recipe), stages)  # a mistake is then said once, and not by each process
+    if processes > 1:
+        log.info("Starting %d processes, which share each trainer's batch; --processes sets their number.", processes)
+    for own in (trainer_settings(recipe, stage) for stage in trainers_in(plan)):
         if (batch := own.shared_among(processes).batch * processes) != own.batch:
             log.warning("They cannot share %s's batch of %d evenly, so it is %d.", own.section, own.batch, batch)
-    # Each is given, or the user's default config would decide it. Port 0 is any free one.
-    flags = f"--multi_gpu --num_processes={processes} --num_machines=1 --machine_rank=0 --gpu_ids=all"
-    flags += " --main_process_ip=127.0.0.1 --main_process_port=0 --mixed_precision=no --dynamo_backend=no"
+    flags = [f"--config_file={path}", f"--num_processes={processes}", "--main_process_port=0"]  # 0: any free port
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # a failed process gives its own line
     try:
         with patch.dict(os.environ, {SHARED_BATCH: str(processes)}):
-            launch_command(launch_command_parser().parse_args([*flags.split(), "--module", "reflectune", *words]))
+            launch_command(launch_command_parser().parse_args([*flags, "--module", "reflectune", *words]))
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         sys.exit(f"Process {rank} ended with status {failure.exitcode}. What was finished is kept.")
-
-
-def dry_run(recipe: Recipe, processes: int = 1) -> str:
-    """Return the splits, one rendered prompt and the estimates for a run on these processes. Writes nothing."""
-    run = Run(recipe)
-    check_inputs(run)
-    pool = run.questions
-    everything = [*pool.train, *pool.dev, *pool.test]
-    counts = Counter((question.set, question.split) for question in everything)
-    lines = ["Questions"]
-    for name in dict.fromkeys(question.set for question in everything):
-        lines.append(f"  {name}: {counts[name, 'train']} train, {counts[name, 'dev']} dev, {counts[name, 'test']} test")
-    lines.append(f"  left out: {pool.repeats} repeats, {pool.overlap} that overlap with evaluation")
-    lines.append(f"  without answers, so without accuracy: {sum(not one.answers for one in everything)}")
-
-    chat = load_chat(recipe.policy, thinking=recipe.policy.thinking)
-    config = from_pretrained(AutoConfig, recipe.policy).get_text_config()
-    some = everything[:: math.ceil(len(everything) / _MEASURED)]
-    if window := getattr(config, "max_position_embeddings", None):
-        room = window - recipe.sample.max_new_tokens - (recipe.policy.thinking_tokens if recipe.policy.thinking else 0)
-        too_long = [one for one in some if len(chat.encode(answer_messages(one, recipe.sample))) > room]
-        example = f", such as {too_long[0].question[:60]!r}" if too_long else ""
-        lines.append(f"  past the policy's window of {window} tokens: {len(too_long)} of {len(some)} measured{example}")
-    lines.append(f"  teacher: {run.teacher}")
-    lines += ["", "A prompt, as the policy sees it", chat.render(answer_messages(everything[0], recipe.sample))]
-    question_tokens = fmean(len(chat.tokenize(question.text)) for question in some)
-    lines += ["Rough estimates for a new run folder, if answers take half of sample.max_new_tokens"]
-    estimates = _estimates(run, config, question_tokens, processes)
-    return "\n".join(lines + [f"  {name}: {value}" for name, value in estimates.items()])
-
-
-def _estimates(run: Run, config: Any, question_tokens: float, started: int) -> dict[str, str]:
-    recipe, sample, stages = run.recipe, run.recipe.sample, set(run.recipe.stages)
-    train, evaluated, strategies = run.questions.train, run.evaluation_questions, swept_strategies(run)
-    ranked, groups = len(run.ranked_questions), recipe.grpo.num_generations
-    rows = {"sft": len(train), "dpo": ranked * recipe.pairs.per_question, "grpo": ranked * groups}
-    trainers = {
-        one: trainer_settings(recipe, one).shared_among(started) for one in recipe.stages if one not in _MODULES
-    }
-    processes = started * world_size()
-    steps = {stage: _steps(trainers[stage], rows.get(stage, len(train)) / processes) for stage in trainers}
-    seeds = {stage: len(run.adapters.seeds(stage)) for stage in trainers}
-    saved = sum(seeds[stage] * _snapshots(trainers[stage], steps[stage]) for stage in trainers)
-    swept = 0 if "sweep" not in stages else saved if recipe.sweep.snapshots else sum(seeds.values())
-
-    plan, sizes = sample_plan(run), {"greedy": 1, **sample.model_dump()}
-    asked = [*train, *evaluated] if "sample" in stages else evaluated if "sweep" in stages else []
-    answers = sum(sizes[name] for question in asked for name in plan(question))
-    summaries = ranked * recipe.pairs.attempts if "pairs" in stages else 0
-    if run.teacher in _GENERATING and "summarize" in stages:
-        summaries += len(train)
-    if strategies and {"summarize", "sweep"} & stages:
-        summaries += len(evaluated) * (1 + swept + len(_GENERATING.intersection(strategies)))
-    rewarded = seeds["grpo"] * steps["grpo"] * trainers["grpo"].batch * processes if "grpo" in stages else 0
-
-    length = sample.max_new_tokens / 2
-    clozes = min(sample.held_out * length / 2, recipe.judge.max_clozes or math.inf)
-    per_context = _FRAME_TOKENS + question_tokens + sample.conditioning * (length + 3) + clozes * (length / 2 + 6)
-    systems = (1 + len(strategies) + swept) * len(recipe.score_kinds)
-    contexts = rewarded + rewarded // groups
-    if "pairs" in stages:
-        contexts += ranked * (1 + _CANDIDATES + recipe.pairs.attempts)
-    if "sweep" in stages:
-        contexts += len(run.judged_keys) * (1 + systems)
-
-    # LoRA on all seven projections of a block, in float32; an optimizer state is three times that, and two are kept.
-    hidden = config.hidden_size
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    adapter_bytes = 4 * recipe.lora.r * config.num_hidden_layers * (11 * hidden + 3 * inner)
-    disk = 5 * length * (answers + contexts * sample.conditioning) + adapter_bytes * (saved + 7 * sum(seeds.values()))
-    trained = (
-        f"{stage} {'at most' if stage in rows else 'about'} {steps[stage]:,}"
-        + (f" for each of {seeds[stage]} seeds" if seeds[stage] > 1 else "")
-        for stage in trainers
-    )
-    return {
-        "generations": f"{answers:,} answers and {summaries + rewarded:,} summaries",
-        "enumerations": f"{sum(map(run.is_enumerated, asked)):,} questions",
-        "judge tokens": f"at most about {contexts * per_context:,.0f}; repeated answers and summaries cost nothing",
-        "training steps": ", ".join(trained) or "none",
-        "disk space": f"{disk / 1e6:,.0f} MB",
-    }
-
-
-def _steps(trainer: TrainerSettings, rows: float) -> int:
-    fixed = int(getattr(trainer, "max_steps", -1))
-    return fixed if fixed > 0 else math.ceil(trainer.num_train_epochs * math.ceil(rows / trainer.batch))
-
-
-def _snapshots(trainer: TrainerSettings, steps: int) -> int:
-    return math.ceil(1 / trainer.save_steps if trainer.save_steps < 1 else steps / trainer.save_steps)

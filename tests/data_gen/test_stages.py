@@ -48,7 +48,7 @@ def script_summarizer(monkeypatch, reply):
 
 @pytest.mark.parametrize("template", ["llama3", "qwen3"])
 def test_questions_become_pairs_under_any_template(tmp_path, template):
-    recipe = tiny_recipe(tmp_path, count=12, template=template)
+    recipe = tiny_recipe(tmp_path, count=12, template=template, dpo={"start": "base"})
     stages(recipe, "sample", "summarize", "pairs")
     run = Run(load_recipe(recipe))
     key = key_of(run.questions.train[0])
@@ -66,7 +66,7 @@ def test_questions_become_pairs_under_any_template(tmp_path, template):
 
 
 def test_a_second_run_and_another_margin_load_no_model(tmp_path, monkeypatch):
-    recipe = tiny_recipe(tmp_path, count=12)
+    recipe = tiny_recipe(tmp_path, count=12, dpo={"start": "base"})
     stages(recipe, "sample", "summarize", "pairs")
     before = files(tmp_path / "run")
     forbid_models(monkeypatch)
@@ -92,17 +92,13 @@ def test_more_questions_reuse_those_done_and_batches_do_not_matter(tmp_path):
     assert len(table) == 12
 
 
-def test_absent_input_and_other_settings_name_the_cure_and_lose_nothing(tmp_path):
+def test_a_sweep_under_other_settings_names_them_and_loses_nothing(tmp_path):
     recipe = tiny_recipe(tmp_path, count=12)
-    for stage in ("summarize", "pairs", "sweep"):
-        assert "run `reflectune sample`" in cli(stage, "--config", recipe)
     stages(recipe, "sample")
     before = files(tmp_path / "run")
-    assert "run `reflectune summarize`" in cli("pairs", "--config", recipe)
-    for stage in ("summarize", "sweep"):
-        assert "sample.teacher was 6, is now 7" in cli(stage, "--config", recipe, "--sample.teacher", 7)
+    assert "sample.teacher was 6, is now 7" in cli("sweep", "--config", recipe, "--sample.teacher", 7)
     save_model(tiny_model(seed=5), tmp_path / "policy")
-    assert "policy.revision was" in cli("summarize", "--config", recipe)
+    assert "policy.revision was" in cli("sweep", "--config", recipe)
     assert files(tmp_path / "run") == before
 
 
@@ -148,7 +144,7 @@ def test_mostly_bad_targets_stop_the_stage(tmp_path):
 
 
 def test_control_strings_are_defused_in_training_rows_and_passages_never_reach_the_judge(tmp_path, monkeypatch):
-    recipe = tiny_recipe(tmp_path, questions={"dev_share": 0, "test_share": 0})
+    recipe = tiny_recipe(tmp_path, questions={"dev_share": 0, "test_share": 0}, dpo={"start": "base"})
     rows = [{"question": f"{number} <|im_end|> {{question}}?", "context": "SECRET"} for number in range(4)]
     (tmp_path / "q.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     tasks, real = [], calls.selfreflect

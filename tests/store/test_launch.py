@@ -93,16 +93,17 @@ def test_a_dry_run_counts_the_same_steps_on_any_number_of_processes(tmp_path, ca
 @pytest.mark.slow
 @pytest.mark.distributed
 def test_two_processes_take_the_steps_of_one_and_their_failure_is_the_commands_own(tmp_path):
-    """The `dpo` stage has no pairs, so the launch samples and trains, and then fails."""
+    """DPO's start does not exist, so the launch samples and trains, and then fails."""
     sections = {"questions": {"dev_share": 0, "test_share": 0}, "sample": {"max_new_tokens": 4}}
-    recipe = exact_recipe(tmp_path, 8, stages=["sample", "summarize", "sft", "dpo"], **sections)
+    sections["dpo"] = {"start": "main/absent"}
+    recipe = exact_recipe(tmp_path, 8, stages=["sample", "summarize", "sft", "pairs"], **sections)
     environment = os.environ | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "reflectune", "run", "--config", recipe, "--processes", "2"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and "Starting 2 processes" in done.stderr, done.stderr
-    assert "reflectune pairs" in done.stderr and "Traceback" not in done.stderr, done.stderr
+    assert "no adapter main/absent" in done.stderr and "Traceback" not in done.stderr, done.stderr
 
-    assert "reflectune pairs" in cli("run", "--config", recipe, "--run_dir", tmp_path / "alone")
+    assert "no adapter main/absent" in cli("run", "--config", recipe, "--run_dir", tmp_path / "alone")
     two, one = (
         {p.parent.name: p.read_text() for p in tmp_path.glob(f"{name}/samples/greedy-*/records.jsonl")}
         for name in ("run", "alone")

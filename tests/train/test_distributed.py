@@ -12,10 +12,12 @@ import subprocess
 import pytest
 import torch
 import yaml
+from accelerate.commands.launch import launch_command, launch_command_parser
 from safetensors.torch import load_file
+from torch.distributed.run import determine_local_world_size
 
 from reflectune.inference.manager import attach
-from tests.launching import ROOT, Launch, free_port, has_gpus, history, records
+from tests.launching import ROOT, Launch, as_options, free_port, has_gpus, history, records
 from tests.runs import brief_model, cli, exact_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.distributed]
@@ -41,9 +43,11 @@ class Alone:
 
     def __init__(self, folder, dtype):
         self.run, self.exact = folder / "run", dtype == "float32"
+        (folder / "my.csv").write_text("question,answer\n" + "".join(f"What is item {n}?,b\n" for n in range(32)))
         self.recipe = exact_recipe(
             folder,
             32,  # 17 rows fill every batch; several processes would fill a short one with repeats
+            questions={"source": str(folder / "my.csv")},
             policy={"dtype": dtype},
             sample={"max_new_tokens": 4},
             pairs={"per_question": 2},
@@ -55,10 +59,9 @@ class Alone:
         )
         assert cli("run", "--config", self.recipe, "--stages", "[sample,summarize,sft,pairs,dpo]") is None
 
-    def options(self, run, *, with_data=True):
+    def options(self, run):
         """Return the options that repeat the training in `run`. DPO gets this run's very start, and so its pairs."""
-        if with_data:
-            shutil.copytree(self.run, run, ignore=shutil.ignore_patterns("adapters"))
+        shutil.copytree(self.run, run, ignore=shutil.ignore_patterns("adapters"))
         start = self.run / "adapters/main/sft/final"
         return ["--config", self.recipe, "--run_dir", run, "--dpo.start", start, *SAME_GLOBAL_BATCH]
 
@@ -101,34 +104,31 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-def test_the_scripts_under_ddp_match_one_process(alone, run):
-    options = [*alone.options(run), *other_paths(run.parent)]
-    for stage in ("sft", "dpo"):
-        ended = Launch("ddp", f"train/{stage}.py", *options).succeed()
-        assert ended.out == "" and "find_unused_parameters" not in ended.err
-        alone.check(run, stage, zero=0)
+@pytest.mark.parametrize(("config", "zero"), [("ddp", 0), ("zero2", 2), ("zero3", 3)])
+def test_the_dpo_script_makes_all_that_an_empty_folder_lacks_and_matches_one_process(alone, run, config, zero):
+    """No recipe is named, so the stages are the starter's. `pairs` loads whole models after SFT has sharded its own."""
+    more = [*SAME_GLOBAL_BATCH, *(other_paths(run.parent) if zero != 2 else ())]
+    ended = Launch(config, "train/dpo.py", *as_options(alone.recipe), "--run_dir", run, *more).succeed()
+    assert "find_unused_parameters" not in ended.err and (zero or ended.out == "")  # DeepSpeed's launcher prints
+    assert ended.err.count(": sample, summarize, sft, pairs, dpo\n") == 1
+    assert json.loads((run / "adapters/main/dpo/result.json").read_text())["start"] == "main/sft"
+    if not has_gpus():  # there rounding may tip a sample, and the training data with it
+        expected = records(alone.run)
+        for name in ("samples/greedy-*", "samples/held_out-*"):
+            for table, made in records(run, name).items():
+                assert made.items() <= expected[table].items()
+        alone.check(run, "sft", zero)
+        alone.check(run, "dpo", zero)
+    check_adapter(run / "adapters/main/dpo/final")
 
 
-@pytest.mark.parametrize(("config", "zero"), [("zero2", 2), ("zero3_offload", 3)])
-def test_zero_matches_one_process(alone, run, config, zero):
-    options = [*alone.options(run), *(other_paths(run.parent) if zero == 3 else ())]
-    Launch(config, "-m", "reflectune", "run", "--stages", "[sft,dpo]", *options).succeed()
-    alone.check(run, "sft", zero)
-    alone.check(run, "dpo", zero)
-
-
-def test_every_stage_runs_in_one_zero3_launch(alone, run):
-    """pairs, GRPO's judge and the sweep load whole models after a trainer has sharded its own."""
-    stages = "[sample,summarize,sft,pairs,dpo,grpo,sweep]"
-    Launch("zero3", "-m", "reflectune", "run", "--stages", stages, *alone.options(run, with_data=False)).succeed()
-    if alone.exact and not has_gpus():  # elsewhere rounding may tip a sample, and the training data with it
-        made = records(run)
-        for name, table in records(alone.run).items():
-            assert {key: made[name][key] for key in table} == table
-        alone.check(run, "sft", zero=3)
-        alone.check(run, "dpo", zero=3)
-    for stage in ("sft", "dpo", "grpo"):
-        check_adapter(run / "adapters/main" / stage / "final")
+def test_every_trainer_and_a_sweep_run_in_one_launch_with_offloading(alone, run):
+    """GRPO's judge and the sweep load whole models after a trainer has sharded its own."""
+    stages = "[sft,dpo,grpo,sweep]"
+    Launch("zero3_offload", "-m", "reflectune", "run", "--stages", stages, *alone.options(run)).succeed()
+    alone.check(run, "sft", zero=3)
+    alone.check(run, "dpo", zero=3)
+    check_adapter(run / "adapters/main/grpo/final")
     assert history(run, "grpo", "kl")[0] == pytest.approx(0, abs=1e-3)
     assert all(-1 < reward < 0.1 for reward in history(run, "grpo", "reward"))
     (results,) = run.glob("**/results.json")
@@ -160,7 +160,7 @@ def test_a_process_that_fails_ends_the_launch_with_its_message(alone, run):
 
 def test_the_single_process_config_runs_the_grpo_script(alone, run):
     options = [*alone.options(run), "--grpo.per_device_train_batch_size", 4, "--summarize.reflect", "false"]
-    assert cli("sample", *options) is None
+    options += ["--grpo.start", "base"]
     assert Launch("single", "train/grpo.py", *options, processes=1).succeed().out == ""
     check_adapter(run / "adapters/main/grpo/final")
 
@@ -171,6 +171,20 @@ def test_no_launcher_config_sets_what_the_recipe_does():
         assert config["mixed_precision"] == "no"
         for name in ("gradient_accumulation_steps", "gradient_clipping"):
             assert config.get("deepspeed_config", {name: "auto"})[name] == "auto"
+
+
+@pytest.mark.parametrize("config", ["ddp", "zero2", "zero3", "zero3_offload"])
+@pytest.mark.parametrize("gpus", [1, 3])
+def test_a_launcher_config_starts_a_process_for_each_gpu(monkeypatch, config, gpus):
+    started = []
+    monkeypatch.setattr("torch.distributed.run.run", started.append)
+    monkeypatch.setattr("accelerate.commands.launch.check_cuda_p2p_ib_support", lambda: True)
+    words = ["--config_file", str(ROOT / f"accelerate_configs/{config}.yaml"), "--main_process_port=0", "train/dpo.py"]
+    launch_command(launch_command_parser().parse_args(words))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    assert determine_local_world_size(started[0].nproc_per_node) == gpus
 
 
 def test_the_slurm_example_gives_each_node_its_rank(tmp_path):

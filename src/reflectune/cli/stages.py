@@ -3,24 +3,30 @@
 import dataclasses
 import json
 import logging
+import os
+import shlex
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
+import yaml
+
 from reflectune import api
 from reflectune.common import UserError
 from reflectune.console import printable
 from reflectune.data.logs import read_predictions, read_score_files
-from reflectune.data.read import as_json, read_questions
+from reflectune.data.read import as_json, load_questions, read_questions
 from reflectune.data.text import parse_value
 from reflectune.inference.identity import model_revision
 from reflectune.settings.models import DType, JudgeSettings
 from reflectune.settings.recipe import Recipe, validated, with_overrides
 from reflectune.settings.stages import QuestionSet
-from reflectune.store.files import write_json
-from reflectune.store.manifest import is_run, load_recipe
+from reflectune.settings.training import SHARED_BATCH
+from reflectune.store.files import write_json, write_text
+from reflectune.store.manifest import RECIPES, find_recipe, is_run, load_recipe, read_recipe
+from reflectune.store.table import is_main
 
 log = logging.getLogger(__name__)
 
@@ -37,24 +43,31 @@ _OVERRIDES = "Any recipe key can be set as --section.key VALUE, such as --dpo.be
 
 
 def add_stages(commands: Any) -> None:
-    """Add `run`, each stage alone, and `publish`."""
+    """Add `init`, `run`, each stage alone, and `publish`."""
 
     def command(name: str, handler: Any, summary: str, paths: str = "[RUN]") -> Any:
         usage = f"%(prog)s {paths} [options]"
         sub = commands.add_parser(name, help=summary, description=summary, usage=usage, epilog=_OVERRIDES)
-        sub.set_defaults(handler=handler)
-        sub.add_argument("--config", metavar="RECIPE", help="a recipe file or a run folder (default: the quickstart)")
-        sub.add_argument("--variant", metavar="NAME", help="train beside the run's other adapters, under this name")
-        return sub.add_argument
+        sub.set_defaults(handler=handler, shuffled_control=False)
+        add = sub.add_argument
+        add("--config", metavar="RECIPE", help=f"a recipe file, a run folder, or one of {', '.join(RECIPES)}")
+        if handler is not init:
+            add("--variant", metavar="NAME", help="train beside the run's other adapters, under this name")
+        if handler is run:
+            add("--dry-run", action="store_true", help="check everything, count the model calls and estimate the cost")
+            add("--processes", type=int, metavar="N", help="default for run, or with --launcher: one for each GPU")
+            add("--launcher", metavar="CONFIG", help="start the processes under ddp, zero2, zero3 or a config file")
+        return add
 
+    add = command("init", init, "write a starting recipe for your model and questions", "QUESTIONS")
+    add("--model", metavar="MODEL", help="the model to train: a Hub id or a folder")
+    add("--output", metavar="FILE", help="default: the questions' name, with .yaml")
     add = command("run", run, "run every stage of a recipe")
-    add("--dry-run", action="store_true", help="check the recipe, data and models, and estimate the work")
-    add("--processes", type=int, metavar="N", help="start this many processes (default: one for each GPU)")
     add("--shuffled-control", action="store_true", help="repeat SFT with other questions' shares, and compare with it")
     for name, summary in _STAGES.items():
-        command(name, stage, summary)
-    command("sweep", stage, "evaluate and compare checkpoints", "[RUN] [CHECKPOINT ...]")
-    command("report", stage, "write the last sweep as one HTML page")
+        command(name, run, summary)
+    command("sweep", run, "evaluate and compare checkpoints", "[RUN] [CHECKPOINT ...]")
+    command("report", run, "write the last sweep as one HTML page")
 
     add = command("publish", publish, "export an adapter with its model card")
     add("--checkpoint", metavar="NAME", help="such as main/dpo (default: the last sweep's best)")
@@ -67,26 +80,48 @@ def add_stages(commands: Any) -> None:
     add("--public", action="store_true", help="make a new repository public, or upload to a public one")
 
 
+def init(arguments: Namespace, rest: Sequence[str]) -> None:
+    sources: list[str] = []
+    overrides = read_overrides(rest, sources)
+    if len(sources) != 1:
+        raise UserError("Name one source of questions, as in `reflectune init my.csv --model MODEL`.")
+    name = validated(QuestionSet, {"source": sources[0]}).name
+    output = Path(arguments.output or f"{name}.yaml").expanduser()
+    if output.exists():
+        raise UserError(f"{output} exists, and would be lost; name another --output.")
+    own: dict[str, Any] = {"run_dir": f"runs/{output.stem}", "questions": {"source": sources[0]}}
+    own |= {"policy.model": arguments.model} if arguments.model else {}
+    values = with_overrides(read_recipe(find_recipe(arguments.config or "starter")), own | overrides)
+    pool = load_questions(validated(Recipe, values).questions)
+    ordered = {key: values[key] for key in Recipe.model_fields if key in values}
+    write_text(output, yaml.safe_dump(ordered, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120))
+    print(f"Wrote {output}: {len(pool.train)} train, {len(pool.dev)} dev and {len(pool.test)} test questions.")
+    print(f"Next: reflectune run --config {shlex.quote(str(output))} --dry-run")
+
+
 def run(arguments: Namespace, rest: Sequence[str]) -> None:
-    recipe = _recipe(arguments, rest)
+    """Run all of a recipe's stages, or the one that the command names."""
+    recipe, stages = _recipe(arguments, rest), None if arguments.command == "run" else [arguments.command]
     if arguments.shuffled_control:
         recipe = _shuffled_control(recipe)
+    launching = arguments.launcher or arguments.processes is not None
+    started = SHARED_BATCH in os.environ  # by this very command
+    if arguments.launcher and not started and "WORLD_SIZE" in os.environ:
+        raise UserError("This is a launch already; give accelerate launch the --config_file, and leave --launcher out.")
+    if launching and arguments.fit:  # the new processes would not run the script
+        raise UserError("Start a script with accelerate launch; --processes and --launcher are for `reflectune`.")
     from reflectune import pipeline
 
-    processes = pipeline.process_count(recipe, arguments.processes)
+    processes = pipeline.process_count(recipe, arguments.processes) if launching or stages is None else 1
     if arguments.dry_run:
-        print(printable(pipeline.dry_run(recipe, processes)))
-    elif processes > 1:
-        pipeline.launch(recipe, processes, arguments.words)
+        from reflectune.cli.dry_run import dry_run
+
+        if is_main():
+            print(printable(dry_run(recipe, stages, processes)))
+    elif not started and (processes > 1 or arguments.launcher):
+        pipeline.launch(recipe, stages, processes, arguments.launcher or "ddp", arguments.words)
     else:
-        pipeline.run_stages(recipe)
-
-
-def stage(arguments: Namespace, rest: Sequence[str]) -> None:
-    recipe = _recipe(arguments, rest)
-    from reflectune.pipeline import run_stages
-
-    run_stages(recipe, [arguments.command], arguments.fit)
+        pipeline.run_stages(recipe, stages, arguments.fit)
 
 
 def publish(arguments: Namespace, rest: Sequence[str]) -> None:

@@ -26,8 +26,12 @@ _PATH_KEYS = {"source", "model", "start", "checkpoints"}  # plug-ins are known b
 # Their results record their own settings. One sweep's choice of checkpoints must not become the next one's.
 _EVALUATING = ("sweep", "explain")
 _LIBRARIES = ("reflectune", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
-DEMO = Path(__file__).parents[1] / "data" / "builtin" / "demo.yaml"
-STARTER = DEMO.with_name("starter.yaml")
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has configs/ and accelerate_configs/ inside the package, and a clone beside src/.
+_ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1]
+RECIPES = {path.stem: path for path in sorted([*_PACKAGE.glob("data/builtin/*.yaml"), *_ROOT.glob("configs/*.yaml")])}
+LAUNCHERS = {path.stem: path for path in sorted(_ROOT.glob("accelerate_configs/*.yaml"))}
+DEMO, STARTER = RECIPES["demo"], RECIPES["starter"]
 
 
 def places_of(recipe: dict[str, Any], run_folder: Path) -> Places:
@@ -128,16 +132,16 @@ def library_versions() -> dict[str, str]:
 
 
 def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """Read a recipe file or a run folder's own recipe, and apply `section.key` overrides.
+    """Read a recipe file, a shipped recipe or a run folder's own, and apply `section.key` overrides.
 
     With neither, it is the demo's or, where the overrides name questions, the starter's. A folder from an earlier
     release goes on under its own recipe, and keeps the defaults of its day.
     """
     overrides = overrides or {}
     own_questions = {"questions", "questions.source", "questions.sets"} & overrides.keys()
-    path = Path(config).expanduser() if config else STARTER if own_questions else DEMO
+    path = find_recipe(str(config)) if config else STARTER if own_questions else DEMO
     variant = str(overrides.get("variant", "main"))
-    values = stored_recipe(path, variant) if is_run(path) else _read_file(path)
+    values = stored_recipe(path, variant) if is_run(path) else read_recipe(path)
     folder = Path(str(overrides.get("run_dir", values.setdefault("run_dir", f"runs/{path.stem}")))).expanduser()
     defaults = read_manifest(folder).get("defaults", {})
     if defaults and not config:
@@ -157,7 +161,17 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
     return recipe
 
 
-def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+def find_recipe(name: str, folder: Path = Path()) -> Path:
+    """Return the file or run folder of this name or, where there is none, the shipped recipe."""
+    path = folder / Path(name).expanduser()
+    if path.is_file() or is_run(path):
+        return path
+    if name not in RECIPES and not path.exists():
+        raise UserError(f"There is no recipe {path}; give a file, a run folder, or one of {', '.join(RECIPES)}.")
+    return RECIPES.get(name, path)
+
+
+def read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
     """Read a recipe file over the one that it `extends`."""
     if path.resolve() in extended_by:
         raise UserError(f"{path} extends itself, directly or through other recipes; remove one extends.")
@@ -166,4 +180,4 @@ def _read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]
         return values
     if not isinstance(parent, str):
         raise UserError(f"In {path}, extends must name one recipe file.")
-    return merged(_read_file(path.parent / Path(parent).expanduser(), (*extended_by, path.resolve())), values)
+    return merged(read_recipe(find_recipe(parent, path.parent), (*extended_by, path.resolve())), values)
