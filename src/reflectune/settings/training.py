@@ -54,7 +54,7 @@ _OWNED = {
 }
 # Options that say how to log, save or spend memory, and leave the adapter as it is.
 _INCIDENTAL = re.compile(
-    "start|log_.*|logging_.*|save_.*|disable_tqdm|run_name|project|trackio_.*|ddp_.*|dataset_num_proc"
+    "start|cache_gb|log_.*|logging_.*|save_.*|disable_tqdm|run_name|project|trackio_.*|ddp_.*|dataset_num_proc"
     "|dataloader_(num_workers|pin_memory|persistent_workers|prefetch_factor)|torch_empty_cache_steps"
     "|(gradient|activation)_checkpointing.*|activation_offloading|num_completions_to_print"
 )
@@ -116,7 +116,8 @@ class TrainerSettings(Settings):
 
     def trl_options(self, config_class: Any) -> dict[str, Any]:
         """Return the options that go to TRL's config, once their names and plain types agree with its fields."""
-        options = self.model_dump(exclude={"start", "length_cost", "loss", "seed", "seeds", "gradient_checkpointing"})
+        ours = {"start", "length_cost", "loss", "seed", "seeds", "gradient_checkpointing", "cache_gb"}
+        options = self.model_dump(exclude=ours)
         types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(config_class)}
         for key, value in (self.model_extra or {}).items():
             name = f"{self.section}.{key}"
@@ -152,6 +153,7 @@ class SftSettings(TrainerSettings):
     num_train_epochs: float = Field(2, gt=0)
     max_length: int | None = Field(None, ge=2)  # None: the model's window
     loss: str = "auto"  # share for reflections, else cross_entropy
+    cache_gb: float = Field(8, ge=0)  # on disk, for the states of the blocks that `lora.layers` leaves frozen
 
     @property
     def tunes_trl_loss(self) -> bool:

@@ -16,6 +16,7 @@ from reflectune.settings.training import LOSSES
 from reflectune.store.records import SftRow
 from reflectune.store.run import Run
 from reflectune.train.checkpoints import zero_stage
+from reflectune.train.frozen_states import cache_frozen_states
 from reflectune.train.losses import LossInputs, ReflectionLabels, ShareLoss
 from reflectune.train.setup import UNTRAINED, Encoder, TrainerHooks, TrainJob
 from reflectune.train.shared_prefix import share_prefixes_if_exact
@@ -37,7 +38,7 @@ def train_sft(job: TrainJob) -> None:
         config.packing = False
     config.dataset_kwargs = {"skip_prepare_dataset": not config.packing}
     model, new_lora = job.load_policy(config, rows)
-    share_prefixes_if_exact(model, config, new_lora, rows)  # a batch encodes its example turns once
+    shared = share_prefixes_if_exact(model, config, new_lora, rows)  # a batch encodes its example turns once
 
     trainer = LossTrainer(
         job,
@@ -48,6 +49,8 @@ def train_sft(job: TrainJob) -> None:
         peft_config=new_lora,
         callbacks=job.callbacks,  # snapshots, progress, and a stop where the loss is not finite
     )
+    if shared:
+        cache_frozen_states(job, trainer)
     if soft:
         trainer.data_collator = partial(_with_soft_labels, trainer.data_collator)
     trainer.train(resume_from_checkpoint=job.output.last_checkpoint())

@@ -27,13 +27,14 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 _KEY_ALIGNMENT = 8  # or the GPU's kernel copies the mask in every layer
 
 
-def share_prefixes_if_exact(model: Any, config: Any, new_lora: Any, rows: Any) -> None:
-    """For a trainer whose batches are padded on the right."""
+def share_prefixes_if_exact(model: Any, config: Any, new_lora: Any, rows: Any) -> bool:
+    """For a trainer whose batches are padded on the right. Returns whether they are shared."""
     base = model.get_base_model() if isinstance(model, PeftModel) else model
     if cause := obstacle(base, config, new_lora.lora_dropout if new_lora else 0, max(rows.unique("length"))):
         log.info("Each row is encoded on its own, which is slower: a shared opening is not exact with %s.", cause)
     else:
         share_prefixes(base)
+    return not cause
 
 
 def obstacle(model: Any, config: Any, lora_dropout: float, longest_row: int) -> str | None:
