@@ -1,37 +1,69 @@
-"""What the speed benchmarks share: options, the model, clocks and the report. Needs only torch and transformers."""
+"""What the benchmarks share: model-written questions, random models and checks. Needs only torch and transformers."""
 
-import argparse
-import json
-import os
 import platform
 import re
-import resource
 import sys
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from reflectune.common import seed_of
 from reflectune.inference.chat import Chat
-from reflectune.inference.loading import LanguageModel, resolve_dtype
+from reflectune.inference.engine.teacher_forcing import head_logits, read_rows
+from reflectune.inference.generation import Request, chat_messages
+from reflectune.inference.loading import LanguageModel
 from reflectune.settings import protocol
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Result = dict[str, Any]
+
+QUESTIONS = """\
+Which river flows through Budapest?
+Who composed The Four Seasons?
+What gas do plants take in from the air?
+In which year did the Berlin Wall fall?
+What is the largest island in the Mediterranean?
+Who painted The Night Watch?
+Which metal is liquid at room temperature?
+What language is spoken in Brazil?
+Which planet has the shortest year?
+Who wrote the novel Frankenstein?
+What is the currency of Japan?
+Which organ makes insulin?
+What is the highest mountain in Africa?
+Who was the first person to reach the South Pole?
+Which country hosted the 1992 Summer Olympics?
+What is the main ingredient of hummus?
+How many strings does a cello have?
+Which ocean lies between Africa and Australia?
+Who developed the first polio vaccine?
+What is the capital of Mongolia?
+Which bird lays the largest eggs?
+Who directed the film Seven Samurai?
+What is the hardest natural mineral?
+Which empire built Machu Picchu?
+What does a barometer measure?
+Which sport is played at Wimbledon?
+Who is the Greek god of the sea?
+What is the longest bone in the human body?
+Which desert covers much of Botswana?
+Who invented the telephone?
+What tree do acorns grow on?
+Which city is home to the Uffizi Gallery?""".splitlines()
+_SYSTEM = "Answer in a few words."
+_EXAMPLES = [("What is the capital of France?", "Paris"), ("Who wrote Hamlet?", "William Shakespeare")]
+
 # Random weights in these shapes need no download. The tiny one only shows that a script runs.
 SHAPES = {
     "random-7b": (152064, 3584, 18944, 28, 28, 4),  # Qwen2.5-7B
     "random-small": (4096, 1024, 2816, 4, 8, 2),  # heads of the same size, so the same attention kernels
     "random-tiny": (2048, 32, 64, 2, 4, 2),
 }
-# A baseline takes whichever is faster. In bfloat16 on a CPU that is often the plain one.
-ATTENTIONS = ("sdpa", "eager")
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
@@ -39,31 +71,19 @@ _CHATML = (
 )
 
 
-def parser(description: str | None, questions: int | None) -> argparse.ArgumentParser:
-    """Return a parser with the options that every benchmark takes."""
-    options = argparse.ArgumentParser(description=description)
-    options.add_argument("--json", action="store_true", help="print one JSON object")
-    options.add_argument("--device", default="cpu")
-    options.add_argument("--model", help=f"a Hub id, a folder or one of {[*SHAPES]}; {SMOL} on a CPU, else random-7b")
-    options.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
-    options.add_argument("--questions", type=int, default=questions, help="in each workload")
-    options.add_argument("--cache", type=Path, help="a folder that keeps the sampled answers between runs")
-    return options
+def requests(questions: Sequence[str], count: int = 50, tokens: int = 16) -> list[Request]:
+    """Ask for `count` short answers to each question."""
+    return [
+        Request(chat_messages(_SYSTEM, _EXAMPLES, question), [seed_of(question, row) for row in range(count)], tokens)
+        for question in questions
+    ]
 
 
-def model_name(options: argparse.Namespace) -> str:
-    return options.model or (SMOL if options.device == "cpu" else "random-7b")
-
-
-def load(options: argparse.Namespace, texts: Iterable[str]) -> LanguageModel:
-    """Load the chosen model. A random one gets a token for each word of `texts`, and made-up words for the rest."""
-    transformers.logging.disable_progress_bar()
-    name, dtype = model_name(options), resolve_dtype(options.dtype)
-    if name not in SHAPES:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(options.device)
-        return LanguageModel(model.eval().requires_grad_(False), Chat(transformers.AutoTokenizer.from_pretrained(name)))
-    sizes = dict(zip(_SIZES.split(), SHAPES[name], strict=True))
-    known = " ".join([*texts, protocol.SYSTEM, protocol.CLOZE_REQUEST, "system user assistant", *map(str, range(101))])
+def random_model(shape: Sequence[int], device: str) -> LanguageModel:
+    """Return a bfloat16 model with a token for each word of the prompts, and made-up words for the rest."""
+    sizes = dict(zip(_SIZES.split(), shape, strict=True))
+    texts = [*QUESTIONS, _SYSTEM, *map(" ".join, _EXAMPLES), protocol.SYSTEM, protocol.CLOZE_REQUEST]
+    known = " ".join([*texts, "system user assistant", *map(str, range(101))])
     words = ["<|im_end|>", "<|im_start|>", "<unk>", *sorted(set(re.findall(r"\w+|[^\w\s]+", known)))]
     words += [f"w{index}" for index in range(len(words), sizes["vocab_size"])]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
@@ -74,9 +94,9 @@ def load(options: argparse.Namespace, texts: Iterable[str]) -> LanguageModel:
     )
     spread = max(0.02, sizes["hidden_size"] ** -0.5)  # so that the context matters in a narrow model too
     torch.manual_seed(0)
-    with torch.device(options.device):
+    with torch.device(device):
         config = transformers.Qwen2Config(**sizes, eos_token_id=0, pad_token_id=0, initializer_range=spread)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return LanguageModel(model.eval().requires_grad_(False), Chat(tokenizer))
 
 
@@ -93,124 +113,38 @@ def short_answers(lm: LanguageModel) -> Iterator[None]:
         head.bias = None
 
 
-def judge_settings(max_clozes: int | None = None) -> Any:
-    """Return the defaults of `JudgeSettings`, without pydantic."""
-    wording = SimpleNamespace(
-        system=protocol.SYSTEM,
-        reference_request=protocol.REFERENCE_REQUEST,
-        summary_request=protocol.SUMMARY_REQUEST,
-        sample_line=protocol.SAMPLE_LINE,
-        reference_cloze=protocol.CLOZE_REQUEST,
-        summary_cloze=protocol.CLOZE_REQUEST,
-    )
-    return SimpleNamespace(
-        temperature=protocol.TEMPERATURE, stop_words=protocol.STOP_WORDS, max_clozes=max_clozes, wording=wording
-    )
-
-
-@dataclass
-class Cost:
-    """What some stretches of work took together."""
-
-    device: str
-    wall_seconds: float = 0
-    cpu_seconds: float = 0
-    peak_memory_mb: float = 0  # the GPU's tensors, or the process's resident memory; weights included
-    profile: dict[str, float] = field(default_factory=dict)  # filled under `profiling`
-    profiling: ClassVar[bool] = False
-
-    @property
-    def seconds(self) -> float:
-        """The time that ratios are made of. One thread's CPU time leaves out its waits for a busy machine."""
-        return self.cpu_seconds if counts_cpu_time(self.device) else self.wall_seconds
-
-    @contextmanager
-    def measuring(self) -> Iterator["Cost"]:
-        on_gpu = self.device.startswith("cuda")
-        if on_gpu:
-            torch.cuda.synchronize(self.device)
-            torch.cuda.reset_peak_memory_stats(self.device)
-        with suppress(OSError):  # Linux can reset the high-water mark; elsewhere it covers the whole process
-            Path("/proc/self/clear_refs").write_text("5")
-        with _profiled(self.profile) if self.profiling else nullcontext(), self._timed(on_gpu):
-            yield self
-
-    @contextmanager
-    def _timed(self, on_gpu: bool) -> Iterator[None]:
-        wall, cpu = time.perf_counter(), time.process_time()
-        yield
-        if on_gpu:
-            torch.cuda.synchronize(self.device)
-        self.wall_seconds += time.perf_counter() - wall
-        self.cpu_seconds += time.process_time() - cpu
-        peak = torch.cuda.max_memory_allocated(self.device) if on_gpu else _peak_resident_bytes()
-        self.peak_memory_mb = max(self.peak_memory_mb, peak / 2**20)
-
-
-@contextmanager
-def _profiled(totals: dict[str, float]) -> Iterator[None]:
-    """Add the operations of the dense layers' matrix products, and the wall time of those and of all the work."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True) as profile:
-        start = time.perf_counter()
-        yield
-        seconds = time.perf_counter() - start
-    dense = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    found = {
-        "dense_gflop": sum(event.flops for event in dense) / 1e9,
-        "dense_seconds": sum(event.cpu_time_total for event in dense) / 1e6,
-        "seconds": seconds,
-    }
-    totals.update({name: totals.get(name, 0) + value for name, value in found.items()})
-
-
-def _peak_resident_bytes() -> int:
-    with suppress(OSError):  # Linux's ru_maxrss would start at that of the parent process
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return int(found[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def counts_cpu_time(device: str) -> bool:
-    return device == "cpu" and torch.get_num_threads() == 1
+def z_scores(
+    lm: LanguageModel, asked: Sequence[Request], ours: Sequence[list[str]], theirs: Sequence[list[str]]
+) -> dict[str, float]:
+    """Compare two samplers in standard errors: by length, and by an opening's surprisal, which any narrowing lowers."""
+    gap, variance = np.zeros(2), np.full(2, 1e-12)
+    for request, one, other in zip(asked, ours, theirs, strict=True):
+        prompt, replies = lm.chat.encode(request.messages), [lm.chat.tokenize(text) for text in one + other]
+        openings = [reply[:8] or [lm.chat.tokenizer.eos_token_id] for reply in replies]
+        found = read_rows(lm, [prompt + own[:-1] for own in openings], [range(-len(own), 0) for own in openings])
+        surprisals = [
+            -head_logits(lm, states[:, 0]).log_softmax(-1)[range(len(own)), own].mean().item()
+            for states, own in zip(found, openings, strict=True)
+        ]
+        traits = np.column_stack([[len(reply) for reply in replies], surprisals])
+        gap += traits[: len(one)].mean(0) - traits[len(one) :].mean(0)
+        variance += traits.var(0, ddof=1) * (1 / len(one) + 1 / len(other))
+    return dict(zip(("length", "surprisal"), (gap / np.sqrt(variance)).tolist(), strict=True))
 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def setting(options: argparse.Namespace) -> dict[str, Any]:
+def setting(model: str, dtype: str) -> Result:
     """Return what results were measured on."""
     processor = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     return {
-        "model": model_name(options),
-        "dtype": str(resolve_dtype(options.dtype)).removeprefix("torch."),
-        "threads": torch.get_num_threads(),
-        "clock": "cpu" if counts_cpu_time(options.device) else "wall",
-        "hardware": {
-            "cpu": processor,
-            "cores": os.cpu_count(),
-            "gpu": torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else None,
-        },
-        "versions": {
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-            "transformers": transformers.__version__,
-        },
+        "model": model,
+        "dtype": dtype,
+        "cpu": processor,
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
     }
-
-
-def report(options: argparse.Namespace, results: dict[str, Any]) -> None:
-    """Print the results with what they were measured on."""
-    text = json.dumps(results | setting(options), default=asdict)
-    print(text if options.json else "\n".join(_outline(json.loads(text))))
-
-
-def _outline(values: dict[str, Any], indent: str = "") -> Iterator[str]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield f"{indent}{name}:"
-            yield from _outline(value, indent + "  ")
-        else:
-            yield f"{indent}{name}: {round(value, 5) if isinstance(value, float) else value}"

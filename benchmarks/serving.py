@@ -1,12 +1,5 @@
-"""Time a short question on `reflectune serve`, alone and beside abuse. It starts its own server, on 127.0.0.1.
+"""What a user of `ask` and `serve` waits for."""
 
-python benchmarks/serving.py [--model MODEL_OR_ADAPTER] [--rounds 3]
-
-Each round times the question alone and then beside each load, so that the ratios bear a busy machine. They should stay
-under 2, and the growth of memory under 0.2. A long request whose client stays shares the model, and has no such bound.
-"""
-
-import argparse
 import json
 import os
 import re
@@ -14,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
@@ -21,6 +15,7 @@ from http.client import HTTPConnection
 from statistics import median
 
 import psutil
+from harness import Result
 
 SHORT = "What is the capital of Australia?"
 LONG = "Count from 1 to 1000: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"
@@ -98,12 +93,12 @@ def measure(port: int, server: psutil.Process, rounds: int) -> dict[str, float]:
     return figures
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+def abuse(options: Namespace) -> Result:
+    """Time a short question on a server of our own, on 127.0.0.1, alone and then beside each load, in wall time.
+
+    The ratios should stay under 2, and the growth of memory under 0.2. A long request whose client stays shares the
+    model, and has no such bound.
+    """
     command = [sys.executable, "-m", "reflectune", "serve", options.model, "--port", "0", "--dtype", options.dtype]
     keyless = {name: value for name, value in os.environ.items() if name != "REFLECTUNE_API_KEY"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=keyless) as server:
@@ -111,13 +106,7 @@ def main() -> None:
             for line in server.stderr:
                 print(line, end="", file=sys.stderr)
                 if found := re.search(r"http://127\.0\.0\.1:(\d+)/v1", line):
-                    figures = measure(int(found[1]), psutil.Process(server.pid), options.rounds)
-                    print(json.dumps({name: round(one, 3) for name, one in figures.items()} | vars(options), indent=1))
-                    return
+                    return measure(int(found[1]), psutil.Process(server.pid), options.questions or 3)
             sys.exit("The server did not start.")
         finally:
             server.terminate()
-
-
-if __name__ == "__main__":
-    main()
