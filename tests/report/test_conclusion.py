@@ -1,6 +1,7 @@
 """Made-up runs whose quality is known: the conclusion that each gets, and the screen that ends it."""
 
 import functools
+import re
 import subprocess
 from pathlib import Path
 
@@ -119,13 +120,13 @@ def test_seeds_that_disagree_call_for_more_seeds_and_not_for_more_questions():
 @pytest.mark.parametrize(
     ("adapters", "said"),
     [
-        ({"main/sft": 0.5, "main/dpo": 0.9}, "DPO raised the skill and raised the SelfReflect gain."),
-        ({"main/sft": 0.9, "main/dpo": 0.5}, "DPO lowered the skill and lowered the SelfReflect gain."),
-        ({"main/sft": 0.7, "main/dpo": 0.701}, "DPO made no measurable difference."),
+        ({"main/sft": 0.5, "main/dpo": 0.9}, r"raised the skill by \d\d\.\d points and raised the Self.* by"),
+        ({"main/sft": 0.9, "main/dpo": 0.5}, r"lowered the skill by \d\d\.\d points and lowered the Self.* by"),
+        ({"main/sft": 0.7, "main/dpo": 0.701}, "made no measurable difference"),
     ],
 )
 def test_the_verdict_says_what_dpo_changed_whichever_was_chosen(adapters, said):
-    assert conclude(*synthetic(200, adapters, confidence=False)).evidence.endswith(said)
+    assert re.search(rf"DPO {said}[ \d.]*\.$", conclude(*synthetic(200, adapters, confidence=False)).evidence)
 
 
 def test_the_verdict_says_whether_the_gain_lies_above_zero_over_greedy_and_over_borrowed():

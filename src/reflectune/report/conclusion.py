@@ -22,7 +22,7 @@ from reflectune.report.tables import (
     value_of,
     why_unscored,
 )
-from reflectune.stats.intervals import paired_difference, proportion
+from reflectune.stats.intervals import Estimate, paired_difference, proportion
 from reflectune.store.checkpoints import trainer_of
 from reflectune.store.records import Comparison, Outcome, QuestionResult, Results, Summary
 
@@ -220,11 +220,11 @@ def _of_later_trainers(results: Results, best: str) -> Iterator[str]:
         other = (variant, later if own == "sft" else "sft")
         rivals = [name for name in trained if training_of(name) == other and name in compared]
         leads = [one for name in rivals[-1:] for metric in metrics if (one := lead_over(results, name, metric))]
-        changes = [
-            f"{'raised' if (one.verdict == 'better') == (own != 'sft') else 'lowered'} the {metrics[one.metric].label}"
-            for one in leads
-            if one.verdict != "cannot be told apart"
-        ]
+        changes = []
+        for one in (one for one in leads if one.verdict != "cannot be told apart"):
+            shown, raised = metrics[one.metric], (one.verdict == "better") == (own != "sft")
+            size = replace(shown, digits=1).cell(Estimate(abs(one.value or 0), None, None, one.n), difference=True)
+            changes.append(f"{'raised' if raised else 'lowered'} the {shown.label} by {size}")
         if any(one.value is not None for one in leads):
             yield f"{later.upper()} {' and '.join(changes) or 'made no measurable difference'}."
 
