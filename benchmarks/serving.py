@@ -11,11 +11,24 @@ from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from http.client import HTTPConnection
-from statistics import median
+from statistics import fmean, median
 
+import numpy as np
 import psutil
-from harness import Result
+from harness import QUESTIONS, Result
+
+from reflectune.confidence.rater import OWN_MESSAGES
+from reflectune.data.question import Question
+from reflectune.inference.engine.sampler import Sampler
+from reflectune.inference.generation import Completion
+from reflectune.inference.loading import load_model
+from reflectune.serving.tallying import ROUND, enumerated, has_settled, sampled, tally_of
+from reflectune.settings.models import ModelSettings
+from reflectune.settings.stages import AnswerPrompt, SampleSettings
+from reflectune.summaries.grouping import Grouper, group_answers, read_finals, weigh_samples
+from reflectune.summaries.prompts import answer_request
 
 SHORT = "What is the capital of Australia?"
 LONG = "Count from 1 to 1000: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"
@@ -100,6 +113,7 @@ def abuse(options: Namespace) -> Result:
     model, and has no such bound.
     """
     command = [sys.executable, "-m", "reflectune", "serve", options.model, "--port", "0", "--dtype", options.dtype]
+    command += ["--samples", "0"]  # so that the short question's own work is short
     keyless = {name: value for name, value in os.environ.items() if name != "REFLECTUNE_API_KEY"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=keyless) as server:
         try:
@@ -110,3 +124,55 @@ def abuse(options: Namespace) -> Result:
             sys.exit("The server did not start.")
         finally:
             server.terminate()
+
+
+def early_stopping(options: Namespace) -> Result:
+    """Replay the stopping rule on a run's 50 samples of each question that `ask` would sample, in 20 orders.
+
+    `change` is that of the top share against all 50, in points, and `shown_change` the same after rounding. The control
+    `fixed_change` draws the rule's mean number of samples for every question. Intervals are over the questions.
+    """
+    lm = load_model(ModelSettings(model=options.model, dtype=options.dtype))
+    sampler, full, random = Sampler(lm), SampleSettings().teacher, np.random.default_rng(0)
+    grouper, found = Grouper(reads=partial(read_finals, sampler)), {}
+    own = OWN_MESSAGES.model_copy(update={"max_new_tokens": 96})  # below ask's own, for time
+    for kind, system, prompt in (("short", "", AnswerPrompt()), ("sentences", "Answer in one full sentence.", own)):
+        questions = [Question(text, system=system) for text in QUESTIONS[: options.questions]]
+        asked = [(one, answer_request(one, prompt)) for one in questions]
+        exact = enumerated(lm, asked, grouper, SampleSettings().floor, always=False)
+        asked = [one for one, (_, tally) in zip(asked, exact, strict=True) if tally is None]
+        orders = [
+            [[tally.samples[index] for index in random.permutation(full)] for _ in range(20)]
+            for tally in sampled(sampler, asked, grouper, full)
+        ]
+        found[kind] = {"questions": len(questions), "sampled": len(asked), "full": full}
+        found[kind] |= _replayed(asked, orders, grouper, random) if asked else {}
+    return found
+
+
+def _replayed(
+    asked: list, orders: list[list[list[Completion]]], grouper: Grouper, random: np.random.Generator
+) -> Result:
+    def top(question: Question, samples: list[Completion]) -> float:
+        return max((one.percent for one in group_answers(question, weigh_samples(samples), grouper)), default=0)
+
+    def stop(question: Question, samples: list[Completion]) -> int:
+        looks = range(ROUND, len(samples), ROUND)
+        return next((count for count in looks if has_settled(question, samples[:count], grouper)), len(samples))
+
+    stops = [[stop(question, order) for order in own] for (question, _), own in zip(asked, orders, strict=True)]
+    fixed, rows = round(np.mean(stops)), []
+    for (question, request), own, counts in zip(asked, orders, stops, strict=True):
+        whole, figures = top(question, own[0]), []
+        for order, count in zip(own, counts, strict=True):
+            shown = max((one.percent for one in tally_of(question, request, order[:count], grouper).shares), default=0)
+            tops = top(question, order[:count]), shown, top(question, order[:fixed])
+            figures.append([count, *(abs(one - whole) for one in tops), whole])
+        rows.append(np.mean(figures, axis=0))
+    means = random.choice(rows, (2000, len(rows))).mean(axis=1)
+    return {
+        name: {"mean": round(fmean(own), 1), "interval": np.percentile(drawn, [2.5, 97.5]).round(1).tolist()}
+        for name, own, drawn in zip(
+            ("samples", "change", "shown_change", "fixed_change", "top_share"), np.transpose(rows), means.T, strict=True
+        )
+    }

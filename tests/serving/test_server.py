@@ -54,8 +54,12 @@ def client(reflector):
         yield started
 
 
+def as_chat(text):
+    return [{"role": "user", "content": text}]
+
+
 def chat(client, text, **options):
-    return client.chat.completions.create(model="brief", messages=[{"role": "user", "content": text}], **options)
+    return client.chat.completions.create(model="brief", messages=as_chat(text), **options)
 
 
 def raw(client, method, path, body=None, **headers):
@@ -107,7 +111,7 @@ class Gate:
 
 def test_32_requests_at_a_time_share_batches_and_get_what_ask_gives(reflector, monkeypatch):
     texts = [f"What is item {number}?" for number in range(32)]
-    expected, gate = reflector.ask_many(texts), Gate(reflector, monkeypatch)
+    expected, gate = reflector.ask_many(map(as_chat, texts)), Gate(reflector, monkeypatch)
     with serving(reflector) as client, ThreadPoolExecutor(32) as pool:
         pending = pool.map(lambda text: chat(client, text), texts)
         until(lambda: len(gate.admitted) == 32)
@@ -244,7 +248,7 @@ def test_a_long_answer_is_streamed_as_it_is_written_and_gives_way_unharmed(adapt
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_short_answer_leaves_its_batch_and_an_abandoned_one_stops(endless, passes, monkeypatch, stream):
-    reflector = load(endless, exact=True, dtype="float32", floor=0.3)
+    reflector = load(endless, dtype="float32", samples=2, max_new_tokens=32)
     gate = Gate(reflector, monkeypatch)
     with serving(reflector) as client, ThreadPoolExecutor(2) as pool:
         pool.submit(chat, client, "First?", max_tokens=1)
@@ -269,7 +273,7 @@ def test_a_high_token_limit_is_only_a_ceiling(client, endless):
 
 
 def test_a_stop_string_cuts_the_answer_and_is_never_streamed(endless):
-    with serving(load(endless, exact=True, dtype="float32", floor=0.3)) as client:
+    with serving(load(endless, dtype="float32", samples=2)) as client:
         whole = chat(client, "Which?", max_tokens=30).choices[0].message.content
         stop = max((whole[start : start + 3] for start in range(27)), key=whole.index)
         assert whole.index(stop) > 0

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 API_KEY_VARIABLE = "REFLECTUNE_API_KEY"
 _SET_KEYS = [name for name in QuestionSet.model_fields if name not in ("source", "columns", "format", "limit", "use")]
 _SET_KEYS += [f"columns.{name}" for name in Columns.model_fields]
+_SERVER_KEYS = [f"server.{name}" for name in ("api_key_env", "concurrency", "retries", "timeout")]
 
 
 def add_ask(commands: Any) -> None:
@@ -40,7 +41,7 @@ def add_ask(commands: Any) -> None:
     ask.add_argument("question", nargs="?")
     which = ask.add_mutually_exclusive_group(required=True)
     which.add_argument("--adapter", metavar="DIR_OR_HUB_ID", help="an adapter or an export: its one-pass summary")
-    which.add_argument("--model", metavar="DIR_OR_HUB_ID", help="any chat model, untrained: its exact answers")
+    which.add_argument("--model", metavar="DIR_OR_HUB_ID", help="any chat model, untrained: its real answers")
     ask.add_argument("--questions", metavar="FILE", help="ask every question of a file")
     ask.add_argument("--messages", metavar="JSON", help="a chat in OpenAI's form, in place of the question")
     ask.add_argument("--system", default="", metavar="TEXT", help="a system prompt")
@@ -61,6 +62,11 @@ def _add_model_options(parser: Any) -> None:
     parser.add_argument("--calibration", metavar="FILE", help="a file of `reflectune calibrate`")
     parser.add_argument("--confidences", metavar="LIST", help="more confidences to measure, such as '[p_true]'")
     parser.add_argument("--floor", type=float, default=0.02, help="the least probability of an exact answer (0.02)")
+    parser.add_argument("--samples", type=int, metavar="N", help="always draw N samples; 0 always enumerates")
+    parser.add_argument("--temperature", type=float, metavar="T", help="at which real answers are counted (1)")
+    parser.add_argument("--server", metavar="URL", help="ask any OpenAI-compatible server for the model of that name")
+    for key in _SERVER_KEYS:
+        parser.add_argument(f"--{key}", dest=key, metavar="VALUE", help="as in a recipe's policy.server")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="of the answer, and of the summary")
     parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="questions in a batch (32)")
     parser.add_argument("--dtype", choices=get_args(DType))
@@ -73,7 +79,10 @@ def _load(name: str, arguments: Namespace, *, exact: bool | None) -> "Reflector"
     from reflectune.serving.asking import load
 
     shared = ("base", "trust_remote_code", "floor", "calibration", "dtype", "device", "max_new_tokens")
-    return load(name, exact=exact, **{option: getattr(arguments, option) for option in shared})
+    options = {option: getattr(arguments, option) for option in (*shared, "samples", "temperature")}
+    given = {key: text for key in _SERVER_KEYS if (text := getattr(arguments, key)) is not None}
+    server = with_overrides({"server": {"url": arguments.server}}, given)["server"]
+    return load(name, exact=exact, server=server if arguments.server or given else None, **options)
 
 
 def names_in(text: str | None) -> list[str]:
@@ -131,11 +140,11 @@ def _json(text: str | None, option: str) -> Any:
 def add_serve(commands: Any) -> None:
     summary = "serve a model or an adapter through OpenAI's API, with alternatives and a confidence"
     serve = commands.add_parser("serve", help=summary, description=summary)
-    serve.add_argument("model", metavar="MODEL_OR_ADAPTER", help="an untrained model's alternatives are exact")
+    serve.add_argument("model", metavar="MODEL_OR_ADAPTER", help="an untrained model's alternatives are its real ones")
     serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine alone")
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     serve.add_argument("--max-requests", type=int, default=128, metavar="N", help="refuse more than N at once (128)")
-    serve.add_argument("--exact", action="store_true", default=None, help="exact alternatives for an adapter too")
+    serve.add_argument("--exact", action="store_true", default=None, help="the real alternatives for an adapter too")
     _add_model_options(serve)
     serve.epilog = f"If {API_KEY_VARIABLE} is set, every request to /v1 must send it as its API key."
     serve.set_defaults(handler=_serve)

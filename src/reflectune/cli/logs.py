@@ -59,10 +59,11 @@ def add_confidence(commands: Any) -> None:
     add("--confidences", metavar="LIST", help='built-ins or file.py:f (default: "[likelihood, p_true, eagle]")')
     add("--calibration", metavar="FILE", help="add the confidence and abstain that `reflectune calibrate` fitted")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"))
-    add("--server", metavar="URL", help="ask an OpenAI-compatible server, and load only the model's tokenizer")
+    add("--server", metavar="URL", help="ask an OpenAI-compatible server; with --server.kind any, as it is served")
     add("--samples", type=int, default=10, metavar="N", help="for self_consistency and semantic_entropy (default: 10)")
-    add("--max-new-tokens", type=int, default=64, metavar="N", help="of each such sample (default: 64)")
-    add("--nli", metavar="MODEL", help="group answers by entailment, not by wording")
+    add("--max-new-tokens", type=int, metavar="N", help="of each such sample (default: 512)")
+    add("--temperature", type=float, default=1, metavar="T", help="of each such sample (default: 1)")
+    add("--nli", metavar="MODEL", help="group answers by entailment, not by their final answers")
     add("--batch-size", type=int, default=32, metavar="N", help="rows between saves (default: 32)")
     add("--base", metavar="MODEL", help="where an adapter's base model is, if not where it says")
     add("--trust-remote-code", action="store_true")
@@ -82,7 +83,7 @@ def _confidence(arguments: Namespace, rest: Sequence[str]) -> None:
     logged = read_answer_log(answers)
     from reflectune.serving.rating import load_rater
 
-    options = ("calibration", "dtype", "base", "trust_remote_code", "samples", "max_new_tokens", "nli")
+    options = ("calibration", "dtype", "base", "trust_remote_code", "samples", "max_new_tokens", "temperature", "nli")
     given = nested.get("confidence", {}) | {name: getattr(arguments, name) for name in options}
     rater = load_rater(arguments.model, names, **given | {"server": nested.get("server")})
     rater.rate_into(logged, output, arguments.batch_size)

@@ -49,6 +49,7 @@ class Conditions(BaseModel):
 
     settings: ConfidenceSettings = ConfidenceSettings()
     sampling: SamplingSettings = SamplingSettings()
+    finals: bool = False  # the model read each sentence for its final answer before samples were grouped
     prompt: AnswerPrompt | None = None  # None: the answer prompt of the adapter that the file lies beside
     model: str | None = None  # its revision and its adapter's digest, or the server that gave the numbers
     reflector: str | None = None  # the reflecting adapter, which is off for all but `adapter_eagle` and `stated`

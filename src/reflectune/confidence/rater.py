@@ -1,11 +1,14 @@
 """Rate given answers with chosen confidences, and apply a calibration: what `confidence`, `ask` and `serve` share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
 from pathlib import Path
+from typing import Self
 from urllib.parse import urlsplit
+
+from pydantic import BaseModel
 
 from reflectune.common import UserError, digest
 from reflectune.confidence.calibrator import Calibrator, Conditions, raw_confidences, system_digest
@@ -21,16 +24,20 @@ from reflectune.confidence.estimator import (
     load_estimator,
     needs_of,
 )
-from reflectune.inference.generation import Finish
+from reflectune.data.question import Question
+from reflectune.inference.chat_server import ChatServerSettings
+from reflectune.inference.generation import Completion, Finish
 from reflectune.inference.identity import adapter_digest, model_revision
 from reflectune.inference.manager import ModelManager, ModelSource
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.stages import ESTIMATORS, AnswerPrompt
-from reflectune.summaries.grouping import Grouper
+from reflectune.summaries.grouping import READING_WORDING, Grouper, read_finals
 from reflectune.summaries.shares import Share
 
+REPLY_TOKENS = 512  # room for sentences and for a chain of reasoning, which has no final answer if it is cut off
 OWN_MESSAGES = AnswerPrompt(instruction="", examples=False)  # adds nothing to a question's own chat
 Stated = Sequence[Sequence[Share] | None] | None
+Drawn = tuple[Mapping[Question, list[Completion]], Grouper]  # samples that a caller has drawn, and what has read them
 Ending = tuple[Finish, int]  # how an answer ended, and the token limit that it was written under
 _UNCALIBRATED = "The confidence is uncalibrated: it is no probability. A sweep or `reflectune calibrate` fits one."
 
@@ -45,6 +52,10 @@ class RatedAnswer:
     calibrated: bool
     abstain: bool | None  # None without a threshold
     notes: list[str]
+
+
+class FinalRecord(BaseModel):
+    final: str
 
 
 class Rater:
@@ -70,23 +81,44 @@ class Rater:
         self.estimators = [load_estimator(name) for name in self.names]
         self.needs = needs_of(self.estimators)
 
-    def rate(self, items: Sequence[Item], stated: Stated = None, endings: Sequence[Ending] = ()) -> list[RatedAnswer]:
-        """Rate each question and answer. `stated` holds the shares of each question's summary, if `needs` has it."""
-        return [self.judge(*row) for row in zip_longest(self.measure(items, stated), items, endings or ())]
+    def checked(self) -> Self:
+        """Refuse a confidence that the source's server cannot give, which would load weights in its place."""
+        for estimator in self.estimators if self._source.model.server else ():
+            if estimator.needs & BACKEND_NEEDS - self._models.backend(self._source).supports:
+                raise UserError(f"This server cannot give {estimator.name}; leave out that confidence, or the server.")
+        return self
 
-    def measure(self, items: Sequence[Item], stated: Stated = None, cache: Cache | None = None) -> list[Evidence]:
+    def rate(
+        self, items: Sequence[Item], stated: Stated = None, endings: Sequence[Ending] = (), drawn: Drawn | None = None
+    ) -> list[RatedAnswer]:
+        """Rate each question and answer. `stated` holds the shares of each question's summary, if `needs` has it."""
+        return [self.judge(*row) for row in zip_longest(self.measure(items, stated, None, drawn), items, endings or ())]
+
+    def measure(
+        self, items: Sequence[Item], stated: Stated = None, cache: Cache | None = None, drawn: Drawn | None = None
+    ) -> list[Evidence]:
         """Do the model's part of `rate`."""
-        sampling = self.conditions.sampling
+        sampling, cached = self.conditions.sampling, cache or Cache()
         nli = _nli_manager(sampling.nli) if sampling.nli else self._models
+
+        def read(batch: Sequence[Item]) -> list[FinalRecord]:
+            return [FinalRecord(final=name) for name in read_finals(self._models.backend(self._source), batch)]
+
+        def reads(pairs: list[Item]) -> list[str]:
+            return [one.final for one in cached("finals", FinalRecord, pairs, read, wording=READING_WORDING)]
+
+        finals = self.conditions.finals or (self._reflecting and self._reflecting.finals)
+        samples, grouper = drawn or (None, Grouper(sampling.grouping, nli.entailment, reads if finals else None))
         passes = Passes(
             self._models.backend(self._source, self.needs & BACKEND_NEEDS),
             self._prompt,
             self.conditions.settings,
             sampling,
-            Grouper(sampling.grouping, nli.entailment),
+            grouper,
             self.needs,
-            cache or Cache(),
+            cached,
             {question: shares for (question, _), shares in zip(items, stated or (), strict=False)},
+            drawn=samples,
             reflecting=self._reflecting,
         )
         return gather_evidence(self.estimators, items, passes)
@@ -136,7 +168,8 @@ class Rater:
 
 def identify(model: GeneratorSettings, adapter: Path | None) -> str:
     """Name a model and its adapter by their content, and a server, whose weights nobody can see, by its address."""
-    revision = model_revision(model) + (f"+{adapter_digest(adapter)}" if adapter else "")
+    revision = model.model if isinstance(model.server, ChatServerSettings) else model_revision(model)
+    revision += f"+{adapter_digest(adapter)}" if adapter else ""
     if server := model.server:
         url = urlsplit(server.url)  # its user, password, path and query may all hold a secret
         served = digest(url.path.rstrip("/"), server.model, revision)

@@ -1,37 +1,49 @@
 """A loaded model that is asked for its likely answers, its plain answer, and how likely that is to be right."""
 
 import logging
+import re
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from reflectune import console
 from reflectune.common import UserError
-from reflectune.confidence.calibrator import Calibrator
-from reflectune.confidence.rater import RatedAnswer, Rater
+from reflectune.confidence.calibrator import Calibrator, Conditions
+from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, RatedAnswer, Rater
+from reflectune.data.answers.finals import as_written, new_words
 from reflectune.data.question import Question
 from reflectune.explanations.probing import explain_one
+from reflectune.inference.chat_server import models_for
 from reflectune.inference.engine.decoding import StopRules
-from reflectune.inference.engine.reflection import Layout
-from reflectune.inference.engine.sampler import Sampler, enumerate_answers
-from reflectune.inference.generation import LOWEST_FLOOR, Completion, Message, Request
-from reflectune.inference.manager import ModelManager
-from reflectune.serving.opening import Opened, model_options, open_checkpoint
-from reflectune.serving.replies import Outputs, Query, Reply, checked_count, read_outputs, read_row, read_rows
-from reflectune.settings.models import NliSettings
+from reflectune.inference.engine.reflection import NAME_TOKENS, Layout
+from reflectune.inference.engine.sampler import Sampler
+from reflectune.inference.generation import Completion, Message, Request
+from reflectune.serving.opening import COLDEST, Opened, Options, model_options, open_checkpoint, open_server
+from reflectune.serving.replies import (
+    Outputs,
+    Query,
+    Reply,
+    SharesFrom,
+    checked_count,
+    read_outputs,
+    read_row,
+    read_rows,
+)
+from reflectune.serving.tallying import Tally, enumerated, sampled
 from reflectune.settings.stages import AnswerPrompt, ExplainSettings, SummaryPrompt
 from reflectune.store.checkpoints import USAGE_FILE, read_calibration
 from reflectune.summaries import one_pass
-from reflectune.summaries.grouping import Grouper, group_answers
-from reflectune.summaries.prompts import answer_request, summary_messages
+from reflectune.summaries.grouping import Grouper, read_finals
+from reflectune.summaries.prompts import ChatQuestion, answer_messages, summary_messages
 from reflectune.summaries.shares import (
     Share,
-    format_percent,
     leading_answer,
     name_of,
     with_whole_percents,
@@ -42,7 +54,7 @@ from reflectune.summaries.strategies import read_summary
 log = logging.getLogger(__name__)
 
 _TURN_SECONDS = 0.25  # long enough for requests to gather into a batch
-_CHAT_TOKENS = 256  # for an answer under the caller's own messages, where nothing of ours asks for a few words
+_AS_SERVED = "The shares describe the model as it is served, with the server's own sampling settings and filters."
 _PROBLEMS = {
     "too_long": "The question and its passages exceed the model's window; shorten them.",
     "length": "The answer was cut off at its token limit.",
@@ -61,6 +73,7 @@ class _Draft:
     summary: str | None = None
     shares: list[Share] | None = None
     notes: list[str] = field(default_factory=list)
+    tally: Tally | None = None
 
 
 class Turns:
@@ -95,31 +108,31 @@ class Turns:
 class Reflector:
     """A loaded model, with its prompts and its calibration. Threads may share it: their batches take turns."""
 
-    def __init__(
-        self, opened: Opened, calibrator: Calibrator | None, floor: float | None, max_new_tokens: int | None
-    ) -> None:
-        """With a `floor`, the summary is that of the enumerated answers, and no model writes it."""
-        usage, model = opened.checkpoint.usage, opened.checkpoint.model
+    def __init__(self, opened: Opened, calibrator: Calibrator | None, options: Options, *, counts: bool) -> None:
+        """With `counts`, a summary is that of the real answers, and no model writes it."""
+        checkpoint, model, usage = opened.checkpoint, opened.checkpoint.model, opened.checkpoint.usage
         answering, self._summing = (usage.answer, usage.summary) if usage else (AnswerPrompt(), SummaryPrompt())
-        logged = calibrator.prompt if calibrator else None  # a threshold holds only for answers given as in its log
-        self._answering = logged or answering
-        self._answer_tokens = max_new_tokens or (_CHAT_TOKENS if logged else answering.max_new_tokens)
-        self._summary_tokens = max_new_tokens or self._summing.max_new_tokens
+        self._logged = calibrator.prompt if calibrator else None  # a threshold holds only for answers as in its log
+        self._answering, self._untrained = self._logged or answering, not (usage or checkpoint.is_adapter)
         self._thinking_tokens = model.thinking_tokens if model.thinking else 0
-        self._opened, self._calibrator, self._floor = opened, calibrator, floor
-        from_base = opened.answerer != opened.checkpoint
-        self.rewords_answers = not (from_base or floor)  # a trained model may answer in its summaries' format
-        self._answer_leads = from_base and not (logged or floor or self._summing.reflects)
-        self._models, self.turns = ModelManager(NliSettings()), Turns()
-        self._tuned, self._plain = self._models.backend(opened.checkpoint), self._models.backend(opened.answerer)
-        self._reflecting = opened.checkpoint.reflecting(self._models)
-        # An adapter that rewrites base weights is switched off by loading the base again.
-        first = weakref.ref(self._tuned.states().model)
-        self._one_model = self._plain.states().model is first()
-        lm = (self._plain if floor else self._tuned).states()
-        self.chat, self.window = lm.chat, lm.window
-        self._layout = Layout(StopRules(lm.chat, lm.model)) if self._summing.reflects else None
-        self.usual_outputs = ["summary", "answer", "confidence"] + ([] if floor else ["eagle"])
+        self._opened, self._calibrator, self._options, self._counts = opened, calibrator, options, counts
+        from_base, self._served = opened.answerer != checkpoint, model.server is not None
+        # A trained model may answer in its summaries' format.
+        self.rewords_answers = not (from_base or counts or self._untrained)
+        self._answer_leads = from_base and not (self._logged or counts or self._summing.reflects)
+        self._models, self._turns = models_for(model), Turns()
+        self.turns = nullcontext() if self._served else self._turns  # a server takes requests side by side
+        self._tuned, self._plain = self._models.backend(checkpoint), self._models.backend(opened.answerer)
+        self._reflecting = checkpoint.reflecting(self._models)
+        self.usual_outputs = ["summary", "answer", "confidence"] + ([] if counts else ["eagle"])
+        self._one_model, self.chat, self.window, self._layout = False, None, None, None
+        if not self._served:
+            # An adapter that rewrites base weights is switched off by loading the base again.
+            first = weakref.ref(self._tuned.states().model)
+            self._one_model = self._plain.states().model is first()
+            lm = (self._plain if counts else self._tuned).states()
+            self.chat, self.window = lm.chat, lm.window
+            self._layout = Layout(StopRules(lm.chat, lm.model)) if self._summing.reflects else None
 
     def ask(
         self,
@@ -158,43 +171,81 @@ class Reflector:
     ) -> Iterator[Reply]:
         """Yield each batch's replies when they are ready. Every row is checked before any work."""
         wanted = read_outputs(self.usual_outputs if outputs is None else outputs)
+        if self._served and (explain or "explanation" in wanted.parts):
+            raise UserError("An explanation needs local weights; leave it out, or the server.")
         wanted = replace(wanted, parts=wanted.parts | {"explanation"}) if explain else wanted
         limit = None if max_new_tokens is None else checked_count("max_new_tokens", max_new_tokens)
         rows, size = read_rows(questions), checked_count("batch_size", batch_size)
         batches = [rows[start : start + size] for start in range(0, len(rows), size)]
         for batch in console.progress("Asking", batches, shown=progress):
             with self.turns:
-                replies = self.replies([self.query(question, limit, limit) for question, _ in batch], wanted)
+                queries = [self.query(question, limit, limit) for question, _ in batch]
+                if not (limit or self._options.max_new_tokens):
+                    queries = [self._with_room(query) for query in queries]
+                replies = self.replies(queries, wanted)
             yield from (replace(reply, id=name) for reply, (_, name) in zip(replies, batch, strict=True))
 
-    def query(self, question: Question, answer_tokens: int | None = None, summary_tokens: int | None = None) -> Query:
-        """Give a question its token limits, by default this model's."""
-        return Query(question, answer_tokens or self._answer_tokens, summary_tokens or self._summary_tokens)
+    def query(
+        self,
+        question: Question,
+        answer_tokens: int | None = None,
+        summary_tokens: int | None = None,
+        temperature: float | None = None,
+    ) -> Query:
+        """Give a question its prompt, its token limits and its temperature, by default this model's.
+
+        An untrained model gets our prompt only with a bare question: one that brings no chat, and asks for no steps.
+        """
+        prompt, options = self._answering, self._options
+        is_chat = isinstance(question, ChatQuestion) or question.system or question.history
+        own = self._untrained and (is_chat or re.search(r"(?i)step.by.step", question.question))
+        long = own or self._logged or self._served or (self._untrained and question.format == "long")
+        limit = options.max_new_tokens or (REPLY_TOKENS if long else prompt.max_new_tokens)
+        if temperature is None or temperature < COLDEST:
+            temperature = options.temperature or prompt.temperature
+        if own and not self._logged:
+            prompt = OWN_MESSAGES
+        if self._untrained and not self._calibrator:  # for the confidences that draw samples of their own
+            prompt = prompt.model_copy(update={"max_new_tokens": limit, "temperature": temperature})
+        summing = options.max_new_tokens or (limit if self._served else self._summing.max_new_tokens)
+        return Query(question, prompt, answer_tokens or limit, summary_tokens or summing, temperature)
+
+    def _with_room(self, query: Query) -> Query:
+        """Lower our limit for a long reply to what the context leaves, so that it crowds out no chat."""
+        if query.answer_tokens != REPLY_TOKENS or not (self.window and (self._untrained or self._logged)):
+            return query
+        room = query.answer_tokens + self.window - self.count_tokens(query)[1]
+        return replace(query, answer_tokens=room) if 0 < room < query.answer_tokens else query
 
     def count_tokens(self, query: Query) -> tuple[int, int]:
         """Return the tokens of the answer's prompt, and the context length that the query needs. Never waits."""
+        if self.chat is None:
+            return 0, 0
         prompt = len(self.chat.encode(self._answer_request(query).messages))
         layout, own = self._layout, self._summing.answering
-        if self._floor:
+        if self._counts:
             summary = 0
         elif layout and own:  # the answer, and then each alternative, with a bracket and a digit after it
             answer = query.answer_tokens if own == self._answering else own.max_new_tokens
-            share, alternatives = len(layout.open) + 1, self._summing.alternatives or 0
+            finals, names = self._summing.finals, self._summing.alternatives or 0
+            share, name = len(layout.open) + 1, NAME_TOKENS if finals else own.max_new_tokens
             summary = len(layout.answered(self._summary_request(query))) + answer + share
-            summary += alternatives * (len(layout.next) + own.max_new_tokens + share)
+            summary += (finals + names) * (len(layout.next) + name + share)
         else:
             summary = len(self.chat.encode(self._summary_request(query).messages)) + query.summary_tokens
         return prompt, self._thinking_tokens + max(prompt + query.answer_tokens, summary)
 
-    def rater(self, outputs: Outputs) -> Rater | None:
+    def rater(self, outputs: Outputs, prompt: AnswerPrompt | None = None) -> Rater | None:
         """Return what measures the confidences among `outputs`, if there are any."""
         names, calibrator = list(outputs.confidences), self._calibrator if "confidence" in outputs.parts else None
         if "confidence" in outputs.parts and calibrator is None:
-            names = list(dict.fromkeys(["likelihood", *names]))
+            names = list(dict.fromkeys(["self_consistency" if self._served else "likelihood", *names]))
         if not names and calibrator is None:
             return None
-        answerer = self._opened.answerer
-        return Rater(self._models, answerer, self._answering, names, calibrator, reflecting=self._reflecting)
+        if calibrator and calibrator.prompt is None and prompt not in (None, self._answering):
+            calibrator = calibrator.model_copy(update={"prompt": self._answering})  # a sweep's does not hold here
+        answerer, prompt, conditions = self._opened.answerer, prompt or self._answering, Conditions(finals=self._counts)
+        return Rater(self._models, answerer, prompt, names, calibrator, conditions, self._reflecting).checked()
 
     def answer(self, queries: Sequence[Query]) -> list[Completion]:
         """Return one batch's greedy answers. The caller holds `turns`."""
@@ -203,46 +254,61 @@ class Reflector:
 
     def give_way(self) -> None:
         """From a query's `watch`: let the batches that wait have a turn, and then switch the adapter back."""
-        if self._one_model and self.turns.pass_on():
+        if self._one_model and self._turns.pass_on():
             self._plain.states()
 
     def replies(self, queries: Sequence[Query], outputs: Outputs) -> list[Reply]:
         """Return one batch's whole replies. The caller holds `turns`."""
-        drafts, rater = [_Draft(query, query.answer) for query in queries], self.rater(outputs)
+        if len(prompts := {query.prompt for query in queries}) > 1:
+            parts = {one: iter(self.replies([own for own in queries if own.prompt == one], outputs)) for one in prompts}
+            return [next(parts[query.prompt]) for query in queries]
+        drafts, rater = [_Draft(query, query.answer) for query in queries], self.rater(outputs, *prompts)
+        own_names = partial(_named_by_adapter, drafts) if self._summing.finals else None
+        grouper = Grouper(reads=partial(read_finals, self._plain) if self._counts else own_names)
         wants_answer = outputs.parts & {"answer", "confidence"}
         if "summary" in outputs.parts or (rater and "summary" in rater.needs):
-            (self._enumerate if self._floor else self._summarize)(drafts)
+            if self._counts:
+                self._count(drafts, grouper)
+            else:
+                self._summarize(drafts)
         for draft in drafts:
-            if not (rater or wants_answer or self._floor):
+            if not (rater or wants_answer or self._counts):
                 draft.answer = None  # it was written only to be reflected on
-            elif not wants_answer and draft.answer is None and draft.shares:
+            elif not wants_answer and draft.answer is None and draft.shares and not self._summing.finals:
                 draft.answer = Completion(draft.shares[0].answer, "stop")  # the summary's first is rated
         if rater or wants_answer:
             self._answer(drafts)
         rated: Sequence[RatedAnswer | None] = [None] * len(drafts)
         if rater:  # with the answers and shares as they were written, which is how a calibration was fitted
             given = [(one.query, one.answer) for one in drafts if one.answer]
+            drawn = {one.query.question: one.tally.samples for one in drafts if one.tally}
             rated = rater.rate(
                 [(query.question, answer.text) for query, answer in given],
                 stated=[one.shares for one in drafts],
                 endings=[("length", 0) if query.stopped else (one.finish, query.answer_tokens) for query, one in given],
+                drawn=(drawn, grouper) if self._served and drawn and not self._calibrator else None,
             )
         if self._answer_leads and self._summing.style == "shares" and "summary" in outputs.parts:
             self._lead_with_answers(drafts)
-        return [self._reply(*pair, outputs) for pair in zip(drafts, rated, strict=True)]
+        return [self._reply(*pair, outputs, grouper) for pair in zip(drafts, rated, strict=True)]
 
     def _answer_request(self, query: Query) -> Request:
-        request = answer_request(query.question, self._answering)
-        return replace(request, max_new_tokens=query.answer_tokens, stop=query.stop, watch=query.watch)
+        messages, limit = answer_messages(query.question, query.prompt), query.answer_tokens
+        return Request(messages, [None], limit, stop=query.stop, temperature=query.temperature, watch=query.watch)
+
+    def _sample_request(self, query: Query) -> Request:
+        """A server's samples must end, so a client's low limit for its answer does not hold for them."""
+        limit = max(query.answer_tokens, query.summary_tokens) if self._served else query.answer_tokens
+        return replace(self._answer_request(query), max_new_tokens=limit)
 
     def _summary_request(self, query: Query, prefill: str = "") -> Request:
         return Request(summary_messages(query.question, self._summing), [None], query.summary_tokens, prefill)
 
     def _answer(self, drafts: Sequence[_Draft]) -> None:
         """Give each draft that lacks it its greedy answer."""
-        drafts = [one for one in drafts if one.answer is None]
-        for draft, answer in zip(drafts, self.answer([one.query for one in drafts]), strict=True):
-            draft.answer = answer
+        if drafts := [one for one in drafts if one.answer is None]:
+            for draft, answer in zip(drafts, self.answer([one.query for one in drafts]), strict=True):
+                draft.answer = answer
 
     def _summarize(self, drafts: Sequence[_Draft]) -> None:
         """Give each draft the model's own summary, as a sweep gets it."""
@@ -272,34 +338,43 @@ class Reflector:
                 draft.summary, draft.shares = with_whole_percents(summary), shares
                 draft.notes = ["The summary left out the plain answer, so it was written again to start with it."]
 
-    def _enumerate(self, drafts: Sequence[_Draft]) -> None:
-        """Give each draft its greedy answer, and its grouped answers with their exact probabilities."""
-        floor, requests = self._floor or 1, [self._answer_request(one.query) for one in drafts]
-        for draft, found in zip(drafts, enumerate_answers(self._plain.states(), requests, floor), strict=True):
-            draft.answer = draft.answer or found.greedy
-            first = draft.answer.text if draft.answer.finish == "stop" else None
-            groups = group_answers(draft.query.question, found.weighted, Grouper(), first)
-            draft.shares = sorted(groups, key=lambda share: -share.percent) or None
-            draft.summary = write_summary(draft.shares or ())
-            if not groups and draft.answer.finish != "too_long":
-                draft.notes.append(f"No finished answer has a probability of {100 * floor:g}% or more.")
-            if found.cut_off >= floor:
-                draft.notes.append(f"At least {format_percent(100 * found.cut_off)} of answers pass the token limit.")
+    def _count(self, drafts: Sequence[_Draft], grouper: Grouper) -> None:
+        """Give each draft its greedy answer, and the real shares of its final answers."""
+        floor, samples = self._options.floor, self._options.samples
+        asked = [(one.query.question, self._answer_request(one.query)) for one in drafts]
+        if samples == 0 or not (samples or self._served or self._thinking_tokens):
+            found = enumerated(self._plain.states(), asked, grouper, floor, always=samples == 0)
+            for draft, (greedy, tally) in zip(drafts, found, strict=True):
+                draft.answer, draft.tally = draft.answer or greedy, tally
+        self._answer(drafts)
+        grouper.read(
+            (one.query.question, one.answer.text) for one in drafts if one.answer and one.answer.finish == "stop"
+        )
+        left = [one for one in drafts if one.tally is None]
+        asked = [(one.query.question, self._sample_request(one.query)) for one in left]
+        for draft, tally in zip(left, sampled(self._plain, asked, grouper, samples), strict=True):
+            draft.tally = tally
+        for draft in drafts:
+            assert draft.tally
+            draft.shares, draft.summary = draft.tally.shares or None, write_summary(draft.tally.shares)
+            draft.notes = [*draft.tally.notes, *([_AS_SERVED] if self._served else [])]
 
-    def _reply(self, draft: _Draft, rated: RatedAnswer | None, outputs: Outputs) -> Reply:
+    def _reply(self, draft: _Draft, rated: RatedAnswer | None, outputs: Outputs, grouper: Grouper) -> Reply:
         question, notes, explanation = draft.query.question, draft.notes, None
         answer, finish = (draft.answer.text, draft.answer.finish) if draft.answer else (None, None)
         if answer and self.rewords_answers:
             answer = leading_answer(answer)
         if finish and finish != "stop":
             notes.append(_PROBLEMS[finish])
-        elif answer and draft.shares and _lacks(draft.query, draft.shares, answer):
+        elif answer and draft.shares and _lacks(draft.query, draft.shares, answer, grouper):
             notes.append("The plain answer is none of the summary's answers.")
         if "explanation" in outputs.parts:
             sampler = Sampler(self._plain.states())  # a pre-filled reply has no room for thinking
             explanation = explain_one(sampler, self._models.entailment, question, ExplainSettings())
         chosen = rated if "confidence" in outputs.parts else None
-        values = rated.values if rated else {}
+        values, tally = rated.values if rated else {}, draft.tally
+        named = answer and finish == "stop" and draft.summary is not None
+        counted: SharesFrom = "samples" if tally and tally.samples else "enumeration"
         return Reply(
             question=question.text,
             summary=draft.summary,
@@ -315,12 +390,23 @@ class Reflector:
             confidences=dict(values),
             abstain=chosen.abstain if chosen else None,
             finish=finish,
+            final_answer=(grouper.names(question, [answer or ""])[0] or None) if named else None,
+            shares_from=counted if tally else None if draft.summary is None else "summary",
+            samples=len(tally.samples) if tally and tally.samples else None,
+            margin=tally.margin if tally else None,
+            temperature=tally.temperature if tally else None,
         )
 
 
-def _lacks(query: Query, shares: Sequence[Share] | None, answer: str) -> bool:
+def _named_by_adapter(drafts: Sequence[_Draft], pairs: list[tuple[Question, str]]) -> list[str]:
+    """Take a reflection's first name for its reply's final answer, if the reply holds it. That costs no pass."""
+    named = {one.query.question: one.shares[0].answer for one in drafts if one.shares}
+    return [as_written(named.get(asked, ""), asked, reply) or new_words(asked, reply) for asked, reply in pairs]
+
+
+def _lacks(query: Query, shares: Sequence[Share] | None, answer: str, grouper: Grouper | None = None) -> bool:
     """Tell whether an answer was given that is none of the summary's, however it is worded there."""
-    own, *others = Grouper().labels(query.question, [name_of(answer), *(share.answer for share in shares or ())])
+    own, *others = (grouper or Grouper()).labels(query.question, [answer, *(share.answer for share in shares or ())])
     return bool(answer) and own not in others
 
 
@@ -329,27 +415,35 @@ def load(
     *,
     base: str | Path | None = None,
     trust_remote_code: bool = False,
-    exact: bool | None = False,
+    exact: bool | None = None,
     floor: float = 0.02,
     calibration: str | Path | None = None,
     dtype: str | None = None,
     device: str | None = None,
     max_new_tokens: int | None = None,
+    samples: int | None = None,
+    temperature: float | None = None,
+    server: str | Mapping[str, Any] | None = None,
 ) -> Reflector:
     """Load an adapter or a full model from a folder or the Hub. `base` says where an adapter's base model is.
 
-    With `exact`, a summary lists the answers whose exact probability reaches `floor`, which needs no training; `None`
-    means so for an untrained model. `calibration` is a file of `reflectune calibrate`, in place of the adapter's own.
+    With `exact`, the default for an untrained model, a summary counts the real answers at `temperature`. Those that
+    reach `floor` are enumerated where they cover most of the probability, and otherwise samples are drawn until the
+    shares settle; `samples` fixes their number, and 0 always enumerates. With `server`, the model of that name is
+    sampled there. `calibration` is a file of `reflectune calibrate`, in place of the adapter's own.
     """
-    limit = None if max_new_tokens is None else checked_count("max_new_tokens", max_new_tokens)
-    if not (isinstance(floor, int | float) and LOWEST_FLOOR <= floor <= 1):
-        raise UserError(f"The floor must be a probability from {LOWEST_FLOOR:g} to 1, such as 0.02 (given {floor!r}).")
+    options = Options(floor, samples, temperature, max_new_tokens)
     given = read_calibration(calibration) if calibration else None
-    opened = open_checkpoint(str(adapter), base, model_options(dtype, device, trust_remote_code))
+    if server is None:
+        opened = open_checkpoint(str(adapter), base, model_options(dtype, device, trust_remote_code))
+    elif exact is False or samples == 0 or base or dtype or device:
+        raise UserError("A server's model is only sampled; give its name as --model, and no option for local weights.")
+    else:
+        opened = open_server(str(adapter), server, "any")
     checkpoint = opened.checkpoint
     exact = not (checkpoint.is_adapter or checkpoint.usage) if exact is None else exact
-    if exact and checkpoint.model.thinking:
-        raise UserError(f"{adapter} thinks first, so its answers cannot be enumerated; ask for its summary.")
+    if not exact and (samples is not None or temperature is not None):
+        raise UserError("A written summary takes no samples and no temperature; leave them out, or ask the base model.")
     if checkpoint.usage is None and not exact:
         log.warning("%s has no %s, so it is asked with the default prompts.", adapter, USAGE_FILE)
-    return Reflector(opened, given or opened.calibrator, floor if exact else None, limit)
+    return Reflector(opened, given or opened.calibrator, options, counts=exact)

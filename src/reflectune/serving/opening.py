@@ -10,11 +10,13 @@ import torch
 
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator
-from reflectune.data.question import chat_turns, read_chat
+from reflectune.confidence.rater import OWN_MESSAGES
+from reflectune.inference.chat_server import ChatServerSettings
 from reflectune.inference.engine.sampler import enumerate_answers
-from reflectune.inference.generation import DEFAULT_FLOOR, Message, Request
+from reflectune.inference.generation import DEFAULT_FLOOR, LOWEST_FLOOR, Request
 from reflectune.inference.identity import model_revision
 from reflectune.inference.loading import load_model
+from reflectune.serving.replies import chat_question, checked_count
 from reflectune.settings.models import DType, GeneratorSettings, ModelSettings
 from reflectune.settings.recipe import validated
 from reflectune.settings.stages import SampleSettings
@@ -31,9 +33,11 @@ from reflectune.store.checkpoints import (
 )
 from reflectune.store.files import read_json
 from reflectune.store.table import from_all, rank, world_size
+from reflectune.summaries.prompts import answer_messages
 
 log = logging.getLogger(__name__)
 
+COLDEST = 0.01  # below this temperature nothing but the greedy answer is drawn
 _HOW_TO_RUN = {"thinking", "thinking_tokens", "dtype"}  # of a usage file, which never turns on remote code
 
 
@@ -44,6 +48,31 @@ class Opened:
     checkpoint: Checkpoint
     answerer: Checkpoint
     calibrator: Calibrator | None  # the folder's own
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a caller wants real answers counted, and replies limited. None is each one's default."""
+
+    floor: float
+    samples: int | None
+    temperature: float | None
+    max_new_tokens: int | None
+
+    def __post_init__(self) -> None:
+        floor, samples, temperature = self.floor, self.samples, self.temperature
+        if self.max_new_tokens is not None:
+            checked_count("max_new_tokens", self.max_new_tokens)
+        if not (isinstance(floor, int | float) and LOWEST_FLOOR <= floor <= 1):
+            raise UserError(
+                f"The floor must be a probability from {LOWEST_FLOOR:g} to 1, such as 0.02 (given {floor!r})."
+            )
+        if samples is not None and (type(samples) is not int or not 0 <= samples <= 10_000 or samples == 1):
+            raise UserError(f"samples must be a whole number from 2 to 10000, or 0 to enumerate (given {samples!r}).")
+        if temperature is not None and not (isinstance(temperature, int | float) and COLDEST <= temperature <= 2):
+            raise UserError(
+                f"The temperature must be from {COLDEST} to 2, for answers to vary (given {temperature!r})."
+            )
 
 
 def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any]) -> Opened:
@@ -69,6 +98,15 @@ def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any])
     if usage and usage.summary.answering and checkpoint.answerer == checkpoint:
         calibrator = None  # it was fitted on the answers of the base, which is out of reach
     return Opened(checkpoint, checkpoint.answerer, calibrator)
+
+
+def open_server(name: str, server: str | Mapping[str, Any], kind: str, trust_remote_code: bool = False) -> Opened:
+    """Open a model on a server, which is a URL or the keys of a recipe's `policy.server`. `kind` is the default."""
+    keys = {"kind": kind, **(server if isinstance(server, Mapping) else {"url": server})}
+    reached = validated(ChatServerSettings, keys) if "any" in (kind, keys["kind"]) else keys
+    values = {"model": name, "server": reached, "trust_remote_code": trust_remote_code}
+    checkpoint = Checkpoint(name, validated(GeneratorSettings, values))
+    return Opened(checkpoint, checkpoint, None)
 
 
 def model_options(dtype: str | None, device: str | None, trust_remote_code: bool) -> dict[str, Any]:
@@ -130,7 +168,7 @@ def likely_answers(
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise UserError('Give the messages as a list, such as [{"role": "user", "content": "Who wrote Emma?"}].')
     single = isinstance(messages[0], Mapping)
-    chats = [_as_text(chat) for chat in ([messages] if single else messages)]
+    chats = [answer_messages(chat_question(chat), OWN_MESSAGES) for chat in ([messages] if single else messages)]
     requests = [Request(chat, max_new_tokens=max_new_tokens, temperature=temperature) for chat in chats]
     own = enumerate_answers(load_model(settings), requests[rank() :: world_size()], floor)
     parts, found = from_all([(one.greedy.finish, [*map(vars, one.answers)]) for one in own]), []
@@ -140,12 +178,3 @@ def likely_answers(
             raise UserError(f"Chat {index + 1} and max_new_tokens exceed the model's context length; shorten it.")
         found.append([answer for answer in answers if answer["probability"] >= floor])
     return found[0] if single else found
-
-
-def _as_text(chat: Any) -> list[Message]:
-    if read_chat(chat)[1] is not None:
-        raise UserError("The messages end in the assistant's answer; end them with the user's question.")
-    return [
-        {"role": turn["role"], "content": turn["content"] if isinstance(turn["content"], str) else text}
-        for turn, (_, text) in zip(chat, chat_turns(chat), strict=True)
-    ]

@@ -21,19 +21,26 @@ from reflectune.confidence.calibrator import (
     repeats,
     system_digest,
 )
-from reflectune.confidence.estimator import BACKEND_NEEDS, REFLECTED, Cache, Evidence, FittedEstimator, Item, unanswered
-from reflectune.confidence.rater import OWN_MESSAGES, Rater, identify
+from reflectune.confidence.estimator import (
+    REFLECTED,
+    Cache,
+    Evidence,
+    FittedEstimator,
+    Item,
+    load_estimator,
+    unanswered,
+)
+from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, Rater, identify
 from reflectune.data.logs import LoggedAnswer, id_key, logged_answers
+from reflectune.inference.chat_server import ChatServerSettings, models_for
 from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.identity import describe_model
 from reflectune.inference.loading import load_chat
-from reflectune.inference.manager import ModelManager
-from reflectune.serving.opening import model_options, open_checkpoint
-from reflectune.settings.models import GeneratorSettings, NliSettings
+from reflectune.serving.opening import Opened, model_options, open_checkpoint, open_server
 from reflectune.settings.recipe import validated
 from reflectune.settings.stages import ESTIMATORS, AnswerPrompt, SummaryPrompt
 from reflectune.store.calls import TableCache, folder_of, server_mark, write_ratings
-from reflectune.store.checkpoints import Checkpoint, read_calibration
+from reflectune.store.checkpoints import read_calibration
 from reflectune.store.files import sole_writer
 from reflectune.store.table import Table, from_all, is_main, main_first
 from reflectune.summaries.one_pass import as_read, reflection_requests, summary_request, write_summaries
@@ -44,8 +51,8 @@ from reflectune.summaries.strategies import Summary
 log = logging.getLogger(__name__)
 
 _FEWEST_LABELS = 20  # for a probe
-_SENTENCE = 8  # words, past which answers that mean the same are seldom worded alike
 _BATCH = 32
+_USUAL = ["likelihood", "p_true", "eagle"]
 _PROBE = [{"role": "user", "content": "Name a city."}], "Lima, in Peru"
 
 
@@ -57,27 +64,18 @@ class LogRater:
     """A model that stays loaded, and the confidences that it gives to logged answers."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        answerer: Checkpoint,
-        confidences: Sequence[str] | None,
-        calibrator: Calibrator | None,
-        conditions: Conditions,
+        self, opened: Opened, confidences: Sequence[str], calibrator: Calibrator | None, conditions: Conditions
     ) -> None:
+        checkpoint, answerer = opened.checkpoint, opened.answerer
         self._checkpoint, self._answerer, self._calibrator = checkpoint, answerer, calibrator
-        self._models, self._lock = ModelManager(NliSettings()), threading.Lock()
-        served = answerer.model.server is not None
-        if confidences is None and not (calibrator and calibrator.inputs):
-            confidences = ["likelihood", "p_true"] if served else ["likelihood", "p_true", "eagle"]
+        self._models, self._lock = models_for(answerer.model), threading.Lock()
         self._prompt = (calibrator.prompt if calibrator else None) or conditions.prompt or OWN_MESSAGES
         if calibrator and calibrator.prompt is None:  # a sweep's: the rater is to see that its prompt is not the log's
             swept = checkpoint.usage.answer if checkpoint.usage else AnswerPrompt()
             calibrator = calibrator.model_copy(update={"prompt": swept})
         self._reflecting = reflecting = checkpoint.reflecting(self._models)
-        self._rater = Rater(self._models, answerer, self._prompt, confidences or (), calibrator, conditions, reflecting)
-        for estimator in self._rater.estimators if served else ():
-            if estimator.needs & BACKEND_NEEDS - self._models.backend(answerer).supports:
-                raise UserError(f"This server cannot give {estimator.name}; leave out that confidence, or the server.")
+        self._rater = Rater(self._models, answerer, self._prompt, confidences, calibrator, conditions, reflecting)
+        self._rater.checked()
 
     def rate(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Return for each row its `id`, its `correct` if it has one, each confidence, and what `calibrate` must know.
@@ -113,6 +111,7 @@ class LogRater:
         return Conditions(
             settings=rater.conditions.settings,
             sampling=rater.conditions.sampling,
+            finals=rater.conditions.finals,
             prompt=self._prompt,
             model=identify(self._answerer.model, self._answerer.adapter),
             reflector=reflecting.identity if reflecting and rater.needs & REFLECTED else None,
@@ -122,6 +121,8 @@ class LogRater:
     @cached_property
     def _end_of_turn(self) -> re.Pattern[str]:
         """Matches the model's stop and padding tokens at the end of an answer that was decoded with them."""
+        if isinstance(self._answerer.model.server, ChatServerSettings):  # whose tokenizer is unknown
+            return re.compile("$")
         chat = load_chat(self._answerer.model, adapter=self._answerer.adapter)
         tokens = {*StopRules(chat, None).stop_tokens, chat.tokenizer.pad_token_id} - {None}
         texts = "|".join(re.escape(chat.tokenizer.decode([token])) for token in tokens)
@@ -158,9 +159,6 @@ class LogRater:
                 f"{needing_labels[0]} is fitted on at least {_FEWEST_LABELS} rows with `correct`, some right and some "
                 f"wrong, and {len(labels)} questions have it, {sum(labels)} right; label more, or give a calibration."
             )
-        grouped = self._rater.needs & {"samples", "enumeration"} and self._rater.conditions.sampling.grouping == "rule"
-        if grouped and is_main() and 2 * sum(len(row.answer.split()) > _SENTENCE for row in logged) > len(logged):
-            log.warning("Most answers are sentences, which agree only if worded alike; --nli MODEL groups by meaning.")
 
     def _fitted(
         self, logged: Sequence[LoggedAnswer], labelled: dict[int, list[int]], evidence: list[Evidence], names: list[str]
@@ -200,28 +198,32 @@ def load_rater(
     base: str | Path | None = None,
     trust_remote_code: bool = False,
     samples: int = 10,
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = None,
+    temperature: float = 1,
     nli: str | None = None,
     **settings: Any,
 ) -> LogRater:
     """Return what rates a model's logged answers. The weights are loaded once, when they are first needed.
 
-    `server` is a URL, or the keys of a recipe's `policy.server`. `samples`, `max_new_tokens` and `nli` say how other
-    answers are drawn and grouped, and `settings` are the keys of a recipe's `confidence` section. A `calibration` file
-    overrules those four, since its maps hold only under its own.
+    `server` is a URL, or the keys of a recipe's `policy.server`; `kind: any` takes any chat endpoint as it is served.
+    `samples`, `max_new_tokens`, `temperature` and `nli` say how other answers are drawn and grouped, and `settings` are
+    the keys of a recipe's `confidence` section. A `calibration` file overrules those, as it holds only under its own.
     """
     if isinstance(confidences, str) or (confidences is not None and not (confidences or calibration)):
         raise UserError(f"Give the confidences as a list, such as [likelihood, eagle] (given {confidences!r}).")
-    names = None if confidences is None else [ESTIMATORS.check(str(name)) for name in confidences]
-    sampling = {"samples": samples, "nli": nli, "grouping": "entailment" if nli else "rule"}
-    prompt = OWN_MESSAGES.model_dump() | {"max_new_tokens": max_new_tokens}
-    conditions = validated(Conditions, {"settings": settings, "sampling": sampling, "prompt": prompt})
+    names = [ESTIMATORS.check(str(name)) for name in confidences or ()]
     calibrator = None if calibration is None else read_calibration(calibration)
-    if server is not None:
-        reached = {"url": server} if isinstance(server, str) else server
-        values = {"model": str(model), "server": reached, "trust_remote_code": trust_remote_code}
-        checkpoint = answerer = Checkpoint(str(model), validated(GeneratorSettings, values))
+    if server is None:
+        opened, usual = open_checkpoint(str(model), base, model_options(dtype, None, trust_remote_code)), _USUAL
     else:
-        opened = open_checkpoint(str(model), base, model_options(dtype, None, trust_remote_code))
-        checkpoint, answerer = opened.checkpoint, opened.answerer
-    return LogRater(checkpoint, answerer, names, calibrator, conditions)
+        opened = open_server(str(model), server, "vllm", trust_remote_code)
+        usual = ["self_consistency"] if isinstance(opened.answerer.model.server, ChatServerSettings) else _USUAL[:2]
+    if confidences is None and not (calibrator and calibrator.inputs):
+        names = usual
+    # Where no other answers are drawn, the conditions stay those under which earlier logs were rated.
+    draws = any(load_estimator(name).needs & {"samples", "enumeration"} for name in names)
+    limit = max_new_tokens if max_new_tokens is not None else REPLY_TOKENS if draws else 64
+    prompt = OWN_MESSAGES.model_dump() | {"max_new_tokens": limit, "temperature": temperature}
+    sampling = {"samples": samples, "nli": nli, "grouping": "entailment" if nli else "rule"}
+    values = {"settings": settings, "sampling": sampling, "prompt": prompt, "finals": draws and not nli}
+    return LogRater(opened, names, calibrator, validated(Conditions, values))

@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, get_args
 
 from reflectune.common import UserError
 from reflectune.console import printable
@@ -12,9 +12,11 @@ from reflectune.data.text import shown, whole_text
 from reflectune.explanations.analysis import Explanation, Probes
 from reflectune.inference.generation import Completion, Finish
 from reflectune.settings.protocol import AnswerFormat
-from reflectune.settings.stages import ESTIMATORS
+from reflectune.settings.stages import ESTIMATORS, AnswerPrompt
+from reflectune.summaries.prompts import ChatQuestion
 from reflectune.summaries.shares import Share, format_percent
 
+SharesFrom = Literal["enumeration", "samples", "summary"]
 _PARTS = ("summary", "answer", "confidence", "explanation")
 _INDENT, _BAR = 13, 20  # columns of a label, and of a bar
 
@@ -38,15 +40,22 @@ class Reply:
     confidences: dict[str, float | None] = field(default_factory=dict)  # all that was measured
     abstain: bool | None = None  # None: there is no threshold
     finish: Finish | None = None  # how the answer ended
+    final_answer: str | None = None  # the answer as a summary would name it
+    shares_from: SharesFrom | None = None
+    samples: int | None = None  # how many were drawn
+    margin: int | None = None  # the points by which a sampled share may be off, at 95%
+    temperature: float | None = None  # that enumerated and sampled shares describe
 
 
 @dataclass(frozen=True)
 class Query:
-    """A question, the token limits of its answer and its summary, and what a server adds."""
+    """A question, its answer's prompt, the token limits of its answer and its summary, and what a server adds."""
 
     question: Question
+    prompt: AnswerPrompt
     answer_tokens: int
     summary_tokens: int
+    temperature: float  # of enumerated and sampled shares. The answer is greedy
     stop: tuple[str, ...] = ()
     watch: Callable[[str, Finish | None], bool] | None = None  # as in `Request`
     answer: Completion | None = None  # where it has been written already
@@ -96,9 +105,7 @@ def read_row(row: Any) -> tuple[Question, Any]:
             raise UserError("The question is empty; give some text.")
         question = Question(whole_text(asked))
     else:
-        question, reply = read_chat(asked)
-        if reply is not None:
-            raise UserError("The messages end in the assistant's reply; end them with the user's question.")
+        question = chat_question(asked)
     question = in_chat(question, _joined(values, "system"), values.get("history", ()))
     choices = values.get("choices", ())
     if not isinstance(choices, list | tuple) or len(choices) > len(OPTION_LETTERS):
@@ -108,6 +115,17 @@ def read_row(row: Any) -> tuple[Question, Any]:
         raise UserError(f"The format is one of {', '.join(get_args(AnswerFormat))} (given {shown(form)}).")
     options = tuple(whole_text(str(choice)) for choice in choices)
     return replace(question, context=_joined(values, "context"), choices=options, format=form), values.get("id")
+
+
+def chat_question(messages: Any) -> ChatQuestion:
+    """Read messages that end with the user's turn."""
+    question, reply = read_chat(messages)
+    if reply is not None:
+        raise UserError("The messages end in the assistant's reply; end them with the user's question.")
+    turns = zip(messages, chat_turns(messages), strict=True)
+    given = [(role, turn["content"] if isinstance(turn["content"], str) else text) for turn, (role, text) in turns]
+    whole = tuple((role, whole_text(content)) for role, content in given)
+    return ChatQuestion(question.question, system=question.system, history=question.history, messages=whole)
 
 
 def read_rows(rows: Any) -> list[tuple[Question, Any]]:
@@ -130,7 +148,8 @@ def in_chat(question: Question, system: str, history: Any) -> Question:
     turns = [("system", system), ("system", question.system), *chat_turns(history), *question.history]
     turns.append(("user", question.question))
     chat, _ = read_chat([{"role": role, "content": text} for role, text in turns])
-    return replace(question, question=chat.question, system=chat.system, history=chat.history)
+    own = {field.name: getattr(question, field.name) for field in fields(Question)}  # without any verbatim messages
+    return replace(Question(**own), question=chat.question, system=chat.system, history=chat.history)
 
 
 def _joined(row: Mapping[str, Any], name: str) -> str:
@@ -144,7 +163,12 @@ def _joined(row: Mapping[str, Any], name: str) -> str:
 def as_text(reply: Reply, named: Sequence[str], *, question: bool, summary: bool) -> str:
     """Write a reply, with the raw confidences that are `named`, and with its question and summary if so asked."""
     rows = [("Question", reply.question if question else None), ("Summary", reply.summary if summary else None)]
-    rows += [("Answers", _bars(reply.shares) if reply.shares else None), ("Answer", reply.answer)]
+    rows.append(("Answers", _bars(reply.shares) if reply.shares else None))
+    if reply.temperature is not None:
+        how = f"from {reply.samples} samples" if reply.samples else "enumerated"
+        known = f", each within {reply.margin} points" if reply.margin else "" if reply.samples else ", as lower bounds"
+        rows.append(("Shares", f"{how} at temperature {reply.temperature:g}{known}"))
+    rows.append(("Answer", reply.answer))
     if reply.confidence is not None:
         kind = "calibrated" if reply.calibrated else "uncalibrated"
         rows.append(("Confidence", f"{reply.confidence:.2f} ({reply.method}, {kind})"))

@@ -30,9 +30,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from reflectune.common import UserError, first_line
+from reflectune.inference.connection import ContextError, ServerError
 from reflectune.inference.generation import Completion, Finish
 from reflectune.serving.asking import Reflector
-from reflectune.serving.replies import Query, Reply, read_outputs, read_row
+from reflectune.serving.replies import Query, Reply, chat_question, read_outputs
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code = status, code
-        kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+        kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 502: "server_error"}
         kind = kinds.get(status, "invalid_request_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -250,14 +251,17 @@ class _Completions:
     def _query(self, request: _ChatRequest) -> tuple[Query, int]:
         """Return the query and its prompt's tokens. The token limit is a ceiling, and is lowered to what fits."""
         reflector, window = self._reflector, self._reflector.window
-        question, _ = read_row({"messages": request.messages})
+        question = chat_question(request.messages)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
         limit = request.max_completion_tokens or request.max_tokens
-        query = replace(reflector.query(question, limit and min(limit, MOST_TOKENS)), stop=tuple(filter(None, stops)))
+        query = reflector.query(question, limit and min(limit, MOST_TOKENS), temperature=request.temperature)
+        query = replace(query, stop=tuple(filter(None, stops)))
+        if reflector.chat is None:  # the server behind this one knows its own context length
+            return query, 0
         message = f"The messages leave no room for a reply: the context length is {window}. Shorten them."
         too_long = ApiError(400, message, "context_length_exceeded", "messages")
         # Tokenizing a megabyte whole takes seconds and 150 MB, so stop once the window is passed.
-        text, least = "\n".join([question.system, *(turn for _, turn in question.history), question.question]), 0
+        text, least = "\n".join(content for _, content in question.messages), 0
         for start in range(0, len(text), _STRETCH):
             least += len(reflector.chat.tokenize(text[start : start + _STRETCH])) - _CUT_TOKENS
             if window and least > window:
@@ -269,7 +273,9 @@ class _Completions:
                 raise too_long
         return query, prompt_tokens
 
-    def _usage(self, prompt_tokens: int, reply: Reply) -> dict[str, int]:
+    def _usage(self, prompt_tokens: int, reply: Reply) -> dict[str, int] | None:
+        if self._reflector.chat is None:
+            return None
         written = len(self._reflector.chat.tokenize(reply.answer or ""))
         return {"prompt_tokens": prompt_tokens, "completion_tokens": written, "total_tokens": prompt_tokens + written}
 
@@ -305,13 +311,17 @@ async def _news_of(row: _Row) -> str | Reply:
 
 def _doubt_of(reply: Reply, request: _ChatRequest) -> dict[str, Any]:
     ignored = [name for name in ("temperature", "frequency_penalty", "presence_penalty") if getattr(request, name)]
+    notes = {name: f"The {name} was ignored: answers are greedy." for name in ignored}
+    if "temperature" in notes and reply.temperature == request.temperature:
+        notes["temperature"] = "The temperature applies to the alternatives alone: answers are greedy."
     return {
         "alternatives": [{"text": one.answer, "probability": one.percent / 100} for one in reply.shares or ()],
         "confidence": reply.confidence,
         "abstain": reply.abstain,
         "calibrated": reply.calibrated,
         "summary": reply.summary,
-        "notes": reply.notes + [f"The {name} was ignored: answers are greedy." for name in ignored],
+        **{name: getattr(reply, name) for name in ("final_answer", "shares_from", "samples", "margin", "temperature")},
+        "notes": [*reply.notes, *notes.values()],
     }
 
 
@@ -370,6 +380,8 @@ def _is_local(url: str) -> bool:
 def _as_refusal(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, f"{error.detail}: use POST /v1/chat/completions or GET /v1/models.")
+    if isinstance(error, ServerError) and not isinstance(error, ContextError):
+        return ApiError(502, str(error))
     return error if isinstance(error, ApiError) else ApiError(400, str(error))
 
 

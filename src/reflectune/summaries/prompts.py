@@ -1,6 +1,7 @@
 """The prompts that ask for answers and for summaries. Their example turns are model-written."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from reflectune.common import digest
 from reflectune.data.question import Question
@@ -80,10 +81,20 @@ ANSWER_WORDING = digest(_ANSWERING)
 SUMMARY_WORDING = digest(_FORMS, _BASIC, _COT, _SUMMARIZE, _SAMPLES, _EXAMPLES)
 
 
+@dataclass(frozen=True)
+class ChatQuestion(Question):
+    """A question that came as messages. Under a prompt that adds nothing, they are sent exactly as they came."""
+
+    messages: tuple[tuple[str, str], ...] = ()  # (role, content)
+
+
 def answer_messages(question: Question, prompt: AnswerPrompt) -> list[Message]:
     instruction, built_in = _ANSWERING[question.format]
     examples = built_in if prompt.examples is True else prompt.examples or ()
     system = instruction if prompt.instruction is None else prompt.instruction
+    verbatim = question.messages if isinstance(question, ChatQuestion) else ()
+    if verbatim and not (system or examples or question.context or question.choices):
+        return [{"role": role, "content": content} for role, content in verbatim]
     return _chat(system, examples, question)
 
 
