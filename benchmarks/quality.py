@@ -1,11 +1,13 @@
-"""How right the cheaper ways are: rounded or capped scores, and grading by rule."""
+"""How right the cheaper ways are: rounded or capped scores, grading by rule, and grouping sentences."""
 
 import json
 import random
 import sys
+import time
 from argparse import Namespace
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 from harness import QUESTIONS, Result, requests
 from scipy.stats import binomtest
 
+from reflectune.data.answers.finals import new_words
 from reflectune.data.question import Question
 from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import chat_messages
@@ -22,6 +25,7 @@ from reflectune.scoring.grading import grade_replies
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 from reflectune.settings.models import GeneratorSettings, JudgeSettings, NliSettings
 from reflectune.store.checkpoints import Checkpoint
+from reflectune.summaries.grouping import Grouper, read_finals
 
 _SENTENCES = [
     ("What is the capital of France?", "The capital of France is Paris."),
@@ -101,4 +105,40 @@ def grading(options: Namespace) -> Result:
         sample = {rating: draw.sample(items, options.questions or 100) for rating, items in halves["held_out"].items()}
         for grader in ("alias", "rules_then_model", "model"):
             found[grader] = {rating: accepted(items, grader, model) for rating, items in sample.items()}
+    return found
+
+
+def grouping(options: Namespace) -> Result:
+    """How often two replies in sentences are joined, where they give the same answer and where they do not.
+
+    A line of the file is {"question": "...", "replies": ["...", "..."], "same": true}, one for each question.
+    """
+    if not options.file:
+        sys.exit("The part grouping needs --file with labelled pairs of replies.")
+    rows = [json.loads(line) for line in options.file.read_text(encoding="utf-8").splitlines()]
+    pairs, same = [(Question(row["question"]), row["replies"]) for row in rows], np.array([row["same"] for row in rows])
+    models = ModelManager(NliSettings())
+    model = models.writer(Checkpoint("the reader", GeneratorSettings(model=options.model, dtype=options.dtype)))
+    groupers = {
+        "wording": Grouper(),
+        "entailment": Grouper("entailment", models.entailment),
+        "rules": Grouper(reads=lambda asked: [new_words(*one) for one in asked]),
+        "model": Grouper(reads=partial(read_finals, model)),
+    }
+
+    def rate(flags: Any) -> Result:
+        count = int(flags.sum())
+        return {
+            "count": count,
+            "n": len(flags),
+            "wilson_95": [*binomtest(count, len(flags)).proportion_ci(method="wilson")],
+        }
+
+    found = {}
+    for name, grouper in groupers.items():
+        start = time.process_time()
+        grouper.read((question, reply) for question, replies in pairs for reply in replies)
+        joined = np.array([len(set(grouper.labels(*pair))) == 1 for pair in pairs])
+        flags = {"same_joined": joined[same], "different_joined": joined[~same], "right": joined == same}
+        found[name] = {key: rate(own) for key, own in flags.items()} | {"cpu_seconds": time.process_time() - start}
     return found

@@ -4,9 +4,11 @@ from functools import partial
 
 import pytest
 
+from reflectune.confidence.estimator import Passes, gather_evidence, load_estimator
 from reflectune.data.question import Question
 from reflectune.inference.generation import Completion
 from reflectune.inference.manager import LocalBackend
+from reflectune.settings.stages import AnswerPrompt, ConfidenceSettings, SamplingSettings
 from reflectune.summaries.grouping import Grouper, group_answers, needs_reading, read_finals
 from reflectune.summaries.shares import Share
 
@@ -68,9 +70,36 @@ def test_a_model_that_answers_anew_cannot_change_what_the_reply_said(said):
     assert read_finals(Says(said), [(FRANCE, "The capital of France is Lyon.")]) == ["Lyon"]
 
 
+@pytest.mark.parametrize(
+    ("question", "reply", "said", "name"),
+    [
+        ("Where did Ann study?", "She went to Leiden University.", "Leiden", "Leiden University"),
+        ("What does Ann play?", "Ann plays the Hammond Organ.", "Ann plays the Hammond Organ.", "Hammond Organ"),
+        ("What is Peru's money?", "Its money is the sol (PEN).", "sol (PEN)", "sol"),
+        ("When did it open?", "In Oslo, it was opened on May 3, 1901 by the king.", "Oslo?!x", "May 3, 1901"),
+        ("Is Mars or Venus larger?", "Venus is larger than Mars.", "Venus", "Venus"),
+        ("How many terms did Ann serve?", "Ann served three terms, from 1933 to 1945.", "", "3"),
+    ],
+)
+def test_a_name_is_whole_and_falls_in_its_own_group(question, reply, said, name):
+    grouper, question = reading(Says(said)), Question(question)
+    assert grouper.names(question, [reply, name]) == [name, name]
+
+
 def test_each_distinct_sentence_is_read_once_and_in_one_batch():
     model, replies = Says("Lyon"), ["It is Lyon, I think.", "Lyon is the capital.", "Lyon", "It is Lyon, I think."]
     assert group_answers(FRANCE, [(one, 0.25) for one in replies], reading(model)) == [Share("Lyon", 100)]
+    assert model.calls == [2]
+
+
+def test_agreement_is_of_final_answers_and_a_sample_that_was_cut_off_agrees_with_none():
+    model, cut_off = Says("Lyon"), Completion("It is Lyon, many would say, although it", "length")
+    drawn = {FRANCE: [Completion("Lyon is the capital.", "stop"), Completion("Lyon", "stop"), cut_off, cut_off]}
+    settings = AnswerPrompt(), ConfidenceSettings(), SamplingSettings()
+    passes = Passes(model, *settings, reading(model), frozenset({"samples"}), drawn=drawn)
+    estimators = [load_estimator("self_consistency"), load_estimator("semantic_entropy")]
+    (evidence,) = gather_evidence(estimators, [(FRANCE, "It is Lyon, I think.")], passes)
+    assert evidence.raw == pytest.approx({"self_consistency": 0.5, "semantic_entropy": 2**-1.5})
     assert model.calls == [2]
 
 

@@ -73,7 +73,7 @@ class SelfConsistency(Estimator):
 
     def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
         return [
-            _share(item, [(sample, 1 / len(samples)) for sample in samples], passes.grouper)
+            _share(item, [(sample or "", 1 / len(samples)) for sample in samples], passes.grouper)
             for item, samples in zip(items, passes.samples(items), strict=True)
         ]
 
@@ -106,7 +106,8 @@ class SemanticEntropy(Estimator):
     def estimate(self, items: Sequence[Item], passes: Passes) -> list[float | None]:
         found: list[float | None] = []
         for (question, _), samples in zip(items, passes.samples(items), strict=True):
-            counts = Counter(passes.grouper.labels(question, samples)).values()
+            groups = Counter(passes.grouper.labels(question, [one for one in samples if one is not None]))
+            counts = [*groups.values(), *(1 for one in samples if one is None)]
             found.append(math.exp(-sum(entr(count / len(samples)) for count in counts)) if samples else None)
         return found
 

@@ -76,8 +76,11 @@ class Passes:
         """Return the chats that the answers were given to."""
         return [answer_messages(question, self.prompt) for question, _ in items]
 
-    def samples(self, items: Sequence[Item]) -> list[list[str]]:
-        """Return samples of each question's answer; none where its prompt exceeds the context length."""
+    def samples(self, items: Sequence[Item]) -> list[list[str | None]]:
+        """Return samples of each question's answer; none where its prompt exceeds the context length.
+
+        A sample in sentences that was cut off has no final answer: it is `None`, which counts and agrees with nothing.
+        """
         count, seed = self.sampling.samples, self.sampling.seed
 
         def draw(batch: Sequence[Item]) -> list[SamplesRecord]:
@@ -93,10 +96,16 @@ class Passes:
             found = [one.samples for one in self.cached("samples", SamplesRecord, unanswered(items), draw, **drawing)]
         else:
             found = [self.drawn[question] for question, _ in items]
-        texts = [[sample.text for sample in samples if sample.finish != "too_long"] for samples in found]
-        self.grouper.read(
-            (one, text) for (one, answer), own in zip(items, texts, strict=True) for text in (answer, *own)
-        )
+        texts = [
+            [
+                None if sample.finish == "length" and self.grouper.shortens(question, sample.text) else sample.text
+                for sample in samples
+                if sample.finish != "too_long"
+            ]
+            for (question, _), samples in zip(items, found, strict=True)
+        ]
+        rows = zip(items, texts, strict=True)
+        self.grouper.read((question, text) for (question, answer), own in rows for text in (answer, *own) if text)
         return texts
 
 

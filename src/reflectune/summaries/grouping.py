@@ -1,12 +1,11 @@
 """Read each reply for its final answer, decide which answers are the same, and add up their weights."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from reflectune.common import digest
 from reflectune.data.answers import extract, normal_form, read_yes_no
-from reflectune.data.answers.finals import as_written, final_by_rule, is_sentence, new_words
+from reflectune.data.answers.finals import as_written, asks_steps, final_by_rule, is_sentence, new_words
 from reflectune.data.answers.numbers import values_of
 from reflectune.data.question import Question
 from reflectune.inference.generation import Completion, Generator, Request, chat_messages
@@ -17,7 +16,7 @@ Reads = Callable[[list[tuple[Question, str]]], list[str]]  # from each question 
 Weighted = Sequence[tuple[str, float]]
 
 _SYSTEM = "When asked for your answer alone, copy it from your last reply, in a few words."
-_ASK = "Your answer alone?"
+_ASK = "In a few words: {}"  # without the question again, small models copy the reply's subject
 # Model-written: question, reply, final answer.
 _EXAMPLES = (
     ("What is the largest city of Scotland?", "The largest city of Scotland is Glasgow, on the Clyde.", "Glasgow"),
@@ -37,16 +36,17 @@ def needs_reading(question: Question, reply: str) -> bool:
 
 def read_finals(backend: Generator, pairs: Sequence[tuple[Question, str]]) -> list[str]:
     """Ask the model for each reply's final answer. Small ones answer anew, so the reply must hold what they say."""
-    examples = [turn for question, reply, final in _EXAMPLES for turn in ((question, reply), (_ASK, final))]
-    chats = [chat_messages(_SYSTEM, [*examples, (question.text, reply)], _ASK) for question, reply in pairs]
+    examples = [turn for text, reply, final in _EXAMPLES for turn in ((text, reply), (_ASK.format(text), final))]
+    chats = [chat_messages(_SYSTEM, [*examples, (one.text, reply)], _ASK.format(one.text)) for one, reply in pairs]
     replies = backend.generate([Request(chat, max_new_tokens=12) for chat in chats]) if chats else []
     names = []
     for (question, reply), (said,) in zip(pairs, replies, strict=True):
         if question.format == "yes_no":
             names.append((read_yes_no(said.text) or "").capitalize())
             continue
-        name = as_written(said.text, question, reply) if said.finish == "stop" else None
-        names.append(name if name and not is_sentence(question, name) else new_words(question, reply))
+        few = said.text.partition("\n")[0]
+        whole = said.finish == "stop" or few != said.text
+        names.append((as_written(few, question, reply) if whole else None) or new_words(question, reply))
     return names
 
 
@@ -71,14 +71,17 @@ class Grouper:
             kept.update(zip(missing, self._reads(missing), strict=True))
         return {pair: kept[plain] for pair, plain in wanted.items()}
 
+    def shortens(self, question: Question, reply: str) -> bool:
+        """Tell whether a reply is read for its final answer, and is not taken whole."""
+        reading = self._reads is not None or question.format not in ("short", "long") or asks_steps(question)
+        return reading and is_sentence(question, reply)
+
     def names(self, question: Question, replies: Sequence[str]) -> list[str]:
         """Return each reply's final answer as a short name, or "" where it has none."""
         read = self.read((question, reply) for reply in replies)
-        asks_steps = re.search(r"(?i)step.by.step", f"{question.system} {question.question}")
-        by_rule = self._reads or asks_steps or question.format not in ("short", "long")
 
         def name(reply: str) -> str:
-            if not by_rule or not is_sentence(question, reply):
+            if not self.shortens(question, reply):
                 return reply
             if (final := final_by_rule(question, reply)) is not None:
                 return final

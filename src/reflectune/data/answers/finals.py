@@ -11,12 +11,18 @@ from reflectune.data.question import Question
 
 _FEW_WORDS = 6
 _VERBS = "is|are|was|were|has|have|had|does|do|did|can|could|will|would|should"
-_JOINING = "of|the|and|de|da|van|von"  # these stand inside names
+_JOINING = "of|the|de|da|van|von"  # these stand inside names
 _FILLER = re.compile(
-    rf"{_VERBS}|{_JOINING}|an?|in|on|at|to|by|for|from|with|as|or|but|so|that|this|these|which|who|where|when|it|its|"
+    rf"{_VERBS}|{_JOINING}|and|an?|in|on|at|to|by|for|from|with|as|or|but|so|that|this|these|which|who|where|when|it|its|"
     "he|she|they|his|her|their|i|i'm|my|we|you|there|be|been|also|not|yes|sure|well|because|however|answer|called|"
-    "known|named|located|think|believe|according|based|[a-z]{4,}ly"
+    "known|named|located|think|believe|according|based|during|after|before|while|although|though|than|both|some|many|"
+    "most|such|including|various|variety|part|type|(?:actual|current|general|main|most|primari|probab|typical|usual)ly"
 )
+_CAPITAL = (
+    rf"(?!(?i:{_FILLER.pattern})\b(?!\.))(?:(?:[A-Z]|St|Mr|Dr|Mt)\.|[A-ZÀ-Þ]\w*(?:[-'’]\w+)*|\d+(?:[.,:]\d+)*\w*)"
+)
+_NAME = re.compile(rf"\b{_CAPITAL}(?:(?: (?:(?:{_JOINING}) )*|(?<=\.)){_CAPITAL}|(?<=\d), \d{{4}}\b)*")
+_CLOSES = re.compile(r"[^\w\s]|$| (?:that|which|who|because|as)\b")
 _ASKS_NUMBER = re.compile(
     r"(?i)\bhow many\b|\d.*\bhow (?:much|old|long|far|fast|tall|high|deep)\b|\b(?:calculate|compute)\b.*\d|"
     r"\bwhat(?:'s| is) \$?\d[\d.,%]* ?(?:[-+*/x×^]|of \$?\d|plus|minus|times|divided)"
@@ -26,15 +32,17 @@ _ASKS_YES_NO = re.compile(rf"(?i)(?:^|[.!] )(?:{_VERBS}) (?!you\b)(?![^.?]*\bor\
 
 @lru_cache(maxsize=4096)
 def is_sentence(question: Question, reply: str) -> bool:
-    """Tell a sentence from an answer of a few words: it is long, or has a verb, or ends a retelling of the question."""
+    """Tell a sentence from an answer of a few words: it is long, or has a verb, or a full stop after prose."""
     parts = reply.split()
     if len(parts) > _FEW_WORDS or re.search(r"\w{7}。", reply):
         return True
     if len(parts) < 3 or question.format == "choice":
         return False
     lower = {part for part in parts[:-1] if part.islower() and not _FILLER.fullmatch(part)}
-    retells = reply.rstrip().endswith((".", "!")) and not lower.isdisjoint(words(question.question))
-    return retells or bool(re.search(rf" (?:{_VERBS}) |\d ?=|^(?:It|That)['’]s ", reply))
+    prose = lower and (len(parts) > 4 or not lower.isdisjoint(words(question.question)))
+    return bool(prose and reply.rstrip().endswith((".", "!"))) or bool(
+        re.search(rf" (?:{_VERBS}) |\d ?=|^(?:It|That)['’]s ", reply)
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -55,34 +63,53 @@ def final_by_rule(question: Question, reply: str) -> str | None:
     return "" if not whole_option and breaks_off(reply, partial(extract, question)) else reading
 
 
-def as_written(name: str, question: Question, reply: str) -> str | None:
-    """Return a name as the reply spells it, or None unless the reply holds it and the question alone does not."""
-    phrase, found = [word.text for word in locate_words(name)], locate_words(reply)
-    offered = " or " in question.question  # as in "Which is larger, Mars or Venus?"
-    if not phrase or (set(phrase) <= set(words(question.question)) and not offered):
-        return None
-    for index in range(len(found)):
-        span = found[index : index + len(phrase)]
-        if [word.text for word in span] == phrase:
-            return reply[span[0].start : span[-1].end]
+def asks_steps(question: Question) -> bool:
+    """Tell whether a question, or its system prompt, asks for a chain of reasoning."""
+    return bool(re.search(r"(?i)step.by.step", f"{question.system} {question.question}"))
+
+
+def as_written(said: str, question: Question, reply: str) -> str | None:
+    """Return a few words as the reply spells them, with the rest of any proper name that they are a part of.
+
+    None unless the reply holds them, and they are more than words of the question.
+    """
+    phrase, found = [word.text for word in locate_words(said)], locate_words(reply)
+    retells = len(phrase) > 3 and not _is_new(question, " ".join(phrase[:2]))
+    for index in range(len(found)) if _is_new(question, said) and not retells else ():
+        if [word.text for word in found[index : index + len(phrase)]] == phrase:
+            start, end = found[index].start, found[index + len(phrase) - 1].end
+            around = (name for name in _NAME.finditer(reply) if name.start() <= start and end <= name.end())
+            names = (*(name[0] for name in around), re.sub(r" \([^)]*$", "", reply[start:end]))
+            return next((name for name in names if not is_sentence(question, name)), None)
     return None
 
 
 def new_words(question: Question, reply: str) -> str:
-    """Return the reply's likeliest run of words that are not the question's: announced, a name or number, or first."""
-    text, known = last_box(reply) or reply[:2000], {word[:5] for word in words(question.question)}
-    runs: list[list[tuple[int, int]]] = []
-    for word in locate_words(text):
-        if word.text[:5] in known or _FILLER.fullmatch(word.text):
-            continue
-        between = text[runs[-1][-1][1] : word.start] if runs else "."
-        if re.fullmatch(rf"[ -]?| (?:(?:{_JOINING}) )+", between):
-            runs[-1].append((word.start, word.end))
-        else:
-            runs.append([(word.start, word.end)])
-    spans = [span for run in runs if not denied(text, *(span := (run[0][0], run[-1][1])))]
-    if not spans:
-        return ""
-    announced = [span for span in spans if stated(text, *span)][-1:]
-    start, end = [*announced, *(span for span in spans if re.search(r"[A-Z\d]", text[slice(*span)])), *spans][0]
-    return " ".join(text[start:end].split()[:_FEW_WORDS])
+    """Guess a reply's answer among its words that are not the question's, or return "".
+
+    What it announces comes first. Then the first sentence that says anything new gives a proper name or a date,
+    whichever is asked for, or else the first new words that close a clause.
+    """
+    text = last_box(reply) or reply[:1000] + reply[1000:][-1000:]
+    runs: list[tuple[int, int]] = []
+    for word in (word for word in locate_words(text) if _is_new(question, text[word.start : word.end])):
+        goes_on = runs and re.fullmatch(r"[ -]?| (?:of|and) ", text[runs[-1][1] : word.start])
+        runs.append((runs.pop()[0] if goes_on else word.start, word.end))
+    names = [name.span() for name in _NAME.finditer(text) if _is_new(question, name[0])]
+    dated = bool(re.search(r"(?i)^\W*when\b|\b(?:what|which) (?:year|date)", question.question))
+
+    def rank(span: tuple[int, int]) -> tuple[int, ...]:
+        sentence = len(re.findall(r"\w{3}[.!?]\s", text[: span[0]]))
+        fits = bool(re.search(r"\d", text[slice(*span)])) == dated
+        kind = 0 if span in names else 1 if _CLOSES.match(text, span[1]) else 2
+        return -span[0] if stated(text, *span) else 1, sentence, not fits, kind, span[0]
+
+    spans = [span for span in (*names, *runs) if not denied(text, *span)]
+    return " ".join(text[slice(*min(spans, key=rank))].split()[:_FEW_WORDS]) if spans else ""
+
+
+def _is_new(question: Question, text: str) -> bool:
+    """Tell whether a text has a word that the question lacks, or offers as in "Mars or Venus?"."""
+    asked = re.sub(r"\w+ or (?:the |an? )?\w+", "", question.question)
+    stems = {word.rstrip("s")[:6] for word in words(asked)}
+    return any(word.rstrip("s")[:6] not in stems and not _FILLER.fullmatch(word) for word in words(text))

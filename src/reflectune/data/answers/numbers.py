@@ -31,7 +31,8 @@ _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|[\n。]")
 # A number after one of these is a circumstance: the 3 of "45 pages in 3 days".
 _ASIDE = re.compile(
     r"(?i)(?:\b(?:in|for|per|after|over|from|with|across|among|between|during|within|at|on|than|step|by \w+ing|"
-    r"(?<!total )(?<!sum )(?<!profit )(?<!average )of|each|every|all|the|those|these|his|her|their) |\(|"
+    r"(?<!total )(?<!sum )(?<!profit )(?<!average )of|each|every|all|the|those|these|his|her|their|"
+    r"from (?:1\d|20)\d\d to) |\(|"
     r"[,;] (?:because|since|as|given|which|assuming|if|when)\b[^.;=]*| (?:because|since)\b[^.;,=]*)[$€£]?$"
 )
 _COMPARISON = re.compile(r"(?:st|nd|rd|th)\b| (?:more|less|fewer|short|times as \w+) (?:than|of|as)\b")
