@@ -9,7 +9,7 @@ from reflectune.inference import connection as completions
 from reflectune.inference import server as agreement
 from reflectune.inference.generation import Completion, Request, chat_messages
 from reflectune.inference.manager import LocalBackend, ModelManager
-from reflectune.publish.export import write_gguf
+from reflectune.publish.llama_cpp import write_gguf, write_lora_gguf
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.store.checkpoints import Checkpoint
 from tests.families import local, plain_logits

@@ -6,7 +6,7 @@ from openai import OpenAI
 from tokenizers import normalizers
 
 from reflectune.common import UserError
-from reflectune.publish.export import write_gguf
+from reflectune.publish.llama_cpp import write_gguf
 from tests.llama import llama_server, needs_llama_server
 from tests.tiny import tiny_model
 

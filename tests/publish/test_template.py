@@ -7,7 +7,8 @@ from openai import OpenAI
 
 from reflectune.data.question import Question, read_chat
 from reflectune.inference.chat import Chat
-from reflectune.publish.export import standalone_template, write_gguf
+from reflectune.publish.export import standalone_template
+from reflectune.publish.llama_cpp import write_gguf
 from reflectune.settings.stages import AnswerPrompt, SummaryPrompt
 from reflectune.store.checkpoints import AdapterMetadata
 from reflectune.summaries.prompts import answer_messages, summary_messages

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 from huggingface_hub import EvalResult, HfApi, ModelCardData, hf_hub_download, metadata_load
@@ -22,6 +22,7 @@ from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator
 from reflectune.data.read import PRESETS
 from reflectune.inference.chat import Chat
+from reflectune.publish.llama_cpp import GgufType
 from reflectune.report.tables import KIND_NAMES, SPLIT_NAMES, interval, markdown, markdown_text, result_tables
 from reflectune.settings.models import ModelSettings
 from reflectune.settings.stages import QuestionSet, QuestionsSettings
@@ -41,7 +42,6 @@ from reflectune.store.run import Run
 
 TEMPLATES = Path(__file__).parent / "templates"
 EXAMPLE_QUESTION = "Which city is the capital of Australia?"
-GgufType = Literal["float32", "float16", "bfloat16"]
 
 _IN_EVERY_RECIPE = {"seed", "policy", "sample", "summarize", "lora", "plugins"}
 _OF_A_PRIVATE_SET = {"use", "limit", "skip", "format"}

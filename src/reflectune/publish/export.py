@@ -7,14 +7,12 @@ import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx
-from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 
 from reflectune.common import UserError, first_line
@@ -27,7 +25,8 @@ from reflectune.inference.identity import files_digest
 from reflectune.inference.loading import load_chat, load_weights, model_class, resolve_dtype
 from reflectune.inference.manager import attach, read_weights
 from reflectune.publish import card
-from reflectune.publish.card import GgufType, Release
+from reflectune.publish.card import Release
+from reflectune.publish.llama_cpp import GgufType, write_gguf, write_lora_gguf
 from reflectune.settings.protocol import AnswerFormat
 from reflectune.store import checkpoints
 from reflectune.store.checkpoints import CALIBRATION_FILE, UNMERGE_FOLDER, AdapterMetadata, Checkpoint, is_commit
@@ -47,10 +46,6 @@ _REPLACED = ["adapter_*", "model*.safetensors*", "config.json", "generation_conf
 _REPLACED += ["model.gguf", "base.gguf", "adapter.gguf", f"{UNMERGE_FOLDER}/*", "chat_template.jinja", "reflect.json"]
 _SCRIPTS = ("reflect.py", "reflect_on_server.py")
 _END_OF_PRELUDE = "{#- The model's own template follows. #}"
-_TENSOR_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-# llama.cpp knows a way to split text only by its name. The keys are the tokenizer's steps.
-_PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
-_NO_MERGE = "<none> <none>"  # llama.cpp insists on a list of merges; no text ever holds these two pieces
 
 
 def publish(
@@ -224,7 +219,7 @@ def _write_from_model(
             )
         _write_scripts(folder, release, StopRules(chat, model), loader)
         if release.gguf:
-            _write_lora_gguf(model, folder / "adapter.gguf")
+            write_lora_gguf(model, folder / "adapter.gguf")
     if (release.merged or release.gguf) and (licence := card.base_file(settings, "LICENSE")):
         shutil.copyfile(licence, folder / "LICENSE")
     if not release.merged:
@@ -336,110 +331,3 @@ def _upload(folder: Path, repo: str, public: bool) -> str:
             f"{cure}run the same command again."
         ) from error
     return str(url)
-
-
-def write_gguf(model: Any, tokenizer: Any, output: Path, dtype: GgufType = "float16") -> Path:
-    """Write a transformers model, its tokenizer and its chat template for llama.cpp, and return `output`."""
-    if find_spec("gguf") is None:
-        raise UserError("Writing GGUF needs the gguf package; install the project with its [gguf] extra.")
-    import gguf
-
-    config, writer = model.config, gguf.GGUFWriter(output, "llama")
-    if config.model_type != "llama" or config.hidden_act != "silu":
-        raise _unsupported(f"this {config.model_type} architecture")
-    if (rope := config.rope_parameters["rope_type"]) != "default":
-        raise _unsupported(f"{rope} rope scaling")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    _add_tokenizer(writer, tokenizer, config.vocab_size)
-    kind = gguf.GGMLQuantizationType[_TENSOR_TYPES[dtype]]
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{kind.name}"])
-    for name, parameter in model.named_parameters():  # which lists a tied head once, as llama.cpp expects
-        known, rows = _as_gguf(name, parameter, config)
-        own = kind if rows.ndim > 1 else gguf.GGMLQuantizationType.F32  # norms and biases stay exact
-        writer.add_tensor(known, gguf.quantize(rows, own), raw_dtype=own)
-    _close(writer)
-    return output
-
-
-def _write_lora_gguf(model: Any, output: Path) -> None:
-    """Write the LoRA that is attached to a model, in float32. Each layer's scale goes into its B."""
-    import gguf
-
-    writer = gguf.GGUFWriter(output, "llama")
-    writer.add_type(gguf.GGUFType.ADAPTER)
-    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)  # which llama.cpp takes for a scale of 1
-    for name, layer in model.named_modules():
-        for adapter, scale in layer.scaling.items() if isinstance(layer, LoraLayer) else ():
-            if adapter not in layer.lora_B or layer.lora_B[adapter].bias is not None:
-                raise _unsupported(f"this kind of LoRA on {name}")
-            known, rows = _as_gguf(f"{name}.weight", scale * layer.lora_B[adapter].weight, model.config)
-            writer.add_tensor(f"{known}.lora_a", layer.lora_A[adapter].weight.detach().float().cpu().numpy())
-            writer.add_tensor(f"{known}.lora_b", rows)
-    _close(writer)
-
-
-def _as_gguf(name: str, weight: Any, config: Any) -> tuple[str, Any]:
-    """Return a tensor's name and rows as llama.cpp has them."""
-    import gguf
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    if (known := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
-        raise _unsupported(f"the tensor {name}")
-    rows = weight.detach().float().cpu().numpy()
-    if ".q_proj." in name or ".k_proj." in name:
-        # In each head, transformers rotates row i with row i + half, and llama.cpp rotates neighbours.
-        rows = rows.reshape(-1, 2, config.head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-    return known, rows
-
-
-def _close(writer: Any) -> None:
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def _add_tokenizer(writer: Any, tokenizer: Any, size: int) -> None:
-    from gguf import TokenType
-
-    spec = json.loads(tokenizer.backend_tokenizer.to_str())
-    splitting = spec["pre_tokenizer"] or {"type": None}
-    steps = splitting.get("pretokenizers", [splitting])
-    name = _PRE_TOKENIZERS.get(tuple(step["type"] for step in steps))
-    usual = all(
-        step.get("individual_digits", True) and step.get("use_regex", True) and not step.get("add_prefix_space")
-        for step in steps
-    )
-    if not (name and usual and spec["model"]["type"] == "BPE") or spec["normalizer"]:
-        raise _unsupported("this kind of tokenizer")
-    texts = {number: text for text, number in tokenizer.get_vocab().items()}
-    kinds = dict.fromkeys(texts, TokenType.NORMAL)
-    for number, added in tokenizer.added_tokens_decoder.items():
-        kinds[number] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(name)
-    writer.add_token_list([texts.get(number, f"<unused{number}>") for number in range(size)])
-    writer.add_token_types([kinds.get(number, TokenType.UNUSED) for number in range(size)])
-    writer.add_token_merges([" ".join(pair) for pair in spec["model"]["merges"]] or [_NO_MERGE])
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_bos_token_id(tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
-    writer.add_add_bos_token(False)  # a template that wants one writes it
-    template = tokenizer.chat_template
-    writer.add_chat_template(template["default"] if isinstance(template, dict) else template)
-
-
-def _unsupported(what: str) -> UserError:
-    cure = "export without --gguf, and use llama.cpp's convert_hf_to_gguf.py and convert_lora_to_gguf.py"
-    return UserError(f"The built-in GGUF writer does not know {what}; {cure}.")
