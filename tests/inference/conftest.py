@@ -51,6 +51,12 @@ def stand_in(monkeypatch):
             self.end_headers()
             self.wfile.write(payload if isinstance(payload, bytes) else json.dumps(payload).encode())
 
+        def do_GET(self):
+            page = http.pages.get(self.path.partition("?")[0])
+            self.send_response(404 if page is None else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps(page).encode())
+
         def log_message(self, *_):
             pass
 
@@ -59,7 +65,7 @@ def stand_in(monkeypatch):
 
     with StandIn(("127.0.0.1", 0), Handler) as http:
         http.answer, http.probe, http.bodies, http.paths, http.keys = obedient, obedient, [], set(), set()
-        http.headers = []
+        http.headers, http.pages = [], {}
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
         yield http
         http.shutdown()

@@ -1,8 +1,13 @@
 """A server's samples and log-probabilities against the local model's: a real llama-server, and stand-ins for others."""
 
+from copy import deepcopy
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from openai import OpenAI
+from peft import LoraConfig, get_peft_model
 
 from reflectune.common import UserError
 from reflectune.inference import connection as completions
@@ -89,6 +94,32 @@ class TestLlamaServer:
         monkeypatch.setitem(completions.PLAIN_SAMPLING["llama.cpp"], "logit_bias", [[stray, 100]])
         assert server.generate([Request(ASK, max_new_tokens=4)]) == [[Completion("", "length")]]
         assert "newer build" in caplog.text
+
+
+@pytest.mark.slow
+@needs_llama_server
+def test_an_adapter_that_llama_server_has_loaded_never_answers_as_the_base(weights, tmp_path):
+    (lm, _), adapted = weights, deepcopy(weights[0].model)
+    get_peft_model(adapted, LoraConfig(r=4, lora_alpha=32, target_modules="all-linear", init_lora_weights=False))
+    write_lora_gguf(adapted, tmp_path / "lora.gguf")
+    base, requests = write_gguf(lm.model, lm.chat.tokenizer, tmp_path / "m.gguf", "float32"), [Request(ASK, [None], 4)]
+    with llama_server(base, "--lora", tmp_path / "lora.gguf", "--parallel", 1) as url:
+        server, other = llama_client(int(url.rpartition(":")[2]), weights), OpenAI(base_url=url, api_key="none")
+        for prompt in (lm.chat.encode(ASK, "Rome"), "x" * 40):  # another client leaves the adapter's keys in the cache
+            other.post(
+                "/completion", body={"prompt": prompt, "n_predict": 1, "grammar": 'root ::= "a"'}, cast_to=object
+            )
+        assert_same_probabilities(server, lm)
+        assert server.generate(requests) == local(lm).generate(requests)
+
+
+@pytest.mark.parametrize(("name", "adapter"), [("tiny:7b", None), ("tiny:7b:mine", "mine")])
+def test_sglangs_probabilities_are_those_of_the_adapter_that_it_samples(stand_in, weights, name, adapter):
+    lm, folder = weights
+    stand_in.answer, stand_in.pages = partial(sglang, lm), {"/v1/models": {"data": [{"id": "tiny:7b"}, {"id": "mine"}]}}
+    server = {"url": f"http://127.0.0.1:{stand_in.server_port}/v1", "kind": "sglang", "model": name}
+    agreement.Server(GeneratorSettings(model=folder, server=server), lm.chat).logprobs([ASK], ["Rome"])
+    assert stand_in.bodies[-1].get("lora_path") == adapter
 
 
 def vllm(lm, body):

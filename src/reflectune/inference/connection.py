@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import openai
@@ -91,6 +92,7 @@ class Connection:
             ),
         )
         self.root = str(self._client.base_url).rstrip("/").removesuffix("/v1")  # of the server's own endpoints
+        self.adapter_fields = cache(self._adapter_fields)
 
     def each(self, send: Callable[[T], R], calls: Sequence[T]) -> list[R]:
         """Send calls side by side, and then alone any for which the server had no room."""
@@ -119,6 +121,29 @@ class Connection:
         is_page = text.lstrip().startswith("<")
         cure = "check that server.url ends as its API does, in /v1" if is_page else "see its log, and run again"
         raise ServerError(f"{self.where} sent no usable reply ({self._quoted(text)}); {cure}.")
+
+    def _adapter_fields(self, model: str) -> dict[str, Any]:
+        """Return what makes every endpoint answer from the weights of this name, on a server with adapters."""
+        if self.settings.kind == "llama.cpp" and (adapters := self._listed("/lora-adapters", model)):
+            # They are on unless turned off, and its cache would hand us their keys from other clients' requests.
+            return {"lora": [{"id": one["id"], "scale": 0} for one in adapters], "cache_prompt": False}
+        if self.settings.kind == "sglang" and ":" in model:  # BASE:ADAPTER, which its `/generate` does not read
+            served = [one["id"] for one in self._listed("/v1/models", model)]
+            return {} if model in served else {"lora_path": model.rpartition(":")[2]}
+        return {}
+
+    def _listed(self, path: str, model: str) -> list[Any]:
+        """Return the entries of a list that the server keeps, or none where it has no such page."""
+        try:
+            text = self._client.get(self.root + path, cast_to=bytes, options={"params": {"model": model}})
+        except openai.APIError as error:
+            if getattr(error, "status_code", None) in (404, 405, 501):
+                return []
+            raise self._failure(error) from None
+        with suppress(ValueError, LookupError, TypeError):
+            page = json.loads(text)
+            return list(page if isinstance(page, list) else page["data"])
+        return []
 
     def too_small(self, said: str) -> ContextError:
         cure = "start it with a larger one (--max-model-len, --context-length or --ctx-size), and run again"
@@ -242,7 +267,8 @@ def read_logprobs(connection: Connection, model: str, chat: Chat, tokens: list[i
     elif kind == "sglang":  # its values come after the temperature, and its first entry has none
         sampling = {"max_new_tokens": 0, "temperature": 1.0, "repetition_penalty": 1.0}
         body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
-        values = connection.post(connection.root + "/generate", body | {"logprob_start_len": start - 1}, generated)
+        body |= {"logprob_start_len": start - 1, **connection.adapter_fields(model)}
+        values = connection.post(connection.root + "/generate", body, generated)
     else:
         values = [_llama_logprob(connection, model, chat, tokens[:place], tokens[place]) for place in places]
     return [max(value, _IMPOSSIBLE) for value in values]
@@ -261,8 +287,9 @@ def _llama_logprob(connection: Connection, model: str, chat: Chat, prefix: list[
     counts = [count for count in (20, 200, 2_000, 20_000) if count < size]
     for drawn, count in [(token, 1), *((filler, count) for count in [*counts, size])]:
         body = {"model": model, "prompt": prefix, "logprobs": count, "max_tokens": 1, "temperature": 0}
+        body |= {"logit_bias": [[drawn, 1000]], **connection.adapter_fields(model)}
         with suppress(UndecodableError) if drawn == token else nullcontext():
-            if token in (found := connection.post("/completions", body | {"logit_bias": [[drawn, 1000]]}, read)):
+            if token in (found := connection.post("/completions", body, read)):
                 return found[token]
     if not found:  # not even plain text has a value
         raise ServerError(f"{connection.where} lists no log-probabilities.")

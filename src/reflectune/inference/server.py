@@ -159,6 +159,7 @@ class Server:
             return [first, *others]
 
         body = http.body_of(call, self._chat, self._kind) | {"model": self._model}
+        body |= self._connection.adapter_fields(self._model)
         path = "/completions" if "prompt" in body else "/chat/completions"
         try:
             return self._connection.post(path, body, read)
