@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 import reflectune
+from reflectune.inference.identity import model_revision
+from reflectune.settings.models import ModelSettings
 from reflectune.store.manifest import load_recipe, read_manifest
 from reflectune.store.records import last_sweep, read_results
 from reflectune.store.run import Run
@@ -147,3 +149,22 @@ def test_a_servers_password_and_default_key_go_and_its_samples_stay(run):
     assert (recipe.policy.server.url, recipe.policy.server.api_key_env) == ("http://127.0.0.1:1/v1", None)
     assert not any(b"bob:PASS" in content for content in contents(run).values())
     assert len(Run(recipe).samples("greedy")) == 64
+
+
+@pytest.mark.parametrize("dated", ["policy", "judge"])
+def test_replies_from_before_a_template_was_amended_are_kept_apart_from_new_ones(run, tmp_path, dated):
+    manifest = json.loads((run / "manifest.json").read_text())
+    section = manifest["variants"]["main"]["recipe"][dated]
+    model = shutil.copytree(section["model"], tmp_path / "dated")
+    then = model_revision(ModelSettings(model=str(model)))
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%B') }}" + (model / "chat_template.jinja").read_text())
+    for path in run.rglob("settings.json"):  # as if the release had run with that template
+        path.write_text(path.read_text().replace(then, model_revision(ModelSettings(model=str(model)))))
+    section["model"] = str(model)
+    (run / "manifest.json").write_text(json.dumps(manifest))
+    before, amended_since = costly_files(run), manifest["format"] == 1
+    upgraded = Run(load_recipe(run))
+    assert len(upgraded.samples("greedy")) == (0 if amended_since and dated == "policy" else 64)
+    assert bool(list(run.glob("scores/selfreflect-*"))) != amended_since
+    assert upgraded.adapters.training("sft").is_finished
+    assert before.items() <= costly_files(run).items()

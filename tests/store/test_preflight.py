@@ -6,13 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-import yaml
 
 from reflectune.inference.engine.sampler import Sampler
-from reflectune.pipeline import check_stages
 from reflectune.store.manifest import load_recipe
 from reflectune.store.records import last_sweep, read_results
-from reflectune.store.run import Run
 from tests.runs import brief_recipe, cli, exact_recipe
 
 EVALUATING = ["sample", "summarize", "sweep"]
@@ -110,14 +107,3 @@ def test_a_run_folder_finds_its_files_from_another_directory_and_a_copy_finds_it
     for folder, accuracy in ((project / "run", 1), (copy / "run", 0), (moved, 1)):
         assert cli("sweep", folder.relative_to(tmp_path)) is None
         assert read_results(last_sweep(folder)).figure("base", "accuracy").value == accuracy
-
-
-@pytest.mark.parametrize(("format", "dated", "warned"), [(1, True, True), (1, False, False), (2, True, False)])
-def test_an_old_folder_warns_where_its_prompts_have_changed(tmp_path, caplog, format, dated, warned):
-    recipe, template = brief_recipe(tmp_path), tmp_path / "policy/chat_template.jinja"
-    template.write_text("{{ strftime_now('%d %B') }}" * dated + template.read_text())
-    (tmp_path / "run").mkdir()
-    variants = {"main": {"recipe": yaml.safe_load(Path(recipe).read_text()), "stages": {}}}
-    (tmp_path / "run/manifest.json").write_text(json.dumps({"format": format, "variants": variants}))
-    check_stages(Run(load_recipe(recipe)), ["sample"])
-    assert ("begun under other prompts" in caplog.text) == warned

@@ -19,7 +19,7 @@ from typing import Any
 from filelock import FileLock
 
 from reflectune.common import UserError, digest
-from reflectune.settings.models import GeneratorSettings, ModelSettings
+from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import merged
 from reflectune.store.files import read_json, replacing, write_json, write_text
 
@@ -58,7 +58,7 @@ def upgraded_manifest(folder: Path, manifest: Json) -> Json:
         if found == 1:
             _from_format_1(folder, manifest)
         dtype = _from_format_2(folder, addresses)
-        _set_aside_stale_scores(folder, manifest)
+        _set_aside_stale_calls(folder, manifest)
         defaults = merged(_DEFAULTS[2], _DEFAULTS[found])
         manifest |= {"format": FORMAT, "defaults": defaults, "dtype": dtype}
         write_json(folder / MANIFEST_FILE, manifest)
@@ -123,20 +123,30 @@ def _without_secrets(folder: Path, manifest: Json) -> Addresses:
     return addresses
 
 
-def _set_aside_stale_scores(folder: Path, manifest: Json) -> None:
-    """The judge used to read a reply's tokens apart from its prompt's. Where that differs, old and new must not mix."""
+def _set_aside_stale_calls(folder: Path, manifest: Json) -> None:
+    """Keep apart the calls that a model now reads as other tokens, so that old and new never mix under one key.
+
+    Format 1 left a template's date and open trace as they were. And a judge read a reply apart from its prompt.
+    """
     from reflectune.inference.engine.teacher_forcing import ANY_CHAT, ForcedReplies
     from reflectune.inference.identity import model_revision
     from reflectune.inference.loading import load_chat
 
-    for path in folder.glob("scores/selfreflect-*/settings.json"):
-        for variant in manifest["variants"].values():
-            judge = ModelSettings(**{key: variant["recipe"]["judge"][key] for key in ModelSettings.model_fields})
-            with suppress(UserError):  # a judge that is out of reach adds no new scores either
-                if path.exists() and model_revision(judge) == read_json(path)["judge"]["revision"]:
-                    chat = load_chat(judge)
-                    if ForcedReplies(chat).encode(ANY_CHAT, "word")[0] != chat.encode(ANY_CHAT) + chat.tokenize("word"):
-                        path.parent.rename(path.parent.with_name(f"superseded-{path.parent.name}"))
+    for recipe in (variant["recipe"] for variant in manifest["variants"].values()):
+        writers = [recipe["policy"], recipe.get("grader"), recipe["summarize"]["summarizer"]]
+        for section in filter(None, [recipe["judge"], *(writers if manifest["format"] == 1 else ())]):
+            model = ModelSettings(**{key: section[key] for key in ModelSettings.model_fields})
+            with suppress(UserError):  # a model that is out of reach adds no new calls either
+                revision, chat = model_revision(model), load_chat(model)
+                amended = manifest["format"] == 1 and chat.amended
+                recut = ForcedReplies(chat).encode(ANY_CHAT, "word")[0] != chat.encode(ANY_CHAT) + chat.tokenize("word")
+                for path in sorted(folder.glob("*/*/settings.json")):
+                    table, settings = path.parent, read_json(path)
+                    judged = table.name.startswith("selfreflect-") and settings["judge"]["revision"] == revision
+                    stale = (recut and judged) or (amended and revision in str(settings))
+                    if stale and not table.name.startswith("superseded-"):
+                        log.warning("%s has other prompts today, so %s is set aside.", model.model, table)
+                        table.rename(table.with_name(f"superseded-{table.name}"))
 
 
 def _keep_training_sets(folder: Path) -> None:
@@ -168,17 +178,6 @@ def _from_format_1(folder: Path, manifest: Json) -> None:
         return settings
 
     _rewrite_fingerprints(folder, change)
-    from reflectune.inference.loading import load_chat
-
-    for variant in list(manifest["variants"].values())[:1]:
-        policy = GeneratorSettings(**variant["recipe"]["policy"])
-        with suppress(UserError):  # a policy that is out of reach draws no new answers either
-            if load_chat(policy, thinking=policy.thinking).amended:
-                log.warning(
-                    "%s was begun under other prompts: the policy's chat template now has a fixed date or a closed "
-                    "trace. Its stored answers are kept; choose another run_dir to compare with new ones.",
-                    folder,
-                )
 
 
 def _key_passes_by_answer(folder: Path) -> None:
