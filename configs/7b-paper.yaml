@@ -12,6 +12,7 @@ policy:
 
 judge:
   model: Qwen/Qwen2.5-7B-Instruct
+  max_clozes: 64 # ours: the paper hides every word of 50 answers in turn, which is hundreds of chats for each summary
 
 sample:
   teacher: 50
@@ -36,6 +37,8 @@ sft:
 pairs:
   rank_by: as_written
   max_words: 120
+  limit: 2000
+  margin: 0.005 # wide enough for the noise of max_clozes
 
 dpo:
   learning_rate: 1e-5
