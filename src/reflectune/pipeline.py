@@ -119,11 +119,11 @@ def planned_stages(run: Run, stages: Sequence[str] | None = None) -> dict[str, s
             add(stage)
     if any(plan.values()):
         check_stages(run, plan)
-        from reflectune.train.trainers import _refuse_other_work
+        from reflectune.train.trainers import refuse_other_work
 
         for stage in (one for one in plan if one in TRAINERS and _has_start(run, one)):
             for seed in run.adapters.seeds(stage):  # now, and not after the sampling
-                _refuse_other_work(run, stage, run.adapters.training(stage, seed))
+                refuse_other_work(run, stage, run.adapters.training(stage, seed))
     if stages is None or len(plan) > 1:
         check_models(run, plan)
     _check_launch(run, trainers_in(plan))

@@ -8,11 +8,12 @@ from peft import peft_model
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
+from reflectune.common import UserError
 from reflectune.store.manifest import load_recipe
 from reflectune.store.run import Run
 from reflectune.train.setup import TrainJob
-from tests.runs import cli, tiny_recipe
-from tests.train.conftest import dpo, sft
+from tests.runs import cli, exact_recipe, tiny_recipe
+from tests.train.conftest import dpo, grpo, sft
 
 
 def weights(run, stage):
@@ -69,3 +70,9 @@ def test_ddp_does_not_search_a_dense_model_for_unused_parameters(again, monkeypa
     monkeypatch.setattr(TrainJob, "finish", lambda _, trainer: trainers.append(trainer))
     sft(again("adapters", sft__max_steps=1, **overrides))
     assert trainers[0].accelerator.ddp_handler.find_unused_parameters is searches
+
+
+def test_grpo_refuses_reflections_on_whole_replies(tmp_path):
+    run = Run(load_recipe(exact_recipe(tmp_path, summarize={"final_answers": True})))
+    with pytest.raises(UserError, match="GRPO cannot train a reflection on a whole reply"):
+        grpo(run)

@@ -245,6 +245,10 @@ class Grpo:
 
     def prepare(self, run: Run) -> None:
         """Draw the judge's samples, which `sample` leaves out unless the recipe's stages rank summaries."""
+        if run.training_prompt.finals:
+            raise UserError(
+                "GRPO cannot train a reflection on a whole reply; leave it out, or set summarize.reflect to false."
+            )
         require_planned(run, run.ranked_questions)
         draw_samples(run, ModelManager(run.recipe.nli), run.base, run.ranked_questions, lambda _: JUDGE_SETS)
 

@@ -33,7 +33,7 @@ def train(run: Run, stage: str, fit: Fit | None = None) -> dict[str, Any]:
         if len(seeds) > 1:
             log.info("Seed %d (%d of %d).", seed, number, len(seeds))
         training = run.adapters.training(stage, seed)
-        _refuse_other_work(run, stage, training)
+        refuse_other_work(run, stage, training)
         if training.is_finished:
             log.info("%s is finished already.", training.final)
         else:
@@ -50,10 +50,10 @@ def train(run: Run, stage: str, fit: Fit | None = None) -> dict[str, Any]:
     return results[str(seeds[0])] | ({"seeds": results} if len(seeds) > 1 else {})
 
 
-def _refuse_other_work(run: Run, stage: str, training: TrainerFolder) -> None:
+def refuse_other_work(run: Run, stage: str, training: TrainerFolder) -> None:
     if not any(any(training.folder.glob(name)) for name in ("final", "step-*", f"{RESUME_FOLDER}/checkpoint-*")):
         return
-    fix = "add --variant NAME to train beside it, or delete that folder."
+    fix = "add --variant NAME to train beside it, set another --run_dir, or delete that folder."
     if changes := differences(training.stored_settings() or {}, training.settings):
         raise UserError(f"{training.folder} was trained with other settings ({'; '.join(changes[:3])}); {fix}")
     if training.has_other_rows(run.adapters.rows_digest(stage)):
@@ -75,7 +75,7 @@ def _train_once(run: Run, stage: str, seed: int, training: TrainerFolder, fit: F
         with main_first() as main:
             if main:
                 lock.enter_context(sole_writer(training.folder))
-                _refuse_other_work(run, stage, training)  # another launch may have come between the look and the lock
+                refuse_other_work(run, stage, training)  # another launch may have come between the look and the lock
                 write_json(training.folder / ROWS_FILE, {"digest": run.adapters.rows_digest(stage)})
                 write_json(training.folder / "settings.json", training.settings)
         if not training.is_finished:
