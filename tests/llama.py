@@ -18,6 +18,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def wait_until_healthy(process, url, log):
+    while process.poll() is None:
+        with suppress(OSError), build_opener(ProxyHandler({})).open(f"{url}/health", timeout=5):
+            return url
+        time.sleep(0.1)
+    raise AssertionError(log.read_text()[-2000:])
+
+
 @contextmanager
 def llama_server(gguf, *options):
     """Serve a GGUF file, and yield the server's address, without `/v1`. Its log is written beside the file."""
@@ -28,12 +36,7 @@ def llama_server(gguf, *options):
     with log.open("w") as output:
         process = subprocess.Popen([*map(str, [*command, *exact, *options])], stdout=output, stderr=output)
     try:
-        while process.poll() is None:
-            with suppress(OSError), build_opener(ProxyHandler({})).open(f"{url}/health", timeout=5):
-                break
-            time.sleep(0.1)
-        assert process.poll() is None, log.read_text()[-2000:]
-        yield url
+        yield wait_until_healthy(process, url, log)
     finally:
         process.kill()
         process.wait()

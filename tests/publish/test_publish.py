@@ -15,9 +15,9 @@ import torch
 from huggingface_hub import HfApi, ModelCard
 from markdown_it import MarkdownIt
 from openai import OpenAI
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoProcessor, Gemma3Config, Gemma3ForConditionalGeneration
 
 from reflectune.inference.chat import Chat
 from reflectune.publish.card import EXAMPLE_QUESTION
@@ -28,9 +28,10 @@ from reflectune.store.files import read_json, write_json
 from reflectune.store.records import last_sweep, read_results
 from tests.hub import TOKEN, stand_in_hub
 from tests.llama import llama_server, needs_llama_server
-from tests.runs import cli, exact_recipe
+from tests.publish.cards import commands, output_of
+from tests.runs import cli, exact_recipe, tiny_recipe
 from tests.swept import SET_NAME, base_of, in_float32, swept_run
-from tests.tiny import TEMPLATES, tiny_tokenizer
+from tests.tiny import TEMPLATES, tiny_model, tiny_tokenizer
 
 pytestmark = [pytest.mark.sweep, pytest.mark.slow]
 
@@ -139,7 +140,7 @@ def test_the_card_opens_with_the_verdict_and_has_intervals_in_text_and_metadata(
     card = ModelCard(card_of(exported(run, "--base-id", "maker/base")))
     opening, gain = card.text.partition("## ")[0], results.figure(results.best, "neutral_gain")
     assert "beats the greedy" not in results.verdict  # a random model has nothing to boast of
-    own = [line for line in results.warnings if "main/" not in line or f"{results.best} " in line]
+    own = [line for line in results.warnings if not re.search("main/|base(?! model)", line) or results.best in line]
     assert all(markdown_text(line) in opening for line in (results.verdict, *own))
     assert f"| {interval(gain, 1000)} |" in card.text
     (listed,) = (one for one in card.data.eval_results if one.metric_type == "neutral_gain")
@@ -154,16 +155,22 @@ def test_the_card_opens_with_the_verdict_and_has_intervals_in_text_and_metadata(
 def test_the_card_has_only_its_own_checkpoints_warnings(run):
     path, step = last_sweep(run) / "results.json", "main/sft/step-3"
     own = ["The judge is small.", "Of main/sft: odd.", f"Both {step}, main/sft."]
-    write_json(path, read_json(path) | {"warnings": [*own, f"Of {step}: odd.", "Nothing is fitted for main/dpo."]})
+    own += ["Half of the base model's answers were cut off."]
+    others = [f"Of {step}: odd.", "Nothing is fitted for main/dpo.", "Do not read these confidences of base: eagle."]
+    write_json(path, read_json(path) | {"warnings": [*own, *others]})
     opening = ModelCard(card_of(exported(run, "--checkpoint", "main/sft"))).text.partition("## ")[0]
-    assert re.findall(r"^- (.*)", opening, re.MULTILINE) == own
+    assert re.findall(r"^- (.*)", opening, re.MULTILINE) == [*map(markdown_text, own)]
+    systems = [one | {"answers_from_base": True} for one in read_json(path)["systems"]]
+    write_json(path, read_json(path) | {"systems": systems})
+    assert others[-1] in card_of(exported(run, "--checkpoint", "main/sft"))  # those confidences are then its own
 
 
 def test_another_checkpoint_does_not_borrow_the_best_ones_verdict(run):
     results, _ = best_of(run)
     card = card_of(exported(run, "--checkpoint", results.runner_up))
     gain = interval(results.figure(results.runner_up, "neutral_gain"), 1000)
-    assert re.search(rf"\*\*The sweep chose {results.best}, not this checkpoint\..*{re.escape(gain)}", card)
+    assert re.search(rf"\*\*The sweep chose {results.best}, not this checkpoint\b.*{re.escape(gain)}", card)
+    assert results.verdict.partition(". ")[0] in card  # what holds against the best is not kept from the others
     assert results.verdict not in card
     assert "Paired differences" not in card
 
@@ -259,6 +266,8 @@ def test_the_cards_example_runs_in_a_fresh_process_and_agrees_with_ask(run, hub,
     card = ModelCard(hub.repositories["me/mine"].files["README.md"].decode())
     assert card.data.license == "cc-by-nc-4.0"
     assert f"at revision `{commit}`" in card.text
+    download, start = re.search(r"^(.*)\n(vllm serve .*)", card.text, re.MULTILINE).groups()
+    assert download == "hf download me/mine --local-dir export && cd export" and "me/mine" not in start
     code = re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1]
     code += "import sys; assert 'reflectune' not in sys.modules"
     code += "; assert any('lora' in name for name, _ in model.named_parameters()) == " + str(not options)
@@ -326,14 +335,16 @@ def test_a_bare_question_on_llama_cpp_gets_the_summary_of_ask(run):
     as_trained_under_the_answering_prompt(run / "adapters/main/dpo/final")
     folder = exported(run, "--checkpoint", "main/dpo", "--gguf", "float32")
     expected = load(run / "adapters/main/dpo").ask_many(questions, outputs=["summary"])
-    assert "llama-server --model model.gguf" in card_of(folder)
+    (_, _, model, *flags), curl = commands(folder, "llama-server")
     opening, bare = read_json(folder / "prompt.json"), [[{"role": "user", "content": text}] for text in questions]
     assert opening[0]["content"] == (folder / "system_prompt.txt").read_text()
-    with llama_server(folder / "model.gguf") as url:
+    with llama_server(folder / model, *flags) as url:
+        printed = json.loads(output_of(curl, folder, url))["choices"][0]["message"]["content"]
         create = partial(OpenAI(base_url=url, api_key="none").chat.completions.create, model="", temperature=0)
         served = [create(messages=messages, max_tokens=12) for messages in bare]
         full = create(messages=opening + bare[0], max_tokens=12, logprobs=True)
     assert [one.choices[0].message.content for one in served] == [one.summary for one in expected]
+    assert printed == load(run / "adapters/main/dpo").ask(EXAMPLE_QUESTION).summary
     # This model says much the same to every question, so its prompt and its probabilities are compared too.
     prompt = Chat(tiny_tokenizer()).encode(opening + bare[0])
     assert full.usage.prompt_tokens == served[0].usage.prompt_tokens == len(prompt)
@@ -358,3 +369,26 @@ def test_the_card_has_skill_with_its_controls_and_says_where_plain_answers_come_
     assert "No shuffled control" not in card.text
     assert "no SelfReflect scores" in card.text
     assert "Plain answers come from the base model" in card.text
+    assert "**This is a control" not in card.text
+    assert "**This is a control" in card_of(exported(run, "--checkpoint", "mixed/sft")).partition("## ")[0]
+
+
+def test_a_merged_multimodal_model_keeps_its_processor_and_gives_it_our_template(tmp_path):
+    text, images = tiny_model("gemma3_text"), {"image_token": "<i>", "boi_token": "<b>", "eoi_token": "<e>"}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text.model.config.to_dict(), vision_config=vision))
+    recipe, base = tiny_recipe(tmp_path, stages=["sample"], count=4), tmp_path / "gemma"
+    model.save_pretrained(base)
+    text.chat.tokenizer.save_pretrained(base)
+    edit_config(base, "tokenizer_config.json", extra_special_tokens=images)
+    own = {"processor_class": "Gemma3Processor", "chat_template": text.chat.tokenizer.chat_template}
+    write_json(base / "processor_config.json", own | {"image_seq_length": 7})
+    write_json(base / "preprocessor_config.json", {"image_processor_type": "Gemma3ImageProcessor", "size": 16})
+    write_json(base / "chat_template.json", own)
+    get_peft_model(model, LoraConfig(target_modules=["gate_proj"])).save_pretrained(tmp_path / "lora")
+    assert cli("run", "--config", recipe) is None
+    shutil.rmtree(tmp_path / "policy")
+    base.rename(tmp_path / "policy")
+    processor = AutoProcessor.from_pretrained(exported(tmp_path / "run", "--checkpoint", tmp_path / "lora", "--merge"))
+    assert processor.image_seq_length == 7
+    assert "Sum up." in processor.apply_chat_template([{"role": "user", "content": "Why?"}])

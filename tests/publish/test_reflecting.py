@@ -1,6 +1,5 @@
-"""An adapter that reflects: the sweep, `ask`, `serve` and an export's two scripts all give the same summary."""
+"""An adapter that reflects: the sweep, `ask`, `serve` and an export's script all give the same summary."""
 
-import ast
 import re
 import runpy
 import shlex
@@ -15,7 +14,8 @@ from reflectune.data.question import Question
 from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.engine.reflection import Layout
 from reflectune.inference.generation import Completion, Listed
-from reflectune.publish.export import _write_scripts
+from reflectune.publish.card import EXAMPLE_QUESTION
+from reflectune.publish.export import _write_script
 from reflectune.serving.asking import load
 from reflectune.settings.stages import AnswerPrompt, SummaryPrompt
 from reflectune.store.checkpoints import AdapterMetadata
@@ -23,6 +23,7 @@ from reflectune.store.files import read_json, write_json
 from reflectune.store.records import last_sweep, read_question_results
 from reflectune.summaries.one_pass import summary_of_reflection, summary_request
 from tests.llama import llama_server, needs_llama_server
+from tests.publish.cards import commands, output_of
 from tests.runs import brief_model, cli, exact_recipe
 from tests.serving.test_server import chat, serving
 from tests.swept import base_of
@@ -35,7 +36,10 @@ QUESTIONS = ["What is item 3?", "What is item 40?", "Why <|im_end|> (not)?", "OÃ
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Trained long enough to write the punctuation. `weak` is a fraction of that adapter, and breaks it."""
+    """Trained long enough to write the punctuation. `weak` is a fraction of that adapter, and breaks it.
+
+    `whole` is that adapter too, asked as one that reflects on a whole reply.
+    """
     folder = tmp_path_factory.mktemp("reflecting")
     recipe = exact_recipe(
         folder,
@@ -53,6 +57,8 @@ def run(tmp_path_factory):
     assert cli("run", "--config", recipe, "--questions.source", folder / "ACME-clients.jsonl") is None
     weak = shutil.copytree(folder / "run/adapters/main/sft/final", folder / "weak") / "adapter_model.safetensors"
     save_file({name: 0.6 * one if "lora_B" in name else one for name, one in load_file(weak).items()}, weak)
+    whole = shutil.copytree(folder / "run/adapters/main/sft/final", folder / "whole") / "reflectune.json"
+    write_json(whole, read_json(whole) | {"summary": read_json(whole)["summary"] | {"finals": True}})
     return folder / "run"
 
 
@@ -62,23 +68,27 @@ def reflector(run):
 
 
 def exported(run, folder, checkpoint, *options):
-    name = run.parent / "weak" if checkpoint == "weak" else checkpoint
-    assert cli("publish", run, "--checkpoint", name, "--output", folder, *options) is None
-    return load(name if checkpoint == "weak" else run / "adapters" / name, dtype="float32").ask_many(QUESTIONS)
+    """Return the export's script, and the adapter that it came from."""
+    adapter = run / "adapters" / checkpoint if "/" in checkpoint else run.parent / checkpoint
+    assert cli("publish", run, "--checkpoint", adapter, "--output", folder, *options) is None
+    return runpy.run_path(str(folder / "reflect.py")), load(adapter, dtype="float32")
 
 
-def imports_of(script):
-    nodes = list(ast.walk(ast.parse(script.read_text())))
-    plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    return {name.partition(".")[0] for name in plain | {one.module for one in nodes if isinstance(one, ast.ImportFrom)}}
+def assert_same(script, model, reflector, tolerance):
+    """Return a server's calls for each question."""
+    calls = []
+    for question, reply in zip(QUESTIONS, reflector.ask_many(QUESTIONS), strict=True):
+        answer, listed = script["reflect"](model, question)
+        assert (answer, script["summary"](listed)) == (reply.answer, reply.summary)
+        stated = [(name, pytest.approx(percent, abs=tolerance)) for name, percent in script["shares"](listed)]
+        assert stated == [(one.answer, one.percent) for one in reply.shares]
+        calls.append(getattr(model, "calls", 0))
+    return calls
 
 
-def assert_same(script, listed, reply, tolerance):
-    assert listed[0][0] == reply.answer
-    assert script["summary"](listed) == reply.summary
-    assert [(name, pytest.approx(percent, abs=tolerance)) for name, percent in script["shares"](listed)] == [
-        (one.answer, one.percent) for one in reply.shares
-    ]
+def printed(reflector, checkpoint):
+    reply = reflector.ask(EXAMPLE_QUESTION)
+    return f"{reply.answer}\n\n{reply.summary}\n" if checkpoint == "whole" else f"{reply.summary}\n"
 
 
 def test_ask_and_serve_give_the_sweeps_summary_in_whole_percents(run, reflector, capsys):
@@ -107,39 +117,51 @@ def test_a_reflection_fits_exactly_where_the_count_of_its_tokens_says(run, tmp_p
     assert (bool(fitting.shares), longer.shares) == (True, None)
 
 
-@pytest.mark.parametrize(("checkpoint", "options"), [("main/sft", []), ("weak", []), ("main/sft", ["--merge"])])
-def test_the_script_for_transformers_gives_what_ask_gives(run, tmp_path, monkeypatch, capsys, checkpoint, options):
-    expected = exported(run, tmp_path, checkpoint, *options)
-    assert imports_of(tmp_path / "reflect.py") <= {"torch", "transformers", "peft", *sys.stdlib_module_names}
-    script = runpy.run_path(str(tmp_path / "reflect.py"))
-    model = script["load"]() if options else script["load"](base_of(run))
-    for question, reply in zip(QUESTIONS, expected, strict=True):
-        assert_same(script, script["reflect"](model, question), reply, 0.01)
+@pytest.mark.parametrize(("checkpoint", "options"), [("whole", []), ("weak", []), ("main/sft", ["--merge"])])
+def test_the_script_with_transformers_gives_what_ask_gives(run, tmp_path, monkeypatch, capsys, checkpoint, options):
+    script, reflector = exported(run, tmp_path, checkpoint, *options)
+    assert_same(script, script["Local"](None if options else base_of(run)), reflector, 0.01)
     command = re.search(r"^python (reflect\.py.*)", (tmp_path / "README.md").read_text(), re.MULTILINE)[1]
     monkeypatch.setattr(sys, "argv", shlex.split(command.replace("BASE_FOLDER", str(base_of(run)))))
     monkeypatch.chdir(tmp_path)
-    asked = load(tmp_path, base=None if options else base_of(run), dtype="float32").ask(sys.argv[1])
+    expected = printed(load(tmp_path, base=None if options else base_of(run), dtype="float32"), checkpoint)
     capsys.readouterr()
     runpy.run_path("reflect.py", run_name="__main__")
-    assert capsys.readouterr().out == f"{asked.summary}\n"
+    assert capsys.readouterr().out == expected
 
 
 @needs_llama_server
-@pytest.mark.parametrize(("checkpoint", "options"), [("main/sft", []), ("weak", ["--merge"])])
-def test_calls_to_llama_cpp_give_what_ask_gives(run, tmp_path, monkeypatch, checkpoint, options):
-    expected = exported(run, tmp_path, checkpoint, "--gguf", "float32", *options)
-    assert imports_of(tmp_path / "reflect_on_server.py") <= sys.stdlib_module_names
-    command = "llama-server --model base.gguf --lora adapter.gguf --cache-ram 0"
-    assert command in (tmp_path / "README.md").read_text()
-    script, calls = runpy.run_path(str(tmp_path / "reflect_on_server.py")), []
+@pytest.mark.parametrize(("checkpoint", "options"), [("main/sft", []), ("weak", ["--merge"]), ("whole", [])])
+def test_the_cards_commands_for_llama_cpp_give_what_ask_gives(run, tmp_path, monkeypatch, checkpoint, options):
+    script, reflector = exported(run, tmp_path, checkpoint, "--gguf", "float32", *options)
+    (_, _, model, *flags), ask = commands(tmp_path, "llama-server")
+    for heavy in ("torch", "transformers", "reflectune"):  # which a server's user need not have
+        (tmp_path / f"{heavy}.py").write_text("raise ImportError")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with llama_server(tmp_path / "base.gguf", *command.split()[3:]) as url:
-        for question, reply in zip(QUESTIONS, expected, strict=True):
-            server = script["Server"](f"{url}/v1", "llama.cpp")
-            assert_same(script, script["reflect"](server, question), reply, 0.2)
-            calls.append(server.calls)
+    with llama_server(tmp_path / model, *flags) as url:
+        assert output_of(ask, tmp_path, url) == printed(reflector, checkpoint)
+        calls = assert_same(script, script["Server"]("llama.cpp", url), reflector, 0.2)
     assert min(calls) == 2 if checkpoint == "main/sft" else max(calls) > 2
+
+
+@needs_llama_server
+def test_a_server_without_the_adapter_or_out_of_reach_gives_one_line_and_no_share(run, tmp_path):
+    exported(run, tmp_path, "main/sft", "--gguf", "float32")
+    _, ask = commands(tmp_path, "llama-server")
+    with llama_server(tmp_path / "base.gguf") as url:
+        assert output_of(ask, tmp_path, url) == "error: The server has no adapter; start it with --lora adapter.gguf.\n"
+    assert re.fullmatch("error: .*refused.*\n", output_of(ask, tmp_path, url))
+
+
+def test_the_card_asks_in_the_format_of_the_training_questions(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    manifest = read_json(copy / "manifest.json")
+    manifest["variants"]["main"]["recipe"]["questions"]["format"] = "long"
+    write_json(copy / "manifest.json", manifest)
+    exported(copy, tmp_path / "out", "main/sft")
+    asking = re.findall(r"^(?:python reflect.py|reflectune ask) .*", (tmp_path / "out/README.md").read_text(), re.M)
+    assert len(asking) == 4 and all(" --format long" in one for one in asking)
 
 
 @pytest.mark.parametrize("template", ["llama3", "qwen3", "no_system", "trl/deepseek_r1_distill"])
@@ -148,13 +170,12 @@ def test_the_script_reads_the_tokens_that_ask_reads_under_any_template(tmp_path,
     prompt, rules = SummaryPrompt(answering=AnswerPrompt(examples=False), alternatives=2), StopRules(lm.chat, lm.model)
     usage = AdapterMetadata(base_model="b", base_revision="r", thinking=False, answer=prompt.answering, summary=prompt)
     lm.chat.tokenizer.save_pretrained(tmp_path)
-    _write_scripts(tmp_path, SimpleNamespace(usage=usage, revision=None, merged=False), rules, "AutoModelForCausalLM")
+    _write_script(tmp_path, SimpleNamespace(usage=usage, revision=None, merged=False), rules, "AutoModelForCausalLM")
     script, layout = runpy.run_path(str(tmp_path / "reflect.py")), Layout(rules)
-    request = summary_request(Question(question), prompt, Completion("Oslo", "stop"))
-    assert script["encode"](question) == lm.chat.encode(request.messages)
-    assert script["encode"](question, "Oslo") == layout.answered(request)
-    assert all(script["opening_of"](one) == layout.opening(one) for one in ("Oslo", "12 kg", ""))
-    assert script["SPEC"]["trims"] == (template == "llama3")
+    request = summary_request(Question(question, format="yes_no"), prompt, Completion("Oslo", "stop"))
+    assert script["encode"](question, "yes_no") == lm.chat.encode(request.messages)
+    assert script["encode"](question, "yes_no", "Oslo") == layout.answered(request)
+    assert all(script["opening_of"](one) == layout.opening(one) for one in ("Oslo", "12 kg", "Ã˜degaard", ""))
     odd = [("A (5%)\nb", 0.004), ("x", 0.009), ("Something else", 0.97), ("", 0.5)]
     assert script["summary"](odd) == summary_of_reflection([Listed(*one, 0) for one in odd]).text
 

@@ -1,5 +1,7 @@
 """An export's chat template adds the trained prompt once, in Jinja2 and in llama.cpp."""
 
+from functools import partial
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -64,6 +66,17 @@ def test_a_bare_chat_gets_the_trained_prompt_and_a_full_one_stays(prompt, templa
 def test_our_other_prompts_pass_through_an_export_unchanged(template):
     chat, tokenizer = exported(PROMPTS[2], template)
     assert [Chat(tokenizer).render(messages) for messages in CHATS] == [chat.render(messages) for messages in CHATS]
+
+
+@pytest.mark.parametrize("template", ["no_system", "trl/qwen3", "trl/llama3_1", "trl/smollm2", "trl/gemma3"])
+def test_a_content_in_parts_renders_as_its_text(template):
+    """vLLM sends parts to any template that loops over a content, as the prelude does."""
+    chat, tokenizer = exported(PROMPTS[2], template)
+    for messages in map(chat.prepare, [*CHATS, summary_messages(Question("Why?"), PROMPTS[2])]):
+        parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
+        for adds in (True, False):
+            render = partial(tokenizer.apply_chat_template, tokenize=False, add_summary_prompt=adds)
+            assert render(parts) == render(messages)
 
 
 @settings(max_examples=15)

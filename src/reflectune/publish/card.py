@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import yaml
@@ -42,6 +43,11 @@ from reflectune.store.run import Run
 
 TEMPLATES = Path(__file__).parent / "templates"
 EXAMPLE_QUESTION = "Which city is the capital of Australia?"
+_EXAMPLES = {
+    "number": "Ann has 5 boxes of 12 eggs, and breaks 7. How many are left?",
+    "yes_no": "Is Sydney the capital of Australia?",
+    "choice": f"{EXAMPLE_QUESTION}\nA. Sydney\nB. Canberra",
+}
 
 _IN_EVERY_RECIPE = {"seed", "policy", "sample", "summarize", "lora", "plugins"}
 _OF_A_PRIVATE_SET = {"use", "limit", "skip", "format"}
@@ -72,6 +78,7 @@ class TrainingFacts:
     sets: list[str]
     recipe: dict[str, Any] | None
     settings: dict[str, Any] | None  # what the trainer stored, where the run's recipe no longer leads to it
+    format: str  # of most of its questions, each format having its own prompt
 
 
 @dataclass(frozen=True)
@@ -102,21 +109,22 @@ def model_card(release: Release, chat: Chat, loader: str, calibrator: Calibrator
     options = {name: value for name, value in chat.template_options.items() if name != "add_summary_prompt"}
     named = {name: value for name, value in options.items() if name in str(chat.tokenizer.chat_template)}
     ranks = [release.adapter_config.get("r") or 1, *(release.adapter_config.get("rank_pattern") or {}).values()]
+    form = release.training.format if release.usage.summary.reflects else "short"  # all that a template can add
     environment = Environment(loader=FileSystemLoader(TEMPLATES), trim_blocks=True, keep_trailing_newline=True)
     environment.filters.update(text=markdown_text, quote=shlex.quote, public_name=public_name, fenced=_fenced)
-    environment.filters["yaml"] = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
+    environment.filters.update(json=json.dumps, yaml=partial(yaml.safe_dump, sort_keys=False, allow_unicode=True))
     card = environment.get_template("card.md.jinja").render(
         vars(release),
         metadata=_metadata(release).to_yaml(),
         revision=release.revision,
-        question=EXAMPLE_QUESTION,
+        question=_EXAMPLES.get(form, EXAMPLE_QUESTION),
+        form=form,
         loader=loader,
         options=options,
         server_options=named and shlex.quote(json.dumps(named)),
         rank=max(8, 2 ** (max(ranks) - 1).bit_length()),  # vLLM takes powers of two
         tables=map(markdown, result_tables(release.results) if release.results else ()),
         calibrator=calibrator,
-        amended=chat.amended,
     )
     return re.sub(r"\n{3,}", "\n\n", card)
 
@@ -206,12 +214,13 @@ def training_of(run: Run, checkpoint: Checkpoint, aliases: dict[str, str]) -> Tr
     count = None if trained_on is None else len(trained_on)
     stage, in_a_run = trainer_of(folder), folder.parent.parent.name == "adapters"
     stored = TrainerFolder(folder, {}).stored_settings() if in_a_run or stage in TRAINERS else None
+    form = "short"
     with suppress(UserError):  # as when the question files have moved
+        own = [one for one in run.questions.train if one.text_key in (trained_on or ())]
+        form = mode([one.format for one in own] or [form])
         is_current = stored and stage in TRAINERS and stored.get("seed") in run.adapters.seeds(stage)
         if stored and is_current and stored == run.adapters.training(stage, stored["seed"]).settings:
-            sets = sorted(
-                {aliases.get(one.set, one.set) for one in run.questions.train if one.text_key in (trained_on or ())}
-            )
+            sets = sorted({aliases.get(one.set, one.set) for one in own})
             sections = _IN_EVERY_RECIPE | ({stage} if stage == "sft" else {stage, "sft", "judge", "pairs"})
             recipe = run.recipe.model_dump(mode="json", include=sections, exclude_defaults=True)
             recipe["questions"] = run.recipe.questions.model_dump(include={"dev_share", "test_share", "limit"})
@@ -220,8 +229,8 @@ def training_of(run: Run, checkpoint: Checkpoint, aliases: dict[str, str]) -> Tr
                 | {"name": aliases.get(one.name, one.name)}
                 for one in run.recipe.questions.all_sets
             ]
-            return TrainingFacts(count, sets, scrubbed(recipe), None)
-    return TrainingFacts(count, [], None, scrubbed(stored))
+            return TrainingFacts(count, sets, scrubbed(recipe), None, form)
+    return TrainingFacts(count, [], None, scrubbed(stored), form)
 
 
 def results_of(results: Results, checkpoint: Checkpoint, name: str, aliases: dict[str, str]) -> Results | None:
@@ -238,6 +247,7 @@ def results_of(results: Results, checkpoint: Checkpoint, name: str, aliases: dic
     ]
     names = {old: public_name(old) for old in outside} | {own: name}
     others = {one.name for one in results.systems if one.name not in ours and (one.folder or one.seeds)}
+    answers_from_base = any(one.answers_from_base for one in results.systems if one.name == own)
 
     def renamed(item: Any, *fields: str) -> Any:
         new = {one: names.get(getattr(item, one), getattr(item, one)) for one in fields}
@@ -247,8 +257,8 @@ def results_of(results: Results, checkpoint: Checkpoint, name: str, aliases: dic
         return _any_of(aliases | names).sub(lambda found: (aliases | names)[found[0]], text)
 
     def is_own(warning: str) -> bool:
-        named = set(_any_of(ours | others).findall(warning))
-        return not named or bool(named & ours)
+        named = set(_any_of({*ours, *others, "base"}).findall(warning.replace("base model", "")))
+        return not named or bool(named & ours) or ("base" in named and answers_from_base)
 
     sizes = {aliases.get(one, one): size for one, size in results.provenance["questions"].items()}
     parts = {
@@ -270,18 +280,19 @@ def _any_of(names: Iterable[Any]) -> re.Pattern[str]:
 
 
 def _verdict_of_another(results: Results, name: str) -> str:
-    """The sweep's own verdict is about its best checkpoint, and must not be lent to this one."""
-    chosen = f"The sweep chose {results.best}, not this checkpoint." if results.best else "The sweep chose none."
-    caution = "It was not tested against the controls, so this may be style alone."
+    """The sweep's verdict is about its best checkpoint. It must be neither lent to this one nor kept from it."""
+    chosen = f"The sweep chose {results.best}, not this checkpoint," if results.best else "The sweep chose none,"
+    headline = results.verdict.partition(". ")[0].removesuffix(".")
+    said = [f'{chosen} and said: "{headline}."']
+    if (skill := results.figure(name, "skill")) and skill.value is not None:
+        said.append(f"The skill of {name} is {interval(skill, 100, 0)}% on {skill.n} questions.")
     gain = results.figure(name, f"{results.kinds[0]}_gain") if results.kinds else None
     if gain and gain.value is not None:
         relation = "beats" if (gain.low or 0) > 0 else "is worse than" if (gain.high or 0) < 0 else None
-        found = (
-            f"{chosen} {name} {relation or 'cannot be told apart from'} the greedy answer on {gain.n} "
+        said.append(
+            f"{name} {relation or 'cannot be told apart from'} the greedy answer on {gain.n} "
             f"{SPLIT_NAMES[results.split]} questions: its {KIND_NAMES[results.kinds[0]]} gain x 1000 is "
             f"{interval(gain, 1000)}."
         )
-        return f"{found} {caution}" if relation == "beats" else found
-    if (skill := results.figure(name, "skill")) and skill.value is not None:
-        return f"{chosen} The skill of {name} is {interval(skill, 100, 0)}% on {skill.n} questions. {caution}"
-    return f"{chosen} Its summaries were not scored."
+    caution = "It was not tested against the controls, so any gain may be style alone."
+    return " ".join([*said, caution if len(said) > 1 else "The summaries of this checkpoint were not scored."])

@@ -35,7 +35,7 @@ from reflectune.store.manifest import is_run, library_versions, load_recipe, rea
 from reflectune.store.records import Results, last_sweep, read_results
 from reflectune.store.run import Run
 from reflectune.store.table import is_main
-from reflectune.summaries.one_pass import LEAST_SHOWN
+from reflectune.summaries.one_pass import LEAST_SHOWN, summary_request
 from reflectune.summaries.prompts import answer_messages, summary_messages
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,9 @@ log = logging.getLogger(__name__)
 EXPORT_FILE = "export.json"  # lists an export's files, so that only an untouched export is ever replaced
 # What an earlier export to the same repository may have left, and what would be loaded in place of this one's files.
 _REPLACED = ["adapter_*", "model*.safetensors*", "config.json", "generation_config.json", CALIBRATION_FILE]
-_REPLACED += ["model.gguf", "base.gguf", "adapter.gguf", f"{UNMERGE_FOLDER}/*", "chat_template.jinja", "reflect.json"]
-_SCRIPTS = ("reflect.py", "reflect_on_server.py")
+_REPLACED += ["model.gguf", "base.gguf", "adapter.gguf", f"{UNMERGE_FOLDER}/*", "chat_template.jinja", "reflect.*"]
+_PROCESSORS = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
+_QUESTION = "@QUESTION@"
 _END_OF_PRELUDE = "{#- The model's own template follows. #}"
 
 
@@ -163,7 +164,7 @@ def _write_export(folder: Path, checkpoint: Checkpoint, release: Release) -> Non
     weights = read_weights(source)  # refuses empty and non-finite weights, and an activated LoRA
     chat = load_chat(checkpoint.model, thinking=usage.thinking, adapter=source)
     loader = model_class(checkpoint.model).__name__
-    if not usage.summary.reflects:  # one template serves both of a reflection's calls, so it stays the base's own
+    if not usage.summary.reflects:  # a reflection's prompt is the base's own, and its script holds that
         chat.tokenizer.chat_template = standalone_template(usage, chat)
     if release.merged or usage.summary.reflects:
         _write_from_model(folder, checkpoint, release, weights, chat, loader)
@@ -205,7 +206,7 @@ def _write_adapter(folder: Path, weights: dict[str, Any], release: Release) -> N
 def _write_from_model(
     folder: Path, checkpoint: Checkpoint, release: Release, weights: dict[str, Any], chat: Chat, loader: str
 ) -> None:
-    """Write what needs the base model loaded: a reflection's scripts, GGUF files and merged weights."""
+    """Write what needs the base model loaded: a reflection's script, GGUF files and merged weights."""
     settings, reflects = checkpoint.model, release.usage.summary.reflects
     model = load_weights(settings, dtype=resolve_dtype(settings.dtype))
     if reflects and release.gguf:
@@ -217,7 +218,7 @@ def _write_from_model(
             raise UserError(
                 f"This export of {release.name} could not give the base model's own answer; use a plain LoRA."
             )
-        _write_scripts(folder, release, StopRules(chat, model), loader)
+        _write_script(folder, release, StopRules(chat, model), loader)
         if release.gguf:
             write_lora_gguf(model, folder / "adapter.gguf")
     if (release.merged or release.gguf) and (licence := card.base_file(settings, "LICENSE")):
@@ -228,6 +229,9 @@ def _write_from_model(
     if release.gguf and not reflects:  # first, since it may refuse the model
         write_gguf(model, chat.tokenizer, folder / "model.gguf", release.gguf)
     model.save_pretrained(folder)
+    for name in _PROCESSORS:  # vLLM loads a multimodal model's, and would prefer a template in them to ours
+        if path := card.base_file(settings, name):
+            write_json(folder / name, {key: one for key, one in read_json(path).items() if key != "chat_template"})
     if release.usage.summary.answering and only_adds:
         # Plain answers come from the base, which is the merged weights less B x A: the same adapter with -B.
         negated = {key: -one if re.search(r"\.lora_(embedding_)?B\b", key) else one for key, one in weights.items()}
@@ -235,38 +239,32 @@ def _write_from_model(
         _write_adapter(folder / UNMERGE_FOLDER, negated, release)
 
 
-def _write_scripts(folder: Path, release: Release, stop_rules: StopRules, loader: str) -> None:
-    """Write the two scripts that decode a reflection as `ask` does. All that varies goes into a file of data."""
+def _write_script(folder: Path, release: Release, stop_rules: StopRules, loader: str) -> None:
+    """Write the script that decodes a reflection as `ask` does. All that varies goes into a file of data."""
     chat, layout, prompt = stop_rules.chat, reflection.Layout(stop_rules), release.usage.summary
-    messages, stops = summary_messages(Question(""), prompt), sorted(stop_rules.stop_tokens)
-    limit = (prompt.answering or release.usage.answer).max_new_tokens
-    closed = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "PROBE\n"}]
+    requests = {form: summary_request(Question(_QUESTION, format=form), prompt) for form in get_args(AnswerFormat)}
+    messages = requests["short"].messages
+    tokens = {"first": layout.first, "open": layout.open, "next": layout.next, "digits": layout.digits}
     spec = {
         "base": release.usage.base_model,
         "revision": release.revision,
         "loader": loader,
         "merged": release.merged,
-        "messages": chat.prepare(messages),  # the question goes at the end of the last
-        "options": chat.named_options,
+        # What stands before a question and after it. Rendered here, so that no server's template plays a part.
+        "prompts": {form: chat.render(one.messages).rsplit(_QUESTION, 1) for form, one in requests.items()},
         "lead": layout.replies.render(messages, "").removeprefix(chat.render(messages)),
-        "trims": "PROBE\n" not in chat.tokenizer.apply_chat_template(closed, tokenize=False, **chat.template_options),
-        "max_new_tokens": limit,
+        "finals": prompt.finals,
+        "answer_tokens": (prompt.answering or release.usage.answer).max_new_tokens,
+        "name_tokens": requests["short"].max_new_tokens,
         "alternatives": prompt.alternatives,
-        "reflection_tokens": 1 + (prompt.alternatives or 0) * (len(layout.next) + limit + len(layout.open) + 1),
-        "open": reflection.OPEN,
-        "next": reflection.CLOSE + reflection.NEXT,
-        "stops": [layout.piece(token) for token in stops],
-        "tokens": {"open": layout.open, "next": layout.next, "digits": layout.digits, "stops": stops},
-        "vocabulary": len(chat.tokenizer),
+        "tokens": tokens | {"stops": sorted(stop_rules.stop_tokens)},
         "digit_shares": reflection.DIGIT_SHARES,
         "top_tokens": reflection.TOP_TOKENS,
         "least_shown": LEAST_SHOWN,
         "control_start": chat.escaping.control_start,
     }
     write_json(folder / "reflect.json", spec)
-    shared = (card.TEMPLATES / "shared.py.txt").read_text()
-    for name in _SCRIPTS:
-        write_text(folder / name, (card.TEMPLATES / f"{name}.txt").read_text().replace("# @SHARED@\n", shared))
+    shutil.copyfile(card.TEMPLATES / "reflect.py.txt", folder / "reflect.py")
 
 
 def _prompt_messages(usage: AdapterMetadata, chat: Chat) -> list[Message]:
@@ -321,7 +319,7 @@ def _upload(folder: Path, repo: str, public: bool) -> str:
             repo_id=url.repo_id,
             folder_path=folder,
             commit_message="Upload with reflectune",
-            delete_patterns=[*_REPLACED, *_SCRIPTS],
+            delete_patterns=_REPLACED + _PROCESSORS,
         )
     except (httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
         denied = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
