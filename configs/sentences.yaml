@@ -30,6 +30,7 @@ sample:
   batch_size: 48
 
 summarize:
+  reader: rule  # the model's reading would double the study's cost
   alternatives: 1
   max_new_tokens: 1  # of the untrained model's own summary, which is not studied
   baselines: []

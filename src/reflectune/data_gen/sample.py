@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +18,7 @@ from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.records import Likely, Samples, SampleSet, key_of
 from reflectune.store.run import Run
 from reflectune.store.table import is_main, run_sharded
-from reflectune.summaries.grouping import Grouper, read_finals
+from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.prompts import answer_messages, answer_request
 from reflectune.summaries.strategies import load_strategy
 
@@ -163,14 +164,10 @@ def draw_samples(
 
 def read_replies(run: Run, models: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]) -> None:
     """Have these questions' stored sentences read for their final answers, if any. Every process must call this."""
-
-    def reads(pairs: list[tuple[Question, str]]) -> list[str]:
-        new = [pair for pair in pairs if pair not in run.readings]
-        cached = CachedGenerator(run, models, run.reader, "samples/readings", "sample", _READINGS)
-        run.readings.update(zip(new, read_finals(cached, new), strict=True))
-        return [run.readings[pair] for pair in pairs]
-
     if run.finals:
+        reads = partial(
+            run.read, lambda: CachedGenerator(run, models, run.reader, "samples/readings", "sample", _READINGS)
+        )
         tables = [run.samples(name, checkpoint) for name in ALL_SETS]
         stored = ((one, table[key_of(one)]) for one in questions for table in tables if key_of(one) in table)
         Grouper(reads=reads).read((question, reply) for question, record in stored for reply in record.answers)

@@ -29,8 +29,14 @@ def conditions_of(run: Run) -> Conditions:
     """Return how the sweep measures confidences, so that `ask` can do the same. It names no local path."""
     recipe = run.recipe
     nli = None if Path(recipe.nli.model).exists() else recipe.nli.model
-    sampling = SamplingSettings(samples=recipe.sample.teacher, seed=recipe.seed, grouping=run.grouping_mode, nli=nli)
-    return Conditions(settings=recipe.confidence, sampling=sampling)
+    sampling = SamplingSettings(
+        samples=recipe.sample.teacher,
+        seed=recipe.seed,
+        grouping=run.grouping_mode,
+        nli=nli,
+        reader=recipe.summarize.reader,
+    )
+    return Conditions(settings=recipe.confidence, sampling=sampling, finals=run.finals)
 
 
 def measure_confidences(

@@ -19,6 +19,7 @@ Output = Literal[
     "results.json", "headline.json", "calibration.json", "figures.csv", "tables.md", "tables.tex", "questions.jsonl"
 ]
 Kind = Literal["words", "chain"]
+Reader = Literal["model", "rule"]
 ESTIMATORS = Registry(
     "confidence",
     "(question: str, answer: str) -> float | None",
@@ -166,6 +167,7 @@ class SummarizeSettings(_SummaryOptions):
     teacher: str = "auto"  # exact for short answers on local weights, else tally
     # Summaries are of each reply's final answer. None: where the format is long, or a reply may pass 64 tokens.
     final_answers: bool | None = None
+    reader: Reader = "model"  # of a sentence's final answer. The rules cost nothing, and read a little worse
     reflect: bool = True  # with the exact teacher or final answers: the base model answers, and the adapter continues
     alternatives: int = Field(2, ge=0, le=9)  # that a reflection names
     summarizer: GeneratorSettings | None = None  # None: the policy
@@ -304,3 +306,4 @@ class SamplingSettings(Settings):
     seed: int = Field(default=0, ge=0)
     grouping: Literal["auto", "rule", "entailment"] = "rule"
     nli: str | None = None  # None: the usual model
+    reader: Reader = Field("model", exclude_if=lambda value: value == "model")

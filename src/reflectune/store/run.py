@@ -1,16 +1,17 @@
 """A run: a recipe and its folder. This module says what determines every table and adapter in it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from reflectune.common import UserError, digest, options_of
+from reflectune.data.answers.finals import new_words
 from reflectune.data.question import Question
 from reflectune.data.read import QuestionPool, load_questions
-from reflectune.inference.generation import Completion
+from reflectune.inference.generation import Completion, Generator
 from reflectune.inference.identity import describe_model, model_revision, tokenizer_digest
 from reflectune.inference.loading import auto_dtype
 from reflectune.inference.manager import ModelManager
@@ -240,7 +241,7 @@ class Run:
         self.adapters = Adapters(self)
         self.revisions: dict[str, str] = {}
         self.entailed: dict[tuple[str, str], float] = {}  # by this process, which spares indexing their table again
-        self.readings: dict[tuple[Question, str], str] = {}  # the final answers that `read_replies` has had read
+        self._readings: dict[tuple[Question, str], str] = {}
         self._tables: dict[Path, Table[Any]] = {}
 
     @cached_property
@@ -376,7 +377,7 @@ class Run:
         replies = self.samples(name, checkpoint)[key_of(question)].completions
         if not self.finals:
             return replies
-        reader = Grouper(reads=lambda pairs: [self.readings[pair] for pair in pairs])
+        reader = Grouper(reads=lambda pairs: [self._readings[pair] for pair in pairs])
         names = reader.names(question, [reply.text if reply.finish == "stop" else "" for reply in replies])
         return [Completion(name, reply.finish) for name, reply in zip(names, replies, strict=True)]
 
@@ -395,7 +396,7 @@ class Run:
         mode = self.grouping_mode
         uses_nli = mode == "entailment" or (mode == "auto" and any(one.format == "long" for one in questions))
         grouping = {"mode": mode, "nli": self.describe(self.recipe.nli) if uses_nli else None}
-        return grouping | ({"final_answers": True} if self.finals else {})
+        return grouping | ({"reader": self.recipe.summarize.reader} if self.finals else {})
 
     @property
     def grouping_mode(self) -> Literal["auto", "rule", "entailment"]:
@@ -405,13 +406,16 @@ class Run:
 
     def grouper(self, models: ModelManager, *, whole_replies: bool = False) -> Grouper:
         """Return what groups `answers` and the names in summaries, or else the replies as they were written."""
+        reads = partial(self.read, lambda: models.writer(self.reader)) if whole_replies and self.finals else None
+        return Grouper(self.grouping_mode, Entailments(self, models), reads)
 
-        def reads(pairs: list[tuple[Question, str]]) -> list[str]:
-            if new := [pair for pair in pairs if pair not in self.readings]:
-                self.readings.update(zip(new, read_finals(models.writer(self.reader), new), strict=True))
-            return [self.readings[pair] for pair in pairs]
-
-        return Grouper(self.grouping_mode, Entailments(self, models), reads if whole_replies and self.finals else None)
+    def read(self, reader: Callable[[], Generator], pairs: list[tuple[Question, str]]) -> list[str]:
+        """Return the final answer of each question's sentence, and remember it for `answers`."""
+        if new := [pair for pair in pairs if pair not in self._readings]:
+            by_rule = self.recipe.summarize.reader == "rule"
+            names = [new_words(*pair) for pair in new] if by_rule else read_finals(reader(), new)
+            self._readings.update(zip(new, names, strict=True))
+        return [self._readings[pair] for pair in pairs]
 
     @property
     def reader(self) -> Checkpoint:
