@@ -61,11 +61,11 @@ class Pace:
         now, remaining = time.monotonic(), self._total - done
         if not remaining or now - self._last > _LOG_EVERY:
             self._last, seconds = now, now - self._start
-            left = f", about {_duration(seconds / (done - self._first) * remaining)} left" if remaining else ""
-            log.info("  %s: %d of %d in %s%s%s", self._label, done, self._total, _duration(seconds), figures, left)
+            left = f", about {duration(seconds / (done - self._first) * remaining)} left" if remaining else ""
+            log.info("  %s: %d of %d in %s%s%s", self._label, done, self._total, duration(seconds), figures, left)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)

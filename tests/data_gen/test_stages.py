@@ -162,7 +162,7 @@ def test_a_dry_run_loads_no_weights_writes_nothing_and_counts_the_answers(tmp_pa
     recipe = tiny_recipe(tmp_path, count=12)
     for weights in tmp_path.glob("*/model.safetensors"):
         weights.write_bytes(b"not weights")
-    assert cli("run", "--config", recipe, "--dry-run") is None
+    assert cli("run", "--config", recipe, "--dry-run", "--no-trial") is None
     printed = capsys.readouterr().out
     assert f"{12 * (1 + 6 + 4 + 2)} answers" in printed
     assert "<|im_start|>user\nWhat is item" in printed

@@ -86,8 +86,8 @@ def test_the_processes_that_run_starts_share_the_recipes_batch(stage, given, pro
 def test_a_dry_run_counts_the_same_steps_on_any_number_of_processes(tmp_path, capsys):
     recipe = exact_recipe(tmp_path, stages=["sample", "summarize", "sft"])
     for processes in (1, 4):
-        assert cli("run", "--config", recipe, "--dry-run", "--processes", processes) is None
-        assert "sft at most 5\n" in capsys.readouterr().out  # 17 rows, 4 at a time
+        assert cli("run", "--config", recipe, "--dry-run", "--no-trial", "--processes", processes) is None
+        assert "sft: at most 5 steps\n" in capsys.readouterr().out  # 17 rows, 4 at a time
 
 
 @pytest.mark.slow

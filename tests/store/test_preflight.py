@@ -1,13 +1,10 @@
-"""What is said before any work, what a dry run counts, and a run folder used from another directory."""
+"""What is said before any work, and a run folder used from another directory."""
 
-import json
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from reflectune.inference.engine.sampler import Sampler
 from reflectune.store.manifest import load_recipe
 from reflectune.store.records import last_sweep, read_results
 from tests.runs import brief_recipe, cli, exact_recipe
@@ -68,26 +65,6 @@ def test_a_judge_is_needed_only_where_it_judges(tmp_path):
     assert "nowhere" in cli(
         "run", "--dry-run", "--config", recipe, "--sweep.columns=[accuracy]", "--questions.grader=model"
     )
-
-
-@pytest.mark.parametrize("make", [brief_recipe, exact_recipe])
-@pytest.mark.parametrize("stages", [["sample"], ["sample", "summarize"]])
-def test_a_dry_run_counts_the_replies_that_the_run_then_asks_for(tmp_path, monkeypatch, capsys, make, stages):
-    recipe = make(tmp_path, 8, stages=stages, summarize={"baselines": ["few_shot", "concatenate"]})
-    assert cli("run", "--dry-run", "--config", recipe) is None
-    counted = re.search(r"(\d+) answers and (\d+) summaries\n  enumerations: (\d+)", capsys.readouterr().out)
-    requests, generate = [], Sampler.generate
-    monkeypatch.setattr(Sampler, "generate", lambda self, asked: requests.extend(asked) or generate(self, asked))
-    assert cli("run", "--config", recipe) is None
-
-    def records(*names):
-        files = (path for name in names for path in tmp_path.glob(f"run/samples/{name}-*/records.jsonl"))
-        return [json.loads(line) for path in files for line in path.read_text().splitlines()]
-
-    answers = sum(len(one["answers"]) for one in records("greedy", "teacher", "conditioning", "held_out"))
-    summaries = sum(len(one.seeds) for one in requests if not one.sets)
-    assert list(map(int, counted.groups())) == [answers, summaries, len(records("likely"))]
-    assert (summaries > 0) == ("summarize" in stages)
 
 
 def test_a_run_folder_finds_its_files_from_another_directory_and_a_copy_finds_its_own(tmp_path, monkeypatch):

@@ -1,37 +1,363 @@
-"""A dry run."""
+"""A dry run: the plan, the model calls that each stage would make, and their time and memory by a trial.
 
+The counts come from the stages' own plans, strategies and confidences, which are asked with no model behind them.
+"""
+
+import glob
 import math
-from collections import Counter
-from collections.abc import Sequence
-from statistics import fmean
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from transformers import AutoConfig
 
-from reflectune.data_gen.sample import sample_plan, swept_strategies
+from reflectune.cli.trial import JUDGED, Cost, Prepare, Questions, Trial, obstacle
+from reflectune.confidence.estimator import Passes, gather_evidence, load_estimator, needs_of
+from reflectune.console import duration
+from reflectune.data.question import Question
+from reflectune.data_gen.sample import JUDGE_SETS, sample_plan, swept_strategies
+from reflectune.eval.confidences import conditions_of
+from reflectune.explanations.prompts import chain_request, words_request
+from reflectune.inference.generation import Completion, Request
 from reflectune.inference.loading import from_pretrained, load_chat
-from reflectune.pipeline import check_models, plan_text, planned_stages, trainers_in
+from reflectune.pipeline import check_models, is_trained, plan_text, planned_stages, trainers_in
+from reflectune.scoring.grading import grader_name
+from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import Recipe
-from reflectune.settings.training import TrainerSettings, trainer_settings
+from reflectune.settings.stages import SummaryPrompt
+from reflectune.settings.training import trainer_name, trainer_settings
+from reflectune.store.manifest import is_run
+from reflectune.store.records import SampleSet, key_of
 from reflectune.store.run import Run
 from reflectune.store.table import world_size
+from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.prompts import answer_messages
+from reflectune.summaries.strategies import load_strategy
 
-_MEASURED = 2000  # questions whose prompts a dry run tokenizes; the others are taken to be like them
-_CANDIDATES = 6  # beside the attempts: teacher, greedy, dropped, invented, swapped and no_answer
-_GENERATING = {"sample_and_summarize", "few_shot", "cot"}  # the built-in strategies for which a model writes
-_FRAME_TOKENS = 60  # the judge's system turn, its cloze request and the template's markers
+_MEASURED = 2000  # questions whose prompts are tokenized; the others are taken to be like them
+_CANDIDATES = 6  # beside the attempts: teacher, greedy, dropped, invented, swapped and scaled
+_GENERATING = ("sample_and_summarize", "few_shot", "cot")  # the built-in strategies for which a model writes
+_LIKE_GREEDY = {"hedged_greedy", "length", "probe", "repeated_greedy"}  # in the neutral layout they are one text
+_ROWS_EACH = 9  # of a question whose replies are whole: the greedy one and eight samples
+_STEPS = 5  # taken for a chain of thought
+_BATCHES = (1, 4, 16, 64, 256)  # which a trial grows through
 
 
-def dry_run(recipe: Recipe, asked: Sequence[str] | None = None, processes: int = 1) -> str:
-    """Return the splits, one rendered prompt and the estimates for a run on these processes. Writes nothing."""
+@dataclass
+class Work:
+    """Calls of one kind. `prepare` makes some for the trial, whose time for a question counts `repeats` times."""
+
+    stage: str
+    kind: str
+    count: int
+    bound: str  # "at most" or "about", where the count depends on what a model writes
+    questions: Questions
+    prepare: Prepare | None
+    model: ModelSettings
+    sizes: Sequence[int]
+    repeats: float
+
+
+class _Blank:
+    """A model's record with nothing in it."""
+
+    def __getattr__(self, _name: str) -> None:
+        return None
+
+
+class Budget:
+    """Goes through a plan as the stages would. Samples and adapters that the run folder holds cost nothing."""
+
+    def __init__(self, run: Run, plan: Sequence[str], processes: int = 1) -> None:
+        self.run, self.recipe, self.trial = run, run.recipe, Trial(run)
+        self.work: list[Work] = []
+        self.adapters: list[str] = []  # that the plan will write, by name
+        self._processes, self._made = processes, set[tuple[object, str]]()
+        for self._stage in plan:
+            if trainers_in([self._stage]):
+                self._train()
+            elif self._stage != "report":
+                getattr(self, f"_{self._stage}")()
+
+    def _add(
+        self, kind: str, questions: Questions, each: float, prepare: Prepare | None = None, **options: Any
+    ) -> None:
+        """Note `each` calls for every question. What the folder may have cached of them is not looked up."""
+        bound, batch = options.get("bound", "at most" if is_run(self.run.folder) else ""), options.get("batch", 256)
+        sizes = options.get("sizes") or [min(size, batch) for size in _BATCHES]
+        model, repeats = options.get("model", self.recipe.policy), options.get("repeats", 1)
+        if count := round(len(questions) * each):
+            self.work.append(Work(self._stage, kind, count, bound, questions, prepare, model, sizes, repeats))
+
+    def _new(self, what: object, questions: Questions, table: Any = ()) -> list[Question]:
+        """Return the questions that have `what` neither from an earlier step of the plan nor in the table."""
+        new = {key_of(one): one for one in questions if (what, key_of(one)) not in self._made}
+        self._made.update((what, key) for key in new)
+        return [one for key, one in new.items() if key not in table]
+
+    def _draw(self, questions: Questions, sets_of: Callable[[Question], Sequence[SampleSet]], of: str = "base") -> None:
+        run, sizes = self.run, {"greedy": 1, **self.recipe.sample.model_dump()}
+        lacking: Counter[Question] = Counter()
+        for name in ("greedy", "teacher", *JUDGE_SETS):
+            wanted = [one for one in questions if name in sets_of(one) and sizes[name]]
+            for question in self._new((of, name), wanted, run.samples(name) if of == "base" else ()):
+                lacking[question] += sizes[name]
+        for count in sorted(set(lacking.values()), reverse=True):
+            own = [question for question in lacking if lacking[question] == count]
+            self._add("answers", own, count, partial(self.trial.sample, count), bound="", batch=sizes["batch_size"])
+            if run.finals and (open_ended := [one for one in own if one.format not in ("number", "choice")]):
+                self._add("readings", open_ended, count, self.trial.read, bound="at most", repeats=count)
+
+    def _enumerate(self, questions: Questions, of: str = "base") -> None:
+        """An enumeration brings the greedy answer with it."""
+        new = self._new((of, "likely"), questions, self.run.likely() if of == "base" else ())
+        self._add("enumerations", new, 1, self.trial.enumerate, bound="", batch=8 * self.recipe.sample.batch_size)
+        self._add(
+            "answers", self._new((of, "greedy"), new, self.run.samples("greedy") if of == "base" else ()), 1, bound=""
+        )
+
+    def _draw_planned(self, questions: Questions, of: str = "base") -> None:
+        self._enumerate([*filter(self.run.is_enumerated, questions)], of)
+        self._draw(questions, sample_plan(self.run), of)
+
+    def _strategies(self, names: Sequence[str], questions: Questions, of: str = "base") -> None:
+        options = self.recipe.summarize
+        for name in (name for name in names if name in _GENERATING):
+            model = (name == "sample_and_summarize" and options.summarizer) or self.recipe.policy
+            prepare = partial(self.trial.generate, model, partial(self._request_of, name))
+            self._add("summaries", self._new((of, name), questions), 1, prepare, model=model, batch=options.batch_size)
+        if "probe" in names:
+            read = self._new((of, "states"), [*self.run.questions.train, *questions])
+            self._add("hidden states", read, 1, partial(self.trial.force, self.recipe.policy))
+        if self.run.grouping["nli"]:
+            self._add(
+                "groupings by entailment", self._new((of, "nli"), questions), 1, self.trial.group, bound="at most"
+            )
+
+    def _request_of(self, name: str, question: Question, samples: list[Completion]) -> Request:
+        asked: list[Request] = []
+
+        def generate(requests: Sequence[Request], **_: Any) -> list[Completion]:
+            asked.extend(requests)
+            return [Completion("", "stop") for _ in requests]
+
+        inputs: Any = SimpleNamespace(settings=self.recipe.summarize, samples=lambda _: samples, generate=generate)
+        load_strategy(name, {}).summarize([question], inputs)
+        return asked[0]
+
+    def _summaries(self, of: object, prompt: SummaryPrompt, questions: Questions, each: int = 1) -> None:
+        new, prepare = self._new((of, "summaries", each), questions), partial(self.trial.summarize, prompt, each)
+        self._add("summaries", new, each, prepare, batch=self.recipe.summarize.batch_size)
+
+    def _score(self, questions: Questions, texts: float) -> None:
+        """Equal texts are scored once."""
+        self._add("judged questions", questions, 1)
+        options = {"model": self.recipe.judge, "batch": 8, "repeats": (1 + texts) / (1 + JUDGED)}
+        self._add("scores", questions, texts, self.trial.judge, bound="at most", **options)
+
+    def _force(self, questions: Questions, named: int) -> None:
+        """A named answer takes a pass only where it lies below the floor."""
+        if self.recipe.summarize.style == "shares":
+            enumerated, prepare = (
+                [*filter(self.run.is_enumerated, questions)],
+                partial(self.trial.force, self.recipe.policy),
+            )
+            self._add("rare answers", enumerated, named, prepare, bound="at most")
+
+    def _sample(self) -> None:
+        self._draw_planned([*self.run.questions.train, *self.run.evaluation_questions])
+
+    def _summarize(self) -> None:
+        run = self.run
+        self._strategies([run.teacher], run.questions.train)
+        if swept := swept_strategies(run):
+            self._strategies(swept, run.evaluation_questions)
+            self._summaries("base", run.summary_prompt, run.evaluation_questions)
+
+    def _pairs(self) -> None:
+        run, ranked, attempts = self.run, self.run.ranked_questions, self.recipe.pairs.attempts
+        attempts = max(2, attempts) if run.reflects else attempts
+        self._draw(ranked, lambda _: JUDGE_SETS)
+        self._summaries("start", run.training_prompt, ranked, attempts)
+        self._force(ranked, attempts * self._names + (0 if run.reflects else 2))
+        self._score(ranked, attempts + (0 if run.reflects else _CANDIDATES))
+
+    @property
+    def _names(self) -> int:
+        """The most answers that a trained summary names."""
+        return 1 + self.run.rivals if self.run.reflects else self.recipe.summarize.max_answers
+
+    def _train(self) -> None:
+        run, stage, ranked = self.run, self._stage, self.run.ranked_questions
+        if is_trained(run, stage):
+            return
+        settings = trainer_settings(self.recipe, stage).shared_among(self._processes)
+        batch, seeds = settings.batch * self._processes * world_size(), run.adapters.seeds(stage)
+        each = min(1 + self.recipe.sample.teacher, _ROWS_EACH) if run.training_prompt.finals else 1
+        rows = {
+            "dpo": len(ranked) * self.recipe.pairs.per_question,
+            "grpo": len(ranked) * self.recipe.grpo.num_generations,
+        }
+        if stage == "dpo" and run.reflects:
+            rows["dpo"] = min(rows["dpo"], len(ranked) * math.comb(max(2, self.recipe.pairs.attempts), 2))
+        epoch = math.ceil(rows.get(stage, len(run.questions.train) * each) / batch)
+        fixed = max(0, int(getattr(settings, "max_steps", 0)))
+        steps = fixed or math.ceil(settings.num_train_epochs * epoch)
+        every = math.ceil(steps * settings.save_steps) if settings.save_steps < 1 else int(settings.save_steps)
+        for seed in seeds:
+            name = f"{self.recipe.variant}/{trainer_name(stage)}" + (f"-seed{seed}" if settings.seeds else "")
+            self.adapters += [name, *(f"{name}/step-{step}" for step in range(every, steps, every))]
+
+        trained, questions = len(seeds) * steps * batch, run.questions.train
+        if stage == "grpo":
+            self._draw(ranked, lambda _: JUDGE_SETS)
+            group, times = self.recipe.grpo.num_generations, trained / len(ranked)
+            prepare = partial(self.trial.summarize, run.training_prompt, group)
+            self._add("summaries", ranked, times, prepare, bound="at most", repeats=times / group, batch=batch // group)
+            options = {"model": self.recipe.judge, "repeats": times * (3 + group) / group / (1 + JUDGED), "batch": 8}
+            self._add("scores", ranked, times * (2 + group) / group, self.trial.judge, bound="at most", **options)
+        self._add(
+            "steps",
+            questions,
+            len(seeds) * steps / len(questions),
+            partial(self.trial.train, stage, settings.gradient_checkpointing),
+            bound="" if fixed else "about" if ":" in stage else "at most",
+            sizes=[1, settings.per_device_train_batch_size],
+            repeats=trained / len(questions),
+        )
+
+    def _swept(self) -> list[str]:
+        """Return the checkpoints that a sweep would find, but the base."""
+        root, settings = self.run.folder / "adapters", self.recipe.sweep
+        found = (path.relative_to(root).as_posix() for name in ("final", "step-*") for path in root.glob(f"*/*/{name}"))
+        names = list(dict.fromkeys([*(name.removesuffix("/final") for name in found), *self.adapters]))
+        if not settings.checkpoints:
+            return [name for name in names if settings.snapshots or "/step-" not in name]
+        named = [one for one in settings.checkpoints if not glob.has_magic(one) and one != "base"]
+        for pattern in filter(glob.has_magic, settings.checkpoints):
+            own = [name for name in names if fnmatch(name, pattern) and name.count("/") == pattern.count("/")]
+            named += own or glob.glob(pattern, recursive=True)  # noqa: PTH207  a pattern may be absolute
+        return list(dict.fromkeys(named))
+
+    def _sweep(self) -> None:
+        """Every checkpoint is taken to be asked as the recipe's own adapters are."""
+        run, settings, questions = self.run, self.recipe.sweep, self.run.evaluation_questions
+        strategies, swept, prompt = swept_strategies(run), self._swept(), run.training_prompt
+        finalists = swept[: settings.finalists]
+        answerers = ["base", *([] if prompt.answering else finalists)]
+        if strategies:
+            targets = ["base", *(swept if settings.target == "own" and not prompt.answering else [])]
+            for name in targets:
+                self._draw_planned(questions, name)
+                self._strategies(strategies if name == "base" else [run.teacher], questions, name)
+            self._summaries("base", run.summary_prompt, questions)
+            for name in swept:
+                self._summaries(name, prompt, questions)
+            written = 2 + len(set(strategies) & set(_GENERATING))  # with the base model's own, and `borrowed`
+            self._force(questions, len(swept) * self._names + written * self.recipe.summarize.max_answers)
+            alike = {"neutral": len(_LIKE_GREEDY & set(strategies))}
+            texts = sum(len(strategies) - alike.get(kind, 0) for kind in self.recipe.score_kinds) * len(targets)
+            judged = [one for one in questions if one.key in run.judged_keys]
+            self._score(judged, texts + (1 + len(swept)) * len(self.recipe.score_kinds))
+        self._draw(questions, lambda _: ["greedy"])
+        graded = [question for question in questions if question.answers]
+        if "confidence" in settings.columns and graded:
+            self._confidences(graded, answerers, finalists)
+        for name in answerers if {"accuracy", "confidence"} & set(settings.columns) else ():
+            self._draw(graded, lambda _: ["greedy"], name)
+            self._grade(graded)
+        for _ in answerers if "explanations" in settings.columns else ():
+            self._explain([one for one in questions if one.split == "test"] or questions)
+
+    def _confidences(self, graded: Questions, answerers: Sequence[str], finalists: Sequence[str]) -> None:
+        run, recipe = self.run, self.recipe
+        estimators = [load_estimator(name, recipe.plugins) for name in dict.fromkeys(recipe.sweep.confidences)]
+        needs, passes = needs_of(estimators), set[str]()
+        reading = [one for one in estimators if not one.needs & {"samples", "enumeration", "summary", "reflecting"}]
+
+        def cached(name: str, _record: type, items: Sequence[Any], _make: Any, /, **settings: Any) -> list[Any]:
+            passes.add(f"{name} {settings}")
+            return [_Blank() for _ in items]
+
+        nothing: Any = None
+        settings = run.answer_prompt, recipe.confidence, conditions_of(run).sampling
+        gather_evidence(reading, [(graded[0], "?")], Passes(nothing, *settings, Grouper(), needs, cached))  # type: ignore[arg-type]
+        # A plug-in's function may be slow or paid for, so the trial leaves it out.
+        rate = partial(self.trial.rate, [one for one in reading if ":" not in one.name])
+        for name in answerers:
+            self._draw(graded, lambda _: ["greedy", "teacher"] if "samples" in needs else ["greedy"], name)
+            self._add("ratings", graded, len(passes), rate, batch=recipe.sweep.batch_size)
+            if "enumeration" in needs:
+                known = swept_strategies(run) and recipe.sample.floor == recipe.confidence.answer_floor
+                unknown = [one for one in graded if not (known and name == "base" and run.is_enumerated(one))]
+                self._add("ratings", unknown, 1, self.trial.enumerate, batch=recipe.sweep.batch_size)
+        if "summary" in needs and recipe.summarize.style == "shares":
+            self._summaries("base", run.summary_prompt, graded)
+            for name in finalists:
+                self._summaries(name, run.training_prompt, graded)
+        if "reflecting" in needs and run.reflects:
+            self._add(
+                "ratings", graded, len(finalists), partial(self.trial.force, recipe.policy), repeats=len(finalists)
+            )
+
+    def _grade(self, questions: Questions) -> None:
+        model = self.recipe.grader or self.recipe.judge
+        asked = [one for one in questions if grader_name(one) in ("model", "rules_then_model")]
+        self._add("grades", asked, 1, partial(self.trial.force, model), bound="at most", model=model)
+
+    def _explain(self, questions: Questions = ()) -> None:
+        options, policy = self.recipe.explain, self.recipe.policy.model_copy(update={"thinking": False})
+        questions = questions or [one for split in set(options.splits) for one in getattr(self.run.questions, split)]
+        whole = 1 + options.samples + options.paraphrases
+        # The short replies: paraphrases, early answers, synonyms and erased words. Each costs about a `words` reply.
+        short = options.paraphrases * options.paraphrase_rounds + (1 + _STEPS) * ("chain" in options.kinds)
+        short += (whole + options.top_k + 2 + options.erasure_draws) * ("words" in options.kinds)
+        for request, each in ((words_request, short), (chain_request, whole * ("chain" in options.kinds))):
+            prepare = partial(self.trial.generate, policy, lambda one, _, ask=request: ask(one, options))
+            self._add("explanation replies", questions, each, prepare, bound="about", repeats=each)
+        self._grade([one for one in questions for _ in options.kinds])
+
+    def calls(self, stage: str) -> str:
+        counts, bounds = Counter[str](), defaultdict[str, str](str)
+        for work in (work for work in self.work if work.stage == stage):
+            counts[work.kind] += work.count
+            bounds[work.kind] = max(bounds[work.kind], work.bound)
+        return ", ".join(f"{bounds[kind]} {count:,} {kind}".strip() for kind, count in counts.items()) or "no calls"
+
+    def costs(self) -> dict[str, Cost]:
+        """Return each stage's seconds and peak memory. Trainers are tried last: they spoil the loaded model."""
+        tried: dict[str, Cost] = {}
+        stages: dict[str, list[Cost]] = defaultdict(list)
+        for work in sorted(self.work, key=lambda work: (work.kind == "steps", work.model != self.recipe.policy)):
+            if work.prepare:
+                if (key := repr(work.prepare)) not in tried:
+                    tried[key] = self.trial.measure(work.prepare, work.model, work.questions, work.sizes)
+                seconds = tried[key].seconds * len(work.questions) * work.repeats / (self._processes * world_size())
+                stages[work.stage].append(Cost(seconds, tried[key].memory))
+        for stage, model in {(work.stage, work.model.model) for work in self.work if work.prepare}:
+            stages[stage].append(Cost(self.trial.loading[model], 0))
+        return {
+            name: Cost(sum(one.seconds for one in own), max(one.memory for one in own)) for name, own in stages.items()
+        }
+
+
+def dry_run(recipe: Recipe, asked: Sequence[str] | None = None, processes: int = 1, trial: bool = True) -> str:
+    """Return the plan, the splits, one rendered prompt and each stage's cost on these processes. Writes nothing."""
     run = Run(recipe)
-    stages = planned_stages(run, asked)
-    check_models(run, stages)
-    pool = run.questions
+    plan = planned_stages(run, asked)
+    if list(plan) == ["report"]:
+        return f"{plan_text(run, plan)}, which calls no model."
+    check_models(run, plan)
+    pool, budget = run.questions, Budget(run, list(plan), processes)
     everything = [*pool.train, *pool.dev, *pool.test]
     counts = Counter((question.set, question.split) for question in everything)
-    lines = [plan_text(run, stages), "", "Questions"]
+    lines = [plan_text(run, plan), "", "Questions"]
     for name in dict.fromkeys(question.set for question in everything):
         lines.append(f"  {name}: {counts[name, 'train']} train, {counts[name, 'dev']} dev, {counts[name, 'test']} test")
     lines.append(f"  left out: {pool.repeats} repeats, {pool.overlap} that overlap with evaluation")
@@ -47,67 +373,29 @@ def dry_run(recipe: Recipe, asked: Sequence[str] | None = None, processes: int =
         lines.append(f"  past the policy's window of {window} tokens: {len(too_long)} of {len(some)} measured{example}")
     lines.append(f"  teacher: {run.teacher}")
     lines += ["", "A prompt, as the policy sees it", chat.render(answer_messages(everything[0], recipe.sample))]
-    question_tokens = fmean(len(chat.tokenize(question.text)) for question in some)
-    lines += ["Rough estimates for a new run folder, if answers take half of sample.max_new_tokens"]
-    estimates = _estimates(run, set(stages), config, question_tokens, processes)
-    return "\n".join(lines + [f"  {name}: {value}" for name, value in estimates.items()])
-
-
-def _estimates(run: Run, stages: set[str], config: Any, question_tokens: float, started: int) -> dict[str, str]:
-    recipe, sample = run.recipe, run.recipe.sample
-    train, evaluated, strategies = run.questions.train, run.evaluation_questions, swept_strategies(run)
-    ranked, groups = len(run.ranked_questions), recipe.grpo.num_generations
-    rows = {"sft": len(train), "dpo": ranked * recipe.pairs.per_question, "grpo": ranked * groups}
-    trainers = {one: trainer_settings(recipe, one).shared_among(started) for one in trainers_in(sorted(stages))}
-    processes = started * world_size()
-    steps = {stage: _steps(trainers[stage], rows.get(stage, len(train)) / processes) for stage in trainers}
-    seeds = {stage: len(run.adapters.seeds(stage)) for stage in trainers}
-    saved = sum(seeds[stage] * _snapshots(trainers[stage], steps[stage]) for stage in trainers)
-    swept = 0 if "sweep" not in stages else saved if recipe.sweep.snapshots else sum(seeds.values())
-
-    plan, sizes = sample_plan(run), {"greedy": 1, **sample.model_dump()}
-    asked = [*train, *evaluated] if "sample" in stages else evaluated if "sweep" in stages else []
-    answers = sum(sizes[name] for question in asked for name in plan(question))
-    summaries = ranked * recipe.pairs.attempts if "pairs" in stages else 0
-    if run.teacher in _GENERATING and "summarize" in stages:
-        summaries += len(train)
-    if strategies and {"summarize", "sweep"} & stages:
-        summaries += len(evaluated) * (1 + swept + len(_GENERATING.intersection(strategies)))
-    rewarded = seeds["grpo"] * steps["grpo"] * trainers["grpo"].batch * processes if "grpo" in stages else 0
-
-    length = sample.max_new_tokens / 2
-    clozes = min(sample.held_out * length / 2, recipe.judge.max_clozes or math.inf)
-    per_context = _FRAME_TOKENS + question_tokens + sample.conditioning * (length + 3) + clozes * (length / 2 + 6)
-    systems = (1 + len(strategies) + swept) * len(recipe.score_kinds)
-    contexts = rewarded + rewarded // groups
-    if "pairs" in stages:
-        contexts += ranked * (1 + _CANDIDATES + recipe.pairs.attempts)
-    if "sweep" in stages:
-        contexts += len(run.judged_keys) * (1 + systems)
-
-    # LoRA on all seven projections of a block, in float32; an optimizer state is three times that, and two are kept.
-    hidden = config.hidden_size
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    adapter_bytes = 4 * recipe.lora.r * config.num_hidden_layers * (11 * hidden + 3 * inner)
-    disk = 5 * length * (answers + contexts * sample.conditioning) + adapter_bytes * (saved + 7 * sum(seeds.values()))
-    trained = (
-        f"{stage} {'at most' if stage in rows else 'about'} {steps[stage]:,}"
-        + (f" for each of {seeds[stage]} seeds" if seeds[stage] > 1 else "")
-        for stage in trainers
+    lines += ["Model calls", *(f"  {stage}: {budget.calls(stage)}" for stage in plan if stage != "report")]
+    # LoRA on all seven projections of a block, in float32. Two optimizer states of three times that are kept.
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    adapter = 4 * recipe.lora.r * config.num_hidden_layers * (11 * config.hidden_size + 3 * inner)
+    if budget.adapters:
+        lines.append(
+            f"Disk: about {adapter * (len(budget.adapters) + 6) / 1e6:,.0f} MB for adapters and their training"
+        )
+    return "\n".join(
+        [*lines, "", *_estimates(budget, list(plan), processes * world_size())] if trial and budget.work else lines
     )
-    return {
-        "generations": f"{answers:,} answers and {summaries + rewarded:,} summaries",
-        "enumerations": f"{sum(map(run.is_enumerated, asked)):,} questions",
-        "judge tokens": f"at most about {contexts * per_context:,.0f}; repeated answers and summaries cost nothing",
-        "training steps": ", ".join(trained) or "none",
-        "disk space": f"{disk / 1e6:,.0f} MB",
-    }
 
 
-def _steps(trainer: TrainerSettings, rows: float) -> int:
-    fixed = int(getattr(trainer, "max_steps", -1))
-    return fixed if fixed > 0 else math.ceil(trainer.num_train_epochs * math.ceil(rows / trainer.batch))
-
-
-def _snapshots(trainer: TrainerSettings, steps: int) -> int:
-    return math.ceil(1 / trainer.save_steps if trainer.save_steps < 1 else steps / trainer.save_steps)
+def _estimates(budget: Budget, plan: Sequence[str], processes: int) -> list[str]:
+    models = {budget.recipe.policy, *(work.model for work in budget.work if work.prepare)}
+    if why := next(filter(None, map(obstacle, models)), None):
+        return [f"No trial, and so no times: {why}."]
+    start, costs = time.monotonic(), budget.costs()
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "this CPU"
+    shared = f", shared among {processes} such" if processes > 1 else ""
+    lines = [f"Time and peak memory, from a trial of {duration(time.monotonic() - start)} on {device}{shared}"]
+    for stage, cost in ((stage, costs[stage]) for stage in plan if stage in costs):
+        fits = f"{duration(cost.seconds)}, {cost.memory / 1e9:.1f} GB" if cost.memory < math.inf else None
+        lines.append(f"  {stage}: {fits or 'out of memory; lower its batch size, or shard the model with zero3'}")
+    total = sum(cost.seconds for cost in costs.values())
+    return lines if math.isnan(total) else [*lines, f"  in all: {duration(total)}"]

@@ -55,6 +55,7 @@ def add_stages(commands: Any) -> None:
             add("--variant", metavar="NAME", help="train beside the run's other adapters, under this name")
         if handler is run:
             add("--dry-run", action="store_true", help="check everything, count the model calls and estimate the cost")
+            add("--no-trial", action="store_true", help="in a dry run, load no weights and estimate no times")
             add("--processes", type=int, metavar="N", help="default for run, or with --launcher: one for each GPU")
             add("--launcher", metavar="CONFIG", help="start the processes under ddp, zero2, zero3 or a config file")
         return add
@@ -113,11 +114,11 @@ def run(arguments: Namespace, rest: Sequence[str]) -> None:
     from reflectune import pipeline
 
     processes = pipeline.process_count(recipe, arguments.processes) if launching or stages is None else 1
-    if arguments.dry_run:
+    if arguments.dry_run or arguments.no_trial:
         from reflectune.cli.dry_run import dry_run
 
         if is_main():
-            print(printable(dry_run(recipe, stages, processes)))
+            print(printable(dry_run(recipe, stages, processes, trial=not arguments.no_trial)))
     elif not started and (processes > 1 or arguments.launcher):
         pipeline.launch(recipe, stages, processes, arguments.launcher or "ddp", arguments.words)
     else:
