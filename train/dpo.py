@@ -1,8 +1,8 @@
-"""Train on ranked pairs, from the SFT adapter or the base model.
+"""Train on ranked pairs, from the SFT adapter. It first makes the samples, targets, SFT adapter and pairs that it lacks.
 
 accelerate launch [--config_file accelerate_configs/zero2.yaml] train/dpo.py [--config RECIPE] [--variant NAME]
 
-Any recipe key can follow, such as --dpo.beta 0.05.
+--dry-run shows the cost. Any recipe key can follow, such as --questions.source my.csv or --dpo.beta 0.05.
 """
 
 import sys

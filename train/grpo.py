@@ -1,8 +1,8 @@
-"""Train with SelfReflect as the reward, from the SFT adapter or the base model.
+"""Train with SelfReflect as the reward, from the SFT adapter. It first makes the samples and the adapter that it lacks.
 
 accelerate launch [--config_file accelerate_configs/zero2.yaml] train/grpo.py [--config RECIPE] [--variant NAME]
 
-Any recipe key can follow, such as --grpo.length_cost 0.0002.
+--dry-run shows the cost. Any recipe key can follow, such as --questions.source my.csv or --grpo.length_cost 0.0002.
 """
 
 import sys

@@ -1,8 +1,8 @@
-"""Train a LoRA adapter on the teacher's summaries.
+"""Train a LoRA adapter on the teacher's summaries. It first makes the samples and targets that it lacks.
 
 accelerate launch [--config_file accelerate_configs/zero2.yaml] train/sft.py [--config RECIPE] [--variant NAME]
 
-Any recipe key can follow, such as --sft.learning_rate 1e-4.
+--dry-run shows the cost. Any recipe key can follow, such as --questions.source my.csv or --sft.learning_rate 1e-4.
 """
 
 import sys

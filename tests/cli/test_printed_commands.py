@@ -50,6 +50,7 @@ def walked(tmp_path_factory):
         recipe[section] = tiny[section] | recipe.get(section, {})
     recipe["questions"] |= {"limit": 24, "dev_share": 0.2, "test_share": 0.2}
     recipe["pairs"]["limit"] = 4
+    recipe["sweep"]["columns"].remove("confidence")
     (folder / "my.yaml").write_text(yaml.safe_dump(recipe))
     (folder / "my.csv").write_text(block("csv") + "".join(f"What is item {number}?,b\n" for number in range(30)))
     with pytest.MonkeyPatch.context() as patch:
@@ -71,6 +72,10 @@ def trained(walked, monkeypatch):
 
 def test_the_walk_through_leads_from_a_csv_to_an_upload(trained, monkeypatch, tmp_path, capsys):
     for command in COMMANDS:
+        if command.startswith("reflectune init"):  # the others run on a smaller copy
+            assert cli(*shlex.split(command)[1:], "--output", tmp_path / "my.yaml") is None
+            assert (tmp_path / "my.yaml").read_text() == block("yaml")
+            continue
         run(command)
         printed = capsys.readouterr().out
         if command.startswith("reflectune run") and "--dry-run" not in command:

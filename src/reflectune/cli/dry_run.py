@@ -46,7 +46,7 @@ _GENERATING = ("sample_and_summarize", "few_shot", "cot")  # the built-in strate
 _LIKE_GREEDY = {"hedged_greedy", "length", "probe", "repeated_greedy"}  # in the neutral layout they are one text
 _ROWS_EACH = 9  # of a question whose replies are whole: the greedy one and eight samples
 _STEPS = 5  # taken for a chain of thought
-_BATCHES = (1, 4, 16, 64, 256)  # which a trial grows through
+_BATCHES = (2, 8, 32, 128, 512)  # which a trial grows through
 
 
 @dataclass
@@ -162,13 +162,13 @@ class Budget:
         self._add("scores", questions, texts, self.trial.judge, bound="at most", **options)
 
     def _force(self, questions: Questions, named: int) -> None:
-        """A named answer takes a pass only where it lies below the floor."""
+        """A named answer takes a pass only where it lies below the floor, as about a third of them do."""
         if self.recipe.summarize.style == "shares":
             enumerated, prepare = (
                 [*filter(self.run.is_enumerated, questions)],
                 partial(self.trial.force, self.recipe.policy),
             )
-            self._add("rare answers", enumerated, named, prepare, bound="at most")
+            self._add("rare answers", enumerated, named, prepare, bound="at most", repeats=named / 3)
 
     def _sample(self) -> None:
         self._draw_planned([*self.run.questions.train, *self.run.evaluation_questions])
@@ -215,6 +215,7 @@ class Budget:
             self.adapters += [name, *(f"{name}/step-{step}" for step in range(every, steps, every))]
 
         trained, questions = len(seeds) * steps * batch, run.questions.train
+        micro = settings.per_device_train_batch_size
         if stage == "grpo":
             self._draw(ranked, lambda _: JUDGE_SETS)
             group, times = self.recipe.grpo.num_generations, trained / len(ranked)
@@ -228,7 +229,7 @@ class Budget:
             len(seeds) * steps / len(questions),
             partial(self.trial.train, stage, settings.gradient_checkpointing),
             bound="" if fixed else "about" if ":" in stage else "at most",
-            sizes=[1, settings.per_device_train_batch_size],
+            sizes=[1, micro] if torch.cuda.is_available() else [micro],
             repeats=trained / len(questions),
         )
 

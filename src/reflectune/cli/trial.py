@@ -46,6 +46,7 @@ Prepare = Callable[[Questions], Call]
 
 JUDGED = 2  # summaries that the trial scores beside each reference
 _LONG_ENOUGH = 1.0  # seconds of one call, after which no larger batch is tried
+_TOO_LONG = 5.0  # the same for the first and smallest batch
 _ROW_TOKENS = 1024
 _PUNCTUATION = 6  # tokens round each answer of a summary
 
@@ -84,13 +85,13 @@ class Trial:
         self.loading: dict[str, float] = {}  # seconds, by model
 
     def measure(self, prepare: Prepare, model: ModelSettings, questions: Questions, sizes: Sequence[int]) -> Cost:
-        """Time the call on batches of these sizes, until one takes long enough."""
+        """Time the call on batches of these sizes, until one takes long enough, and extrapolate to the last size."""
         if model.model not in self.loading:
             start = time.perf_counter()
             self._models.model(model)
             self.loading[model.model] = time.perf_counter() - start
         drawn = random.Random(0).sample(list(questions), min(len(questions), max(sizes)))
-        on_gpu = torch.cuda.is_available()
+        on_gpu, timed = torch.cuda.is_available(), []
         for size in sorted({min(size, len(drawn)) for size in sizes}):
             try:
                 call = prepare(drawn[:size])
@@ -104,11 +105,16 @@ class Trial:
                 if not is_out_of_memory(error):
                     raise
                 return Cost(math.nan, math.inf)
-            seconds = time.perf_counter() - start
-            if size > 1 and seconds > _LONG_ENOUGH:  # the first also warms the kernels up
+            timed.append((size, seconds := time.perf_counter() - start))
+            # A GPU's first call also warms its kernels up.
+            if seconds > (_LONG_ENOUGH if len(timed) > 1 else math.inf if on_gpu else _TOO_LONG):
                 break
+        # A batch has a fixed cost, of its shared prefix and of reading the weights, so each further question is cheaper.
+        fewer, sooner = timed[-2] if len(timed) > 1 else (0, 0)
+        further = min(max((seconds - sooner) / (size - fewer), seconds / size / 4), seconds / size)
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Cost(seconds / size, torch.cuda.max_memory_allocated() if on_gpu else resident)
+        memory = torch.cuda.max_memory_allocated() if on_gpu else resident
+        return Cost((seconds + further * (len(drawn) - size)) / len(drawn), memory)
 
     def enumerate(self, questions: Questions) -> Call:
         run = self._run
