@@ -131,6 +131,10 @@ def test_init_writes_a_recipe_and_replaces_none(tmp_path, monkeypatch):
     assert large.pairs == load_recipe("7b-ours").pairs
 
 
+def test_a_policy_on_the_command_line_replaces_a_recipes_models():
+    assert load_recipe("eagle-paper", {"policy.model": "maker/model"}).models == ("maker/model",)
+
+
 def test_own_questions_do_not_inherit_the_demos_limits(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my.csv").write_text("question,answer\n" + "".join(f"What is item {number}?,b\n" for number in range(3610)))

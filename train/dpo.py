@@ -1,4 +1,4 @@
-"""Train on ranked pairs, from the SFT adapter. It first makes the samples, targets, SFT adapter and pairs that it lacks.
+"""Train on ranked pairs. It first makes the samples, targets, SFT adapter and pairs that it lacks.
 
 accelerate launch [--config_file accelerate_configs/zero2.yaml] train/dpo.py [--config RECIPE] [--variant NAME]
 

@@ -22,6 +22,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from reflectune.common import UserError
 from reflectune.data.text import read_yaml
 from reflectune.data_gen.sample import require_planned, sample_plan
+from reflectune.eval.across_models import each_model, run_models
 from reflectune.inference.loading import load_chat
 from reflectune.report.overview import print_ending
 from reflectune.scoring.grading import check_grader, grader_name
@@ -57,6 +58,10 @@ def run_stages(
     `fit` is a launch script's training, of the last stage. A stage that skipped broken inputs lists them under
     `skipped`. The later stages still run, and the error comes last.
     """
+    if recipe.models:
+        return run_models(
+            recipe, lambda one: planned_stages(Run(one), stages), lambda one: run_stages(one, stages, fit)
+        )
     run, outcomes = Run(recipe), {}
     reasons = planned_stages(run, stages)
     plan = from_main(list(reasons))  # which also holds every process until all have looked at the folder
@@ -316,7 +321,8 @@ def launch(recipe: Recipe, stages: Sequence[str] | None, processes: int, launche
         )
     if "deepspeed_config" in config and not find_spec("deepspeed"):
         raise UserError(f"{launcher} needs DeepSpeed; install the project with its [deepspeed] extra.")
-    plan = planned_stages(Run(recipe), stages)  # a mistake is then said once, and not by each process
+    for one in each_model(recipe):
+        plan = planned_stages(Run(one), stages)  # a mistake is then said once, and not by each process
     if processes > 1:
         log.info("Starting %d processes, which share each trainer's batch; --processes sets their number.", processes)
     for own in (trainer_settings(recipe, stage) for stage in trainers_in(plan)):

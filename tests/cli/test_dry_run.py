@@ -2,11 +2,13 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 
 import pytest
 import torch
 
+import reflectune
 from reflectune.cli import trial
 from reflectune.cli.dry_run import dry_run
 from reflectune.store.manifest import load_recipe
@@ -81,6 +83,14 @@ def made(run):
     )
 
 
+def check_counts(printed, run):
+    (counts, bounded), real = counted(printed), made(run)
+    assert not bounded & {"answers", "enumerations", "summaries", "ratings", "judged questions"}
+    exact = {*counts, *real} - bounded
+    assert {kind: counts[kind] for kind in exact} == {kind: real[kind] for kind in exact}
+    assert [kind for kind in bounded if real[kind] > counts[kind]] == []
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_counts_are_those_of_the_real_run(tmp_path, monkeypatch, capsys, name):
     monkeypatch.setattr("reflectune.stats.intervals.RESAMPLES", 20)
@@ -93,13 +103,33 @@ def test_the_counts_are_those_of_the_real_run(tmp_path, monkeypatch, capsys, nam
         assert re.search(rf"^  {stage}: (\d+ \w+, \d+\.\d GB|no calls)$", printed, re.MULTILINE), printed
 
     assert cli("run", "--config", recipe) is None
-    (counts, bounded), real = counted(printed), made(tmp_path / "run")
-    assert not bounded & {"answers", "enumerations", "summaries", "ratings", "judged questions"}
-    exact = {*counts, *real} - bounded
-    assert {kind: counts[kind] for kind in exact} == {kind: real[kind] for kind in exact}
-    assert [kind for kind in bounded if real[kind] > counts[kind]] == []
-    again, _ = counted(dry_run(load_recipe(recipe), ["sample", "sft"] if real["steps"] else ["sample"], trial=False))
+    check_counts(printed, tmp_path / "run")
+    again, _ = counted(
+        dry_run(load_recipe(recipe), ["sample", "sft"] if "  sft: " in printed else ["sample"], trial=False)
+    )
     assert not again
+
+
+@pytest.mark.parametrize("name", ["selfreflect-paper", "eagle-paper"])
+def test_the_counts_of_a_papers_recipe_are_those_of_all_its_models(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("reflectune.stats.intervals.RESAMPLES", 20)
+    monkeypatch.setattr("reflectune.report.plots.all_plots", lambda *_: [])
+    brief_recipe(tmp_path, 6)
+    models = [str(tmp_path / "policy"), str(shutil.copytree(tmp_path / "policy", tmp_path / "twin"))]
+    small = {
+        "run_dir": str(tmp_path / "run"),
+        "models": models,
+        "judge.model": str(tmp_path / "judge"),
+        "questions.sets": [{"source": str(tmp_path / "q.jsonl"), "use": "test"}],
+        "sample": {"teacher": 3, "conditioning": 2, "held_out": 2, "max_new_tokens": 8, "examples": False},
+        "summarize.max_new_tokens": 4,
+    }
+    printed = dry_run(load_recipe(name, small), trial=False).split("Plan for")[1:]
+    reflectune.run(name, small)
+    folders = [tmp_path / "run/models" / re.match(r" \S+/models/(\S+):", one)[1] for one in printed]
+    assert len(folders) == 2
+    for text, folder in zip(printed, folders, strict=True):
+        check_counts(text, folder)
 
 
 @pytest.mark.parametrize("stage", ["dpo", "grpo", "explain"])

@@ -61,7 +61,7 @@ def test_a_plugin_that_does_not_load_is_said_before_any_work(tmp_path, monkeypat
 def test_a_judge_is_needed_only_where_it_judges(tmp_path):
     recipe = exact_recipe(tmp_path, 8, judge={"model": "./nowhere"}, stages=EVALUATING)
     assert "nowhere" in cli("run", "--dry-run", "--config", recipe)
-    assert cli("run", "--dry-run", "--config", recipe, "--sweep.columns=[shares, accuracy]") is None
+    assert cli("run", "--dry-run", "--no-trial", "--config", recipe, "--sweep.columns=[shares, accuracy]") is None
     assert "nowhere" in cli(
         "run", "--dry-run", "--config", recipe, "--sweep.columns=[accuracy]", "--questions.grader=model"
     )

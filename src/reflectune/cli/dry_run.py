@@ -22,6 +22,7 @@ from reflectune.confidence.estimator import Passes, gather_evidence, load_estima
 from reflectune.console import duration
 from reflectune.data.question import Question
 from reflectune.data_gen.sample import JUDGE_SETS, sample_plan, swept_strategies
+from reflectune.eval.across_models import each_model
 from reflectune.eval.confidences import conditions_of
 from reflectune.explanations.prompts import chain_request, words_request
 from reflectune.inference.generation import Completion, Request
@@ -111,7 +112,8 @@ class Budget:
         for count in sorted(set(lacking.values()), reverse=True):
             own = [question for question in lacking if lacking[question] == count]
             self._add("answers", own, count, partial(self.trial.sample, count), bound="", batch=sizes["batch_size"])
-            if run.finals and (open_ended := [one for one in own if one.format not in ("number", "choice")]):
+            if run.finals and self.recipe.summarize.reader == "model":
+                open_ended = [one for one in own if one.format not in ("number", "choice")]
                 self._add("readings", open_ended, count, self.trial.read, bound="at most", repeats=count)
 
     def _enumerate(self, questions: Questions, of: str = "base") -> None:
@@ -350,6 +352,8 @@ class Budget:
 
 def dry_run(recipe: Recipe, asked: Sequence[str] | None = None, processes: int = 1, trial: bool = True) -> str:
     """Return the plan, the splits, one rendered prompt and each stage's cost on these processes. Writes nothing."""
+    if recipe.models:
+        return "\n\n".join(dry_run(one, asked, processes, trial) for one in each_model(recipe))
     run = Run(recipe)
     plan = planned_stages(run, asked)
     if list(plan) == ["report"]:

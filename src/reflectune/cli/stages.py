@@ -25,7 +25,7 @@ from reflectune.settings.recipe import Recipe, validated, with_overrides
 from reflectune.settings.stages import QuestionSet
 from reflectune.settings.training import SHARED_BATCH
 from reflectune.store.files import write_json, write_text
-from reflectune.store.manifest import RECIPES, find_recipe, is_run, load_recipe, read_recipe
+from reflectune.store.manifest import RECIPES, find_recipe, is_run, load_recipe, overridden, read_recipe
 from reflectune.store.table import is_main
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def init(arguments: Namespace, rest: Sequence[str]) -> None:
         raise UserError(f"{output} exists, and would be lost; name another --output.")
     own: dict[str, Any] = {"run_dir": f"runs/{output.stem}", "questions": {"source": sources[0]}}
     own |= {"policy.model": arguments.model} if arguments.model else {}
-    values = with_overrides(read_recipe(find_recipe(arguments.config or "starter")), own | overrides)
+    values = overridden(read_recipe(find_recipe(arguments.config or "starter")), own | overrides)
     pool = load_questions(validated(Recipe, values).questions)
     ordered = {key: values[key] for key in Recipe.model_fields if key in values}
     write_text(output, yaml.safe_dump(ordered, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120))

@@ -109,7 +109,7 @@ class Trial:
             # A GPU's first call also warms its kernels up.
             if seconds > (_LONG_ENOUGH if len(timed) > 1 else math.inf if on_gpu else _TOO_LONG):
                 break
-        # A batch has a fixed cost, of its shared prefix and of reading the weights, so each further question is cheaper.
+        # A batch has a fixed cost, its shared prefix and reading the weights, so each further question is cheaper.
         fewer, sooner = timed[-2] if len(timed) > 1 else (0, 0)
         further = min(max((seconds - sooner) / (size - fewer), seconds / size / 4), seconds / size)
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

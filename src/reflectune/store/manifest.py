@@ -148,7 +148,7 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
         stored = stored_recipe(folder, variant)
         if not own_questions or stored["questions"]["source"] not in ("demo", None):
             values = {**stored, "stages": Recipe().stages}
-    recipe: Recipe = validated(Recipe, merged(defaults, with_overrides(values, overrides)))
+    recipe: Recipe = validated(Recipe, merged(defaults, overridden(values, overrides)))
     # A stored recipe may keep the options of a trainer that its last run left out of `stages`.
     kept = values.get("plugins", ()) if is_run(path) or defaults else ()
     named = {*LOSSES.names, *re.findall(r":(\w+)", f"{values} {overrides}"), *kept}
@@ -159,6 +159,12 @@ def load_recipe(config: str | Path | None = None, overrides: Mapping[str, Any] |
     for name in recipe.sweep.confidences:
         ESTIMATORS.check(name)
     return recipe
+
+
+def overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply overrides. A policy that they name replaces the recipe's `models`, which would otherwise hide it."""
+    named = {"models": [overrides["policy.model"]]} if values.get("models") and "policy.model" in overrides else {}
+    return with_overrides(values, {**named, **overrides})
 
 
 def find_recipe(name: str, folder: Path = Path()) -> Path:
