@@ -117,7 +117,7 @@ def test_passing_faults_are_tried_again_and_a_rare_cut_is_counted_for_no_answer(
     assert api.load().ask(CHAT).shares == [Share("Lima", 100)]
     api.samples = [*[LIMA] * 9, choice("The capital of Peru is Lima, or", "length")]
     reply = api.load().ask(CHAT)
-    assert reply.shares == [Share("Lima", 90)]
+    assert (reply.shares, reply.confidence) == ([Share("Lima", 90)], 0.9)
     assert "2 of 20 samples were cut off" in reply.notes[0]
 
 

@@ -1,7 +1,6 @@
 """A loaded model that is asked for its likely answers, its plain answer, and how likely that is to be right."""
 
 import logging
-import re
 import threading
 import time
 import weakref
@@ -17,7 +16,7 @@ from reflectune import console
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator, Conditions
 from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, RatedAnswer, Rater
-from reflectune.data.answers.finals import as_written, new_words
+from reflectune.data.answers.finals import as_written, asks_steps, new_words
 from reflectune.data.question import Question
 from reflectune.explanations.probing import explain_one
 from reflectune.inference.chat_server import models_for
@@ -198,7 +197,7 @@ class Reflector:
         """
         prompt, options = self._answering, self._options
         is_chat = isinstance(question, ChatQuestion) or question.system or question.history
-        own = self._untrained and (is_chat or re.search(r"(?i)step.by.step", question.question))
+        own = self._untrained and (is_chat or asks_steps(question))
         long = own or self._logged or self._served or (self._untrained and question.format == "long")
         limit = options.max_new_tokens or (REPLY_TOKENS if long else prompt.max_new_tokens)
         if temperature is None or temperature < COLDEST:
