@@ -26,6 +26,7 @@ PARTS = {
     "grading": ("quality", "the graders against people's ratings in --file; with --grader, a model's too"),
     "grouping": ("quality", "which labelled pairs of sentences in --file each way of grouping joins"),
     "early_stopping": ("serving", "the samples that `ask` draws, and how far its top share lies from that of 50"),
+    "reflecting": ("serving", "the time that a reflection adds to a reply of 100 tokens"),
     "abuse": ("serving", "a short question on `reflectune serve`, beside refused bodies and long requests"),
 }
 

@@ -5,34 +5,73 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from http.client import HTTPConnection
+from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
 import psutil
 from harness import QUESTIONS, Result
+from peft import LoraConfig, get_peft_model
+from sides import timed
 
 from reflectune.confidence.rater import OWN_MESSAGES
 from reflectune.data.question import Question
+from reflectune.inference.engine.reflection import reflect
 from reflectune.inference.engine.sampler import Sampler
-from reflectune.inference.generation import Completion
+from reflectune.inference.generation import Completion, Request, chat_messages
 from reflectune.inference.loading import load_model
+from reflectune.inference.manager import ModelManager
 from reflectune.serving.tallying import ROUND, enumerated, has_settled, sampled, tally_of
-from reflectune.settings.models import ModelSettings
+from reflectune.settings.models import GeneratorSettings, ModelSettings, NliSettings
 from reflectune.settings.stages import AnswerPrompt, SampleSettings
+from reflectune.store.checkpoints import Checkpoint
 from reflectune.summaries.grouping import Grouper, group_answers, read_finals, weigh_samples
 from reflectune.summaries.prompts import answer_request
 
 SHORT = "What is the capital of Australia?"
 LONG = "Count from 1 to 1000: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"
 HUGE = "1 2 " * 250_000
+PROBLEM = (
+    "A shop has 7 crates with 48 apples in each. It sells 19 apples a day for a week, and then buys 120 more. "
+    "How many apples does it have now?"
+)
+
+
+def reflecting(options: Namespace) -> Result:
+    """The time that a reflection with two alternatives adds to a reply of 100 tokens, the adapter's switch included.
+
+    An untrained adapter costs what a trained one does. Its names run to their limit of 3 tokens, about a real one's.
+    """
+    settings, models = GeneratorSettings(model=options.model, dtype=options.dtype), ModelManager(NliSettings())
+    asked, added = Request(chat_messages("Think step by step.", [], PROBLEM), max_new_tokens=100), []
+    with tempfile.TemporaryDirectory() as folder:
+        lora = LoraConfig(r=16, target_modules="all-linear")
+        get_peft_model(load_model(settings).model, lora).save_pretrained(folder)
+        base = models.backend(Checkpoint("base", settings))
+        tuned = models.backend(Checkpoint("adapter", settings, Path(folder), is_adapter=True))
+
+        def reflect_on(reply: str) -> list:
+            return reflect(tuned.states(), [replace(asked, prefill=reply, max_new_tokens=3)], 2, True)[0][0]
+
+        reflect_on("Loads the adapter.")
+        for _ in range(options.questions or 5):
+            writing, ((reply,),) = timed(lambda: base.generate([asked]))
+            if reply.finish != "length":
+                sys.exit(f"{options.model} ends its reply before 100 tokens, which would overstate the share.")
+            seconds, listed = timed(partial(reflect_on, reply.text))
+            added.append(seconds / writing)
+    names = [len(one.tokens) for one in listed]
+    return {"added_share": median(added), "rounds": added, "reply_seconds": writing, "tokens_of_names": names}
 
 
 def send(port: int, content: str, **fields: object) -> HTTPConnection:

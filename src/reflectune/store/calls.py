@@ -203,12 +203,8 @@ class Scores:
             texts = self._texts(question, summaries_of(question))
             return [text for text in texts if self._key(question, text) not in self._table]
 
-        def task_of(question: Question) -> ScoreTask:
-            conditioning, held_out = self._samples(question)
-            return ScoreTask(question.text, conditioning, held_out, new_texts(question))
-
         def work(batch: Sequence[Question]) -> None:
-            tasks, judge = [*map(task_of, batch)], models.model(recipe.judge)
+            tasks, judge = [self._task(one, new_texts(one)) for one in batch], models.model(recipe.judge)
             results = selfreflect(judge, tasks, recipe.judge, seed=recipe.seed)
             self._table.add(
                 Score(
@@ -243,9 +239,7 @@ class Scores:
         recipe, races = self._run.recipe, dict[Question, Race]()
         table = self._run.table("scores/clozes", _Round, "pairs", **self._table.settings, first_round=FIRST_ROUND)
         for question, (texts, rule) in entries.items():
-            clozes, _ = drawn_clozes(
-                ScoreTask(question.text, *self._samples(question), texts), recipe.judge, recipe.seed
-            )
+            clozes, _ = drawn_clozes(self._task(question, texts), recipe.judge, recipe.seed)
             scored = all(self._key(question, text) in self._table for text in texts)
             raced = all(self._key(question, text, 0) in table for text in texts)
             if texts and len(clozes) > FIRST_ROUND and (raced or not scored):
@@ -268,7 +262,7 @@ class Scores:
         def run_together(judge: LanguageModel, questions: Sequence[Question], new: dict[str, _Round]) -> None:
             cache = PrefixCache(judge.model)
             while asked := {one: texts for one in questions if (texts := lacking(one, new))}:
-                tasks = [ScoreTask(one.text, *self._samples(one), texts) for one, texts in asked.items()]
+                tasks = [self._task(one, texts) for one, texts in asked.items()]
                 found = cloze_distances(judge, tasks, [races[one].next_clozes for one in asked], recipe.judge, cache)
                 for (question, texts), own in zip(asked.items(), found, strict=True):
                     for text in texts:
@@ -321,6 +315,10 @@ class Scores:
     def _input(self, question: Question, kind: ScoreKind) -> JudgeInput:
         recipe = self._run.recipe
         return JudgeInput(kind, question.text, recipe.sample.conditioning, recipe.judge.wording)
+
+    def _task(self, question: Question, texts: Sequence[str]) -> ScoreTask:
+        conditioning, held_out = self._samples(question)
+        return ScoreTask(question.text, conditioning, held_out, texts)
 
     def _samples(self, question: Question) -> list[list[str]]:
         sets = (self._run.answers(question, name, self._target) for name in ("conditioning", "held_out"))
