@@ -114,14 +114,15 @@ def test_running_out_of_memory_halves_the_pass(error):
     assert_plain(lm, sequences, positions, states)
 
 
-@pytest.mark.parametrize(("name", "room"), [("llama", 10**6), ("gemma2", 10**6), ("llama", 100)])
+@pytest.mark.parametrize(("name", "room"), [("llama", 10**6), ("gemma2", 10**6), ("llama", 100), ("mamba", 0)])
 def test_a_cache_spares_later_reads_what_earlier_ones_encoded(name, room, monkeypatch):
-    monkeypatch.setattr("reflectune.inference.engine.teacher_forcing.pool_tokens", lambda _: room)
+    if room:
+        monkeypatch.setattr("reflectune.inference.engine.teacher_forcing.pool_tokens", lambda _: room)
     lm, (sequences, positions) = family(name), branching(5, count=14)
     cache, (counting, sizes) = PrefixCache(lm.model), count_tokens(lm)
     for part in (slice(0, None, 3), slice(1, None, 2), slice(None), slice(None)):
         sizes.clear()
-        with fail_above(lm, 90, torch.OutOfMemoryError())[0]:
+        with fail_above(lm, 90 if room else 10**6, torch.OutOfMemoryError())[0]:
             states = read_rows(lm, sequences[part], positions[part], cache=cache)
         encoded = sum(sizes)
         assert_plain(lm, sequences[part], positions[part], states)

@@ -30,6 +30,12 @@ class Anchored:
         base = torch.nn.functional.cross_entropy(batch.base_logits(), batch.labels, reduction="sum")
         return cross_entropy(batch) + self.weight * base
 
+class Unsaid:
+    __call__ = staticmethod(cross_entropy)
+
+class Plain(Unsaid):
+    needs = set()
+
 def unsummed(batch):
     return batch.logits[:, 0]
 
@@ -101,6 +107,13 @@ def test_base_logits_are_the_base_models_and_a_losss_options_and_source_are_sett
     mine.write_text(PLUGIN + "# edited")
     with pytest.raises(UserError, match=r"other settings \(sft.loss was 'Anchored:"):
         sft(again(**whole, plugins={"Anchored": {"weight": 2}}))
+
+
+@pytest.mark.parametrize(("name", "passes"), [("Unsaid", 4), ("Plain", 2)])
+def test_under_zero3_a_loss_pays_for_the_base_unless_it_needs_none(again, mine, blocks_seen, monkeypatch, name, passes):
+    monkeypatch.setattr("reflectune.train.sft.zero_stage", lambda _: 3)
+    sft(again("adapters", sft__loss=f"{mine}:{name}", sft__max_steps=1, sft__per_device_train_batch_size=1))
+    assert [block for block, _, _ in blocks_seen].count(1) == passes
 
 
 @pytest.mark.parametrize(("name", "message"), [("unsummed", "sum it over"), ("failing", "failed .ZeroDivisionError")])

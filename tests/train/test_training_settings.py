@@ -28,6 +28,7 @@ def test_our_options_are_those_of_trls_config(name):
         ("dpo", "deepspeed", "ds.json", "launcher config"),
         ("dpo", "bf16", True, "policy.dtype"),
         ("sft", "push_to_hub", True, "reflectune publish"),
+        ("grpo", "use_vllm", True, "GRPO generates in its own process"),
         ("sft", "completion_only_loss", False, "trained completion"),
         ("sft", "weight_decay", "much", "sft.weight_decay: Input should be a valid number"),
         ("sft", "learning_rate", -1, "sft.learning_rate: Input should be greater than 0"),

@@ -50,6 +50,7 @@ _OWNED = {
         "rows are the policy's own prompt and a trained completion; set policy.thinking or summarize.instruction"
     ),
     "max_completion_length": "set summarize.max_new_tokens",
+    "use_vllm|vllm_.*": "vLLM does not install beside this version of TRL, so GRPO generates in its own process",
     "sync_ref_model": "the reference is the start; for another round, set start to this adapter under a new --variant",
 }
 # Options that say how to log, save or spend memory, and leave the adapter as it is.

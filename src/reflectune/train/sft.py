@@ -114,7 +114,8 @@ class LossTrainer(TrainerHooks, SFTTrainer):
                 return forward(self.model).logits[0].float()
 
         # A pass gathers weights from all processes, so under ZeRO-3 a user's loss cannot ask for it on only some.
-        if zero_stage(self.args) == 3 and self._loss_name not in LOSSES:
+        may_ask = self._loss_name not in LOSSES and "base_logits" in getattr(self._loss, "needs", {"base_logits"})
+        if zero_stage(self.args) == 3 and may_ask:
             base_logits()
         outputs = forward(model, output_router_logits=True) if self.aux_loss_enabled else forward(model)
         logits = outputs.logits[0].float()

@@ -112,7 +112,8 @@ class PrefixCache:
     """Keeps keys and values from one `read_rows` to the next, while there is room. The model must stay as it is."""
 
     def __init__(self, model: Any) -> None:
-        self.pool, self._room = Pool(), pool_tokens(model) // 2  # a pool grows by half
+        self.pool = Pool()
+        self._room = pool_tokens(model) // 2 if supports_flat_pass(model, 1) else 0  # a pool grows by half
         self._names: dict[tuple[int, int], int] = {}  # of each prefix, by its parent's name and its last token
         self._slots: dict[int, int] = {}
 
