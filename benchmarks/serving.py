@@ -180,10 +180,8 @@ def early_stopping(options: Namespace) -> Result:
         asked = [(one, answer_request(one, prompt)) for one in questions]
         exact = enumerated(lm, asked, grouper, SampleSettings().floor, always=False)
         asked = [one for one, (_, tally) in zip(asked, exact, strict=True) if tally is None]
-        orders = [
-            [[tally.samples[index] for index in random.permutation(full)] for _ in range(20)]
-            for tally in sampled(sampler, asked, grouper, full)
-        ]
+        tallies = (sampled(sampler, [one], grouper, full)[0] for one in asked)  # one at a time, for memory
+        orders = [[[own.samples[index] for index in random.permutation(full)] for _ in range(20)] for own in tallies]
         found[kind] = {"questions": len(questions), "sampled": len(asked), "full": full}
         found[kind] |= _replayed(asked, orders, grouper, random) if asked else {}
     return found

@@ -95,9 +95,12 @@ def test_a_logs_sentences_agree_by_their_final_answers_unless_an_older_calibrati
     (line,) = load_rater(base, ["self_consistency"]).rate(rows)
     assert (line["self_consistency"], seen[0].max_new_tokens) == (1, 512)
     fitted = {"platt": {}, "combines": ["self_consistency"], "combined": {"weights": [1.0], "bias": 0.0}}
-    for conditions, expected in ((line["conditions"], 1), ({}, 0)):
+    by_rule = {"finals": True, "sampling": {"reader": "rule"}}
+    for conditions, expected, readings in ((line["conditions"], 1, 2), ({}, 0, 0), (by_rule, 1, 0)):
+        seen.clear()
         (tmp_path / "cal.json").write_text(json.dumps({"fitted_on": 99, "base_rate": 0.5, **fitted, **conditions}))
         assert load_rater(base, calibration=tmp_path / "cal.json").rate(rows)[0]["self_consistency"] == expected
+        assert sum(request.seeds == (None,) for request in seen) == readings
 
 
 def test_an_adapter_for_whole_replies_names_their_final_answers_with_no_pass_to_read_them(
