@@ -9,8 +9,8 @@ questions:
     - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.test.subset.txt", name: triviaqa, use: eval}
     - {source: "${REFLECTUNE_DATA}/gsm8k/test.jsonl", name: gsm8k, use: eval}
     - {source: "${REFLECTUNE_DATA}/mmlu/test", name: mmlu, use: eval}
-  limit: 80
+  limit: 70
 
 sample:
-  teacher: 5
-  max_new_tokens: 12
+  teacher: 4
+  max_new_tokens: 24

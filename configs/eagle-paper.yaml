@@ -22,6 +22,9 @@ sample:
   held_out: 0
   batch_size: 64
 
+summarize:
+  teacher: tally  # no summary is written; the exact teacher would have every question enumerated
+
 confidence:
   eagle:
     layers: null  # the logits of blocks ceil(0.6 L) to L are averaged

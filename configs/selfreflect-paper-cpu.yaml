@@ -10,7 +10,7 @@ questions:
     - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.test.subset.txt", name: triviaqa, use: test}
     - {source: "${REFLECTUNE_DATA}/mmlu/test", name: mmlu, use: test}
     - {source: "${REFLECTUNE_DATA}/hotpotqa/hotpotqa_100.json", name: hotpotqa, use: test}
-  limit: 8
+  limit: 6
 
 judge:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -22,7 +22,7 @@ sample:
   held_out: 3
   instruction: null  # a small model answers briefly only after example turns
   examples: true
-  max_new_tokens: 16
+  max_new_tokens: 24
 
 summarize:
   max_new_tokens: 64

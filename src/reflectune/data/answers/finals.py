@@ -10,6 +10,7 @@ from reflectune.data.answers.normalize import locate_words, words
 from reflectune.data.question import Question
 
 _FEW_WORDS = 6
+_LONGEST_QUESTION = 300  # characters; a longer one is taken to hold a passage
 _VERBS = "is|are|was|were|has|have|had|does|do|did|can|could|will|would|should"
 _JOINING = "of|the|de|da|van|von"  # these stand inside names
 _FILLER = re.compile(
@@ -73,6 +74,7 @@ def as_written(said: str, question: Question, reply: str) -> str | None:
 
     None unless the reply holds them, and they are more than words of the question.
     """
+    question = _asking(question)
     phrase, found = [word.text for word in locate_words(said)], locate_words(reply)
     retells = len(phrase) > 3 and not _is_new(question, " ".join(phrase[:2]))
     for index in range(len(found)) if _is_new(question, said) and not retells else ():
@@ -91,6 +93,8 @@ def new_words(question: Question, reply: str) -> str:
     whichever is asked for, or else the first new words that close a clause.
     """
     text = last_box(reply) or reply[:1000] + reply[1000:][-1000:]
+    if len(question.question) > _LONGEST_QUESTION or not _is_new(question, text):
+        question = _asking(question)
     runs: list[tuple[int, int]] = []
     for word in (word for word in locate_words(text) if _is_new(question, text[word.start : word.end])):
         goes_on = runs and re.fullmatch(r"[ -]?| (?:of|and) ", text[runs[-1][1] : word.start])
@@ -106,6 +110,12 @@ def new_words(question: Question, reply: str) -> str:
 
     spans = [span for span in (*names, *runs) if not denied(text, *span)]
     return " ".join(text[slice(*min(spans, key=rank))].split()[:_FEW_WORDS]) if spans else ""
+
+
+def _asking(question: Question) -> Question:
+    """Return the sentence that asks, without those before it, which may hold the answer."""
+    sentences = re.split(r"(?<=\w{3}[.!?])\s+|\n+", question.question.strip())
+    return Question(next((one for one in reversed(sentences) if "?" in one), sentences[-1])[-_LONGEST_QUESTION:])
 
 
 def _is_new(question: Question, text: str) -> bool:
