@@ -177,7 +177,7 @@ class Connection:
         if _CONTEXT.search(body):
             return self.too_small(said)
         if status == 400 and _UNKNOWN_FIELD.search(body):
-            cure = "check server.kind. OpenAI's own API is not supported"
+            cure = "check server.kind. OpenAI's own API is not supported, except to rate a log with --server.kind any"
             return ServerError(f"{where} refuses the options for sampling the whole distribution ({said}); {cure}.")
         passing = status in (408, 409, 429) or status >= 500
         cure = "see its log, and run again" if passing else "check server.url, server.model and server.kind"

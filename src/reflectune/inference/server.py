@@ -150,7 +150,8 @@ class Server:
             if response.get("system_fingerprint") == "fp_ollama":
                 raise UserError(
                     f"{self._where} is Ollama, whose API cannot turn top-k off, so it cannot sample the "
-                    "whole distribution; serve the model with llama-server, and set server.kind: llama.cpp."
+                    "whole distribution; serve the model with llama-server, and set server.kind: llama.cpp. "
+                    "To rate a log, --server.kind any takes it as it is served."
                 )
             first, *others = map(http.read_choice, response["choices"])
             written = (response.get("usage") or {}).get("completion_tokens", math.inf)
