@@ -11,7 +11,7 @@ from reflectune.inference.engine import attention as flat
 from reflectune.inference.engine.sampler import enumerate_answers
 from reflectune.inference.engine.teacher_forcing import PrefixCache, head_logits, read_rows
 from reflectune.inference.generation import Request, chat_messages
-from reflectune.inference.loading import final_norm_of
+from reflectune.inference.loading import auto_dtype, final_norm_of
 from tests.families import EVERY, count_tokens, fail_above, family, plain_logits
 from tests.tiny import tiny_model
 
@@ -171,13 +171,17 @@ def test_bfloat16_is_as_close_to_float32_as_the_models_own_pass():
     assert (ours - truth).norm() < 1.3 * (own - truth).norm()
 
 
-def test_the_head_of_a_bfloat16_model_runs_in_float32(monkeypatch):
+@pytest.mark.parametrize(("fast_bfloat16", "error"), [(False, 1e-4), (True, 3e-4)])
+def test_the_head_of_a_bfloat16_model_runs_in_float32(monkeypatch, fast_bfloat16, error):
+    if fast_bfloat16 and auto_dtype() != "bfloat16":
+        pytest.skip("this CPU has no fast bfloat16")
+    monkeypatch.setattr("reflectune.inference.loading._cpu_has_fast_bfloat16", lambda: fast_bfloat16)
     monkeypatch.setattr("reflectune.inference.loading._CAST_ROWS", 100)
     lm, request = tiny_model(), Request(chat_messages("", [], "Who?"), max_new_tokens=1, temperature=8)
     lm.model.bfloat16().lm_head.weight.data *= 8
     (states,) = read_rows(lm, [lm.chat.encode(request.messages)], [[-1]])
     exact = states[0].double() @ lm.model.lm_head.weight.double().T
     assert exact.max() > 16 and (exact.bfloat16() - exact).abs().max() > 0.03
-    torch.testing.assert_close(head_logits(lm, states[0]), exact.float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(head_logits(lm, states[0]), exact.float(), atol=error, rtol=0)
     (found,) = enumerate_answers(lm, [request], 1)
     assert found.greedy_probability == pytest.approx((exact / 8).softmax(-1).max().item(), rel=1e-4)

@@ -91,11 +91,14 @@ def resolve_dtype(name: DType) -> torch.dtype:
 def auto_dtype() -> str:
     """Return what `auto` means here: bfloat16 where the hardware multiplies it faster than float32."""
     if local_device().type == "cuda":
-        faster = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # Intel's AVX-512 has bfloat16 too, but at little over half the speed of its float32
-        cpu = torch.cpu.get_capabilities()
-        faster = cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "AMD" in cpu["cpu_name"])
-    return "bfloat16" if faster else "float32"
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    return "bfloat16" if _cpu_has_fast_bfloat16() else "float32"
+
+
+def _cpu_has_fast_bfloat16() -> bool:
+    """Intel's AVX-512 has bfloat16 too, but at little over half the speed of its float32."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "AMD" in cpu["cpu_name"]))
 
 
 def from_pretrained(loader: Any, settings: ModelSettings, **options: Any) -> Any:
@@ -295,13 +298,23 @@ def float32_logits(model: Any, states: Tensor, token_ids: Sequence[int] | None =
         elif weight.is_cuda:  # it sums in float32 anyway, and can leave the sums unrounded
             logits = torch.mm(hidden.to(weight.dtype), weight.T, out_dtype=torch.float32)
         else:
-            hidden, logits = hidden.float(), hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
+            logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
             for start in range(0, len(weight), _CAST_ROWS):
-                logits[:, start : start + _CAST_ROWS] = hidden @ weight[start : start + _CAST_ROWS].float().T
+                logits[:, start : start + _CAST_ROWS] = _unrounded(hidden, weight[start : start + _CAST_ROWS].T)
         return (logits if bias is None else logits.add_(bias))[None]
 
     with replaced(head, "forward", forward):
         return raw_logits(model, states).float()
+
+
+def _unrounded(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply 16-bit matrices on a CPU, into float32."""
+    if right.dtype != torch.bfloat16 or not _cpu_has_fast_bfloat16():
+        return left.float() @ right.float()
+    # The kernel sums in float32, so a second product gives what the first one's rounding lost. Both together are
+    # right to 16 bits, and twice as fast as one in float32.
+    rounded = left @ right
+    return rounded.float().add_(rounded.addmm_(left, right, beta=-1))
 
 
 def head_logits(lm: LanguageModel, states: Tensor, token_ids: Sequence[int] | None = None) -> Tensor:
