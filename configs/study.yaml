@@ -1,26 +1,27 @@
-# The study in docs/measurements.md. study/run.sh runs it, with its shuffled control.
+# The study in docs/measurements.md. study/run.sh runs it, with its shuffled control and the other ways to use the judge.
 #
 # The claims, fixed before any test question is scored. Each must hold for both seeds, with paired 95% intervals.
 #   1. Skill is at least 55%, and above the length and the shuffled control's.
 #   2. Every summary opens with the base model's answer, and none is unreadable.
-#   3. The runner-up, where it has 5%, is named in at least 50% of summaries.
+#   3. The runner-up, where it has 5%, is named in at least 50% of summaries. The rate of the first two alternatives
+#      alone, which is what the default recipe names, is given beside it.
 #   4. The layout-neutral SelfReflect gain is above greedy's and `borrowed`'s, and at least half of the teacher's.
 #   5. After DPO from the first seed, that gain is higher, and skill is no lower.
 #   6. The AUROC of EAGLE with the adapter on is above that of the base model's EAGLE, and not below the likelihood's.
 run_dir: runs/study
 
 questions:
-  # `skip` leaves out the questions that gave the figures of earlier releases.
+  # `skip` leaves out the questions that gave the figures of earlier studies.
   sets:
-    - {source: "${REFLECTUNE_DATA}/webquestions/[tv][ea][sl]*.json", name: webquestions, skip: 1500}  # test and val
-    - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.test.subset.txt", name: triviaqa, skip: 1500}
-    - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[1-4]*.json", name: entities, skip: 1500}  # 20 relations
+    - {source: "${REFLECTUNE_DATA}/webquestions/trainmodel.json", name: webquestions, skip: 700}
+    - {source: "${REFLECTUNE_DATA}/triviaqa/topics.dpr.trivia.dev.subset.txt", name: triviaqa, skip: 700}
+    - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[1-4]*.json", name: entities, skip: 3500}  # 20 relations
     # Never trained or tuned on:
-    - {source: "${REFLECTUNE_DATA}/nq_open/NQ-open.efficientqa.test.1.1.subset.jsonl", name: nq, use: test, limit: 105}
-    - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[5-8]*.json", name: new-relations, use: test, skip: 200, limit: 105}
-  limit: 750
-  dev_share: 0.05
-  test_share: 0.18
+    - {source: "${REFLECTUNE_DATA}/nq_open/NQ-open.efficientqa.test.1.1.subset.jsonl", name: nq, use: test, skip: 105, limit: 110}
+    - {source: "${REFLECTUNE_DATA}/entityquestions/dev/P[5-8]*.json", name: new-relations, use: test, skip: 305, limit: 110}
+  limit: 1250
+  dev_share: 0.055
+  test_share: 0.11
 
 policy:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -36,7 +37,8 @@ sample:
   max_new_tokens: 12
 
 summarize:
-  max_answers: 3
+  alternatives: 3
+  max_answers: 4
   max_new_tokens: 24  # of the untrained model's own summary
   baselines: []
   batch_size: 128
