@@ -6,12 +6,12 @@ stages: [sample, summarize, sft, sweep, report]
 questions:
   source: sums
   format: number
-  limit: 500
+  limit: 700
   dev_share: 0.1
   test_share: 0.3
 
 policy:
-  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 sample:
   instruction: Think step by step, and end with the answer.
@@ -32,6 +32,7 @@ summarize:
 
 sft:
   num_train_epochs: 1
+  per_device_train_batch_size: 18
 
 sweep:
   snapshots: false

@@ -1,67 +1,95 @@
-"""Where the study's adapters lose their skill, and ten of their summaries, from the run's last sweep.
+"""Where the study's adapters lose their skill and their SelfReflect gain, and ten summaries, from the last sweep.
 
 python configs/study/causes.py [RUN_FOLDER]
 """
 
 import random
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from reflectune.data_gen.summaries import Truths
 from reflectune.inference.engine.reflection import DIGIT_SHARES
-from reflectune.inference.generation import Listed
 from reflectune.inference.manager import ModelManager
 from reflectune.report.tables import METRICS
-from reflectune.stats.intervals import gap_closed
+from reflectune.stats.intervals import gap_closed, paired_difference, proportion
+from reflectune.store.calls import Scores
 from reflectune.store.manifest import load_recipe
 from reflectune.store.records import key_of, last_sweep, read_question_results, read_results
 from reflectune.store.run import Run
+from reflectune.summaries.grouping import group_answers
 from reflectune.summaries.one_pass import summary_of_reflection
 
+folder = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/study")
+results = read_results(last_sweep(folder))
+run = Run(load_recipe(folder, {"sweep.splits": [results.split]}))
+models = ModelManager(run.recipe.nli)
+truths, scores = Truths(run, models, run.base), Scores(run, run.base, ["neutral"])
+records = {one.key: one.outcomes for one in read_question_results(last_sweep(folder)) if one.split == results.split}
+outcomes = {one: records[key_of(one)] for one in sorted(run.evaluation_questions, key=key_of) if key_of(one) in records}
+judged = [question for question, own in outcomes.items() if own["greedy"].scores.get("neutral") is not None]
 
-def main(folder: Path) -> None:
-    run, sweep = Run(load_recipe(folder)), last_sweep(folder)
-    results, truths = read_results(sweep), Truths(run, ModelManager(run.recipe.nli), run.base)
-    records = {one.key: one for one in read_question_results(sweep) if one.split == "test"}
-    questions = sorted((one for one in run.questions.test if key_of(one) in records), key=key_of)
-    outcomes = {question: records[key_of(question)].outcomes for question in questions}
-    seeds = next(one.seeds for one in results.systems if one.name == results.subject)
 
-    def show(label: str, lists: dict, shares: dict) -> None:
-        """Print the skill of these lists under other shares. An answer below the floor counts as never given."""
-        gains = []
-        for question in questions:
-            listed: Sequence[Listed] = [
-                replace(a, share=b) for a, b in zip(lists[question], shares[question], strict=True)
-            ]
-            score = truths.score(question, summary_of_reflection(listed), forced=False)
-            gains.append(score - outcomes[question]["hedged_greedy"].share_score)
-        skill = gap_closed(gains, [outcomes[question]["exact"].share_gain for question in questions], 0)
-        print(f"{label}: {METRICS['skill'].cell(skill)}")
+def names_runner_up(question, summary):
+    greedy, grouper = outcomes[question]["greedy"].summary.text, run.grouper(models)
+    true = group_answers(question, truths.known(question), grouper, first=greedy)
+    if len(true) < 2 or true[1].percent < 5:
+        return None
+    label, *named = grouper.labels(question, [true[1].answer, *(one.answer for one in summary.stated or ())])
+    return label in named
 
-    for seed in seeds:
-        lists = {question: outcomes[question][seed].summary.listed for question in questions}
-        stated = {question: [one.share for one in own] for question, own in lists.items()}
-        true = {question: truths.shares_of(question, [one.answer for one in own]) for question, own in lists.items()}
-        # The best that a shuffled control could do: these very alternatives, at each set's mean share for each place.
-        by_set = {one.set: [true[other] for other in questions if other.set == one.set] for one in questions}
-        means = {name: [*map(fmean, zip(*rows, strict=True))] for name, rows in by_set.items()}
-        changes = {
-            "as stated": stated,
-            "by the written digits alone": {one: [DIGIT_SHARES[part.digit] for part in lists[one]] for one in lists},
-            "with no alternative": {one: [own[0], *[0] * len(own[1:])] for one, own in stated.items()},
-            "with the true first share": {one: true[one][:1] + stated[one][1:] for one in questions},
-            "with all shares true": true,
-            "with each set's mean shares": {one: means[one.set] for one in questions},
+
+def changed_summaries(system):
+    """Return a system's lists under other shares, where 0 leaves an alternative out. Rare answers count as 0 too."""
+    lists = {question: own[system].summary.listed for question, own in outcomes.items()}
+    stated = {question: [one.share for one in own] for question, own in lists.items()}
+    true = {question: truths.shares_of(question, [one.answer for one in own]) for question, own in lists.items()}
+    # The best that a shuffled control could do: these very alternatives, at each set's mean share for each place.
+    by_set = {name: [true[one] for one in lists if one.set == name] for name in {one.set for one in lists}}
+    means = {name: [*map(fmean, zip(*rows, strict=True))] for name, rows in by_set.items()}
+    changes = {
+        "as stated": lambda one: stated[one],
+        "its first alternative alone": lambda one: stated[one][:2],
+        "its first two alternatives": lambda one: stated[one][:3],
+        "alternatives that it gives 5%": lambda one: [
+            stated[one][0],
+            *(s if s >= 0.05 else 0 for s in stated[one][1:]),
+        ],
+        "by the written digits": lambda one: [DIGIT_SHARES[part.digit] for part in lists[one]],
+        "each set's mean shares": lambda one: means[one.set],
+        "the true first share": lambda one: true[one][:1] + stated[one][1:],
+        "all shares true": lambda one: true[one],
+    }
+    return {
+        label: {
+            question: summary_of_reflection([replace(a, share=b) for a, b in zip(own, shares(question), strict=False)])
+            for question, own in lists.items()
         }
-        for label, shares in changes.items():
-            show(f"{seed}, {label}", lists, shares)
-    for question in random.Random(0).sample(questions, 10):
-        print(question.text, *(outcomes[question][one].summary.text for one in (seeds[0], "exact")), sep="\n  ")
+        for label, shares in changes.items()
+    }
 
 
-if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "runs/study"))
+def show(system, with_judge):
+    changed = changed_summaries(system)
+    if with_judge:
+        scores.compute(models, judged, lambda question: [own[question] for own in changed.values()])
+    for label, own in changed.items():
+        gains = [truths.score(one, own[one], forced=False) - outcomes[one]["hedged_greedy"].share_score for one in own]
+        figures = {
+            "skill": gap_closed(gains, [outcomes[one]["exact"].share_gain for one in own]),
+            "runner_up_named": proportion([names_runner_up(*item) for item in own.items()]),
+        }
+        if with_judge:
+            greedy = [outcomes[one]["greedy"].scores["neutral"] for one in judged]
+            figures["neutral_gain"] = paired_difference(greedy, [scores.of(one, own[one], "neutral") for one in judged])
+        print(
+            f"{system}, {label}:",
+            *(f"{METRICS[name].label} {METRICS[name].cell(one)};" for name, one in figures.items()),
+        )
+
+
+for system in next(one.seeds for one in results.systems if one.name == results.subject) or [results.best]:
+    show(system, with_judge=system == results.best)
+for question in random.Random(0).sample(list(outcomes), 10):
+    print(question.text, *(outcomes[question][one].summary.text for one in (results.best, "exact")), sep="\n  ")

@@ -49,7 +49,7 @@ def show(name, score):
 
 
 show("the adapter", fmean(one.share_score for one in own.values()))
-# A tally that states, for each count, the mean true share of answers that came so often. It is fitted on these questions.
+# A tally that states, for each count, the mean true share of answers that came so often. It is fitted here.
 for size in range(1, run.recipe.sample.teacher + 1):
     by_count = defaultdict(list)
     for question in questions:
