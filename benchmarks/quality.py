@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -111,11 +112,10 @@ def grading(options: Namespace) -> Result:
 def grouping(options: Namespace) -> Result:
     """How often two replies in sentences are joined, where they give the same answer and where they do not.
 
-    A line of the file is {"question": "...", "replies": ["...", "..."], "same": true}, one for each question.
+    reply_pairs.jsonl holds SmolLM2-360M's replies to the quickstart's questions, model-labelled. --file replaces it.
     """
-    if not options.file:
-        sys.exit("The part grouping needs --file with labelled pairs of replies.")
-    rows = [json.loads(line) for line in options.file.read_text(encoding="utf-8").splitlines()]
+    file = options.file or Path(__file__).with_name("reply_pairs.jsonl")
+    rows = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
     pairs, same = [(Question(row["question"]), row["replies"]) for row in rows], np.array([row["same"] for row in rows])
     models = ModelManager(NliSettings())
     model = models.writer(Checkpoint("the reader", GeneratorSettings(model=options.model, dtype=options.dtype)))

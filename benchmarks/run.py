@@ -24,7 +24,7 @@ PARTS = {
     "second_seed": ("speed", "SFT from the frozen blocks' states, beside the last release"),
     "drift": ("quality", "how far bfloat16 and a cap on clozes move scores"),
     "grading": ("quality", "the graders against people's ratings in --file; with --grader, a model's too"),
-    "grouping": ("quality", "which labelled pairs of sentences in --file each way of grouping joins"),
+    "grouping": ("quality", "which labelled pairs of sentences each way of grouping joins"),
     "early_stopping": ("serving", "the samples that `ask` draws, and how far its top share lies from that of 50"),
     "reflecting": ("serving", "the time that a reflection adds to a reply of 100 tokens"),
     "abuse": ("serving", "a short question on `reflectune serve`, beside refused bodies and long requests"),
