@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
 # Every arm of the study, then the test sweep. Stop it at any time: it resumes. REFLECTUNE_DATA names the data's folder.
-# Further arguments, such as --run_dir, go to every command.
+#
+#     configs/study/run.sh [RUN_FOLDER]
 set -euo pipefail
 here=$(dirname "$0")
-study=(reflectune run --config "$here/../study.yaml" "$@")
+folder=${1:-runs/study}
+study=(reflectune run --config "$here/../study.yaml" --run_dir "$folder")
 
 "${study[@]}" --stages "[sample, summarize, sft, pairs, dpo]"
 # The control takes half of the steps. So causes.py also gives the most that any shuffled control could reach.
@@ -19,3 +21,5 @@ ways="main/sft-seed0, main/dpo, main/sft-seed0/step-50, short/dpo, round-2/dpo, 
 
 "${study[@]}" --stages "[sweep, report]" --sweep.checkpoints "[main/sft-seed0, main/sft-seed1, main/dpo, shuffled/sft-seed0]" \
   --sweep.copies "{headline.json: docs/results/study.json}"
+python "$here/causes.py" "$folder"
+python "$here/pair_noise.py" "$folder"
