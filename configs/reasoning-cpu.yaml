@@ -6,7 +6,7 @@ stages: [sample, summarize, sft, sweep, report]
 questions:
   source: sums
   format: number
-  limit: 700
+  limit: 500
   dev_share: 0.1
   test_share: 0.3
 

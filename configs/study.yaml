@@ -50,7 +50,7 @@ sft:
   per_device_train_batch_size: 16
 
 pairs:
-  limit: 180
+  limit: 135
   attempts: 5
   per_question: 10
   margin: 0.001

@@ -8,14 +8,14 @@ folder=${1:-runs/study}
 study=(reflectune run --config "$here/../study.yaml" --run_dir "$folder")
 
 "${study[@]}" --stages "[sample, summarize, sft, pairs, dpo]"
-# The control takes half of the steps. So causes.py also gives the most that any shuffled control could reach.
-"${study[@]}" --stages "[summarize, sft]" --variant shuffled --summarize.shuffle_shares true --sft.seeds "[0]" --sft.max_steps 100
+# The control takes under a third of the steps. So causes.py also gives the most that any shuffled control could reach.
+"${study[@]}" --stages "[summarize, sft]" --variant shuffled --summarize.shuffle_shares true --sft.seeds "[0]" --sft.max_steps 60
 
 # Other ways to learn from the judge, compared on the development questions.
 "${study[@]}" --stages "[pairs, dpo]" --variant short --dpo.start main/sft-seed0/step-50
-"${study[@]}" --stages "[pairs, dpo]" --variant round-2 --dpo.start main/dpo --pairs.limit 90
+"${study[@]}" --stages "[pairs, dpo]" --variant round-2 --dpo.start main/dpo --pairs.limit 60
 "${study[@]}" --stages "[pairs, dpo]" --variant widest --pairs.per_question 3
-"${study[@]}" --stages "[grpo]" --grpo.max_steps 20 --grpo.learning_rate 5e-5
+"${study[@]}" --stages "[grpo]" --grpo.max_steps 16 --grpo.learning_rate 5e-5
 ways="main/sft-seed0, main/dpo, main/sft-seed0/step-50, short/dpo, round-2/dpo, widest/dpo, main/grpo"
 "${study[@]}" --stages "[sweep]" --sweep.splits "[dev]" --sweep.columns "[shares, selfreflect]" --sweep.checkpoints "[$ways]"
 
