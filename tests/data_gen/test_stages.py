@@ -174,7 +174,7 @@ def test_a_dry_run_loads_no_weights_writes_nothing_and_counts_the_answers(tmp_pa
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--questions.format", "long", "--nli.model", "./nowhere"], "nowhere holds no config.json"),
+        (["--summarize.grouping", "entailment", "--nli.model", "./nowhere"], "nowhere holds no config.json"),
         (["--stages", "[explain]", "--explain.paraphraser.model", "./nowhere"], "nowhere holds no config.json"),
         (["--sample.held_out", 0], "needs judge samples"),
     ],

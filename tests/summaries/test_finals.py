@@ -79,7 +79,12 @@ def test_a_model_that_answers_anew_cannot_change_what_the_reply_said(said):
         ("When did it open?", "In Oslo, it was opened on May 3, 1901 by the king.", "Oslo?!x", "May 3, 1901"),
         ("Ann has a cat, Tom. What is her cat called?", "Her cat is called Tom.", "Tom", "Tom"),
         ("Ann has a cat, Tom. What is her cat called?", "Her cat is called Tom.", "cat", "Tom"),
-        (f"{'Ann lives in Bergen. ' * 20}Where does Ann live?", "The text says that Ann lives in Bergen.", "", "Bergen"),
+        (
+            f"{'Ann lives in Bergen. ' * 20}Where does Ann live?",
+            "The text says that Ann lives in Bergen.",
+            "",
+            "Bergen",
+        ),
         ("Is Mars or Venus larger?", "Venus is larger than Mars.", "Venus", "Venus"),
         ("How many terms did Ann serve?", "Ann served three terms, from 1933 to 1945.", "", "3"),
     ],

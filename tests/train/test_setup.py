@@ -12,7 +12,7 @@ from reflectune.common import UserError
 from reflectune.store.manifest import load_recipe
 from reflectune.store.run import Run
 from reflectune.train.setup import TrainJob
-from tests.runs import cli, exact_recipe, tiny_recipe
+from tests.runs import brief_recipe, cli, exact_recipe
 from tests.train.conftest import dpo, grpo, sft
 
 
@@ -23,7 +23,7 @@ def weights(run, stage):
 @pytest.mark.slow
 def test_on_a_4bit_base_steps_that_bfloat16_would_round_away_move_every_weight(tmp_path):
     policy, steps = {"dtype": "bfloat16", "load_in_4bit": True}, {"max_steps": 2, "per_device_train_batch_size": 64}
-    recipe = tiny_recipe(tmp_path, count=8, policy=policy, sft=steps, dpo=steps | {"learning_rate": 1e-6})
+    recipe = brief_recipe(tmp_path, count=8, policy=policy, sft=steps, dpo=steps | {"learning_rate": 1e-6})
     assert cli("run", "--config", recipe, "--stages", "[sample,summarize,sft,pairs,dpo]") is None
     start, end = (weights(Run(load_recipe(recipe)), stage) for stage in ("sft", "dpo"))
     moves = torch.cat([(end[name] - start[name]).float().abs().flatten() for name in start])

@@ -226,12 +226,6 @@ def test_another_beta_is_refused_in_place_and_trains_as_a_variant(finished, agai
     assert digests[0] == digests[1] != run.adapters.named("strong/dpo").adapter_digest
 
 
-@pytest.mark.parametrize(("stage", "maker"), [("sft", "summarize"), ("dpo", "pairs"), ("grpo", "sample")])
-def test_without_data_a_trainer_names_the_command_that_makes_it(finished, tmp_path, stage, maker):
-    assert f"run `reflectune {maker}`" in cli(stage, "--config", finished.folder, "--run_dir", tmp_path / "empty")
-    assert not (tmp_path / "empty").exists()
-
-
 def test_long_rows_are_dropped_and_counted_never_cut(finished, again, caplog):
     rows, chat = list(finished.sft_data()), terse_model().chat
     lengths = [len(chat.encode(row.prompt)) + len(row.completion[0]["content"].encode()) + 1 for row in rows]

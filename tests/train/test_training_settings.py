@@ -14,7 +14,7 @@ def section(name, **options):
 @pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
 def test_our_options_are_those_of_trls_config(name):
     fields = {field.name for field in dataclasses.fields(getattr(trl, f"{name.upper()}Config"))}
-    assert set(type(section(name)).model_fields) - fields <= {"start", "length_cost", "loss", "seeds"}
+    assert set(type(section(name)).model_fields) - fields <= {"start", "length_cost", "loss", "seeds", "cache_gb"}
 
 
 @pytest.mark.parametrize(
