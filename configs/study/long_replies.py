@@ -19,6 +19,8 @@ from reflectune.store.records import key_of, last_sweep, read_question_results, 
 from reflectune.store.run import Run
 from reflectune.summaries.grouping import group_answers, weigh_samples
 from reflectune.summaries.prompts import answer_messages
+from reflectune.summaries.shares import Share, name_of
+from reflectune.summaries.strategies import Summary
 
 folder = Path(sys.argv[1])
 run = Run(load_recipe(folder))
@@ -65,3 +67,10 @@ for question, outcome in own.items():
         named[place > 0] += share * (count * share - 1) / (count - 1) / len(own)
 show("its first name alone, at the true share", named[False])
 show("all its names, at the true shares", named.total())
+
+# Is it the first name or the first share? The reader's own name for the reply takes that name's place.
+stated = {question: outcome.summary.stated or [Share("?", 0)] for question, outcome in own.items()}
+firsts = {one: Share(name_of(run.answers(one, "greedy")[0].text), stated[one][0].percent) for one in own}
+for name, shares in (("its first name", {one: stated[one][0] for one in own}), ("the reader's name", firsts)):
+    scores = (truths.score(question, Summary(text="", stated=[share])) for question, share in shares.items())
+    show(f"{name} alone, at its first share", fmean(scores))
