@@ -13,9 +13,9 @@ study=(reflectune run --config "$here/../study.yaml" --run_dir "$folder")
 
 # Other ways to learn from the judge, compared on the development questions.
 "${study[@]}" --stages "[pairs, dpo]" --variant short --dpo.start main/sft-seed0/step-50
-"${study[@]}" --stages "[pairs, dpo]" --variant round-2 --dpo.start main/dpo --pairs.limit 60
+"${study[@]}" --stages "[pairs, dpo]" --variant round-2 --dpo.start main/dpo --pairs.limit 40
 "${study[@]}" --stages "[pairs, dpo]" --variant widest --pairs.per_question 3
-"${study[@]}" --stages "[grpo]" --grpo.max_steps 16 --grpo.learning_rate 5e-5
+"${study[@]}" --stages "[grpo]" --grpo.max_steps 12 --grpo.learning_rate 5e-5
 ways="main/sft-seed0, main/dpo, main/sft-seed0/step-50, short/dpo, round-2/dpo, widest/dpo, main/grpo"
 "${study[@]}" --stages "[sweep]" --sweep.splits "[dev]" --sweep.columns "[shares, selfreflect]" --sweep.checkpoints "[$ways]"
 
