@@ -1,4 +1,4 @@
-# The study in docs/measurements.md. study/run.sh runs it, with its shuffled control and the other ways to use the judge.
+# The study in docs/measurements.md. study/run.sh runs it, with its shuffled control.
 #
 # The claims, fixed before any test question is scored. Each must hold for both seeds, with paired 95% intervals.
 #   1. Skill is at least 55%, and above the length and the shuffled control's.

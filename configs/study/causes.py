@@ -21,6 +21,7 @@ from reflectune.store.run import Run
 from reflectune.summaries.grouping import group_answers
 from reflectune.summaries.one_pass import summary_of_reflection
 
+JUDGED = ("as stated", "alternatives that it gives 5%", "each set's mean shares", "all shares true")
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/study")
 results = read_results(last_sweep(folder))
 run = Run(load_recipe(folder, {"sweep.splits": [results.split]}))
@@ -50,7 +51,6 @@ def changed_summaries(system):
     means = {name: [*map(fmean, zip(*rows, strict=True))] for name, rows in by_set.items()}
     changes = {
         "as stated": lambda one: stated[one],
-        "its first alternative alone": lambda one: stated[one][:2],
         "its first two alternatives": lambda one: stated[one][:3],
         "alternatives that it gives 5%": lambda one: [
             stated[one][0],
@@ -70,17 +70,18 @@ def changed_summaries(system):
     }
 
 
-def show(system, with_judge):
+def show(system):
     changed = changed_summaries(system)
+    with_judge = {label: changed[label] for label in JUDGED} if system == results.best else {}
     if with_judge:
-        scores.compute(models, judged, lambda question: [own[question] for own in changed.values()])
+        scores.compute(models, judged, lambda question: [own[question] for own in with_judge.values()])
     for label, own in changed.items():
         gains = [truths.score(one, own[one], forced=False) - outcomes[one]["hedged_greedy"].share_score for one in own]
         figures = {
             "skill": gap_closed(gains, [outcomes[one]["exact"].share_gain for one in own]),
             "runner_up_named": proportion([names_runner_up(*item) for item in own.items()]),
         }
-        if with_judge:
+        if label in with_judge:
             greedy = [outcomes[one]["greedy"].scores["neutral"] for one in judged]
             figures["neutral_gain"] = paired_difference(greedy, [scores.of(one, own[one], "neutral") for one in judged])
         print(
@@ -90,6 +91,6 @@ def show(system, with_judge):
 
 
 for system in next(one.seeds for one in results.systems if one.name == results.subject) or [results.best]:
-    show(system, with_judge=system == results.best)
+    show(system)
 for question in random.Random(0).sample(list(outcomes), 10):
     print(question.text, *(outcomes[question][one].summary.text for one in (results.best, "exact")), sep="\n  ")

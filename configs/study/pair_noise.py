@@ -22,7 +22,7 @@ run = Run(load_recipe(sys.argv[1]))
 recipe, models, pairs = run.recipe, ModelManager(run.recipe.nli), defaultdict(list)
 for row in run.dpo_data():
     pairs[row.text_key].append([tuple(one.answer for one in side) for side in (row.chosen_listed, row.rejected_listed)])
-questions = [question for question in run.ranked_questions if question.text_key in pairs][:80]
+questions = [question for question in run.ranked_questions if question.text_key in pairs][:60]
 candidates, lines = write_candidates(run, models, run.ranked_questions), recipe.sample.conditioning
 
 seeds = {one: [seed_of("again", one.key, n) for n in range(lines + recipe.sample.held_out)] for one in questions}
