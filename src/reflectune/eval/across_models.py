@@ -186,6 +186,9 @@ def _plot_layers(figures: Figures, names: list[str], path: Path) -> None:
             points = ([math.nan if end is None else end for end in (one.value, one.low, one.high)] for one in found)
             values, low, high = zip(*points, strict=True)
             axes.fill_between(depths, low, high, color=axes.plot(depths, values)[0].get_color(), alpha=0.15, lw=0)
+        if all(math.isnan(value) for line in axes.lines for value in line.get_ydata()):
+            why = "Undefined: a set has no right\nanswer, or no wrong one."
+            axes.text(0.5, 0.75, why, ha="center", color="grey", transform=axes.transAxes)
         axes.axhline(0.5, color="grey", linestyle="--", linewidth=0.9)
         axes.set_title(name, parse_math=False)
         axes.set(xlim=(0, 100), xlabel="layer, in % of the depth")
