@@ -216,12 +216,10 @@ def second_seed(options: Namespace) -> Result:
                 "sft.seed": seed,
             }
 
-        # A process's first steps are slow.
-        (
-            sides.training_seconds(*training("ours", 0.01, 0)),
-            options.then(sides.training_seconds, *training("release", 0.01, 0)),
-        )
-        for layers in (1, 0.5, 0.25):
+        # A process's first steps are slow, and so is the first use of their memory.
+        sides.training_seconds(*training("ours", 1, 2))
+        options.then(sides.training_seconds, *training("release", 1, 2))
+        for layers in (1, 0.5):  # at 1 nothing is kept, so that ratio is the control
             first = sides.training_seconds(*training("ours", layers, 0))
             release = options.then(sides.training_seconds, *training("release", layers, 0))
             second = sides.training_seconds(*training("ours", layers, 1))
