@@ -5,12 +5,12 @@
 set -euo pipefail
 short=(
   reflectune run --run_dir "${1:-runs/quickstart}" --sft.max_steps 16
-  --pairs.limit 240 --pairs.attempts 5 --pairs.per_question 10 --pairs.margin 0.001
+  --pairs.limit 290 --pairs.attempts 5 --pairs.per_question 10 --pairs.margin 0.001
   --dpo.learning_rate 5e-5 --dpo.per_device_train_batch_size 16
 )
 
 "${short[@]}" --variant short --stages "[sample, summarize, sft, pairs, dpo]"
-"${short[@]}" --variant round-2 --stages "[pairs, dpo]" --dpo.start short/dpo --pairs.limit 120
+"${short[@]}" --variant round-2 --stages "[pairs, dpo]" --dpo.start short/dpo --pairs.limit 100
 # A weight of 0 or 1 by the margin: each question's two pairs that the judge finds furthest apart.
 "${short[@]}" --variant widest --stages "[pairs, dpo]" --dpo.start short/sft --pairs.per_question 2
 "${short[@]}" --variant short --stages "[grpo]" --grpo.max_steps 30 --grpo.learning_rate 5e-5
