@@ -133,8 +133,7 @@ def _by_rule(rule: "Rule", question: Question, answer: str, gradable: bool) -> G
         return Grade(None, rule.read(question, answer) or None)
     if not answer.strip():
         return Grade(False)
-    picks = isinstance(rule, Number | Option) and not answer.rstrip().endswith(question.choices)
-    if picks and breaks_off(answer, partial(rule.read, question)):
+    if isinstance(rule, Number | Option) and breaks_off(answer, partial(rule.read, question), question.choices):
         return Grade(False, undecided=True)
     correct = rule.decide(question, answer)
     return Grade(bool(correct), rule.read(question, answer), undecided=correct is None)

@@ -16,7 +16,6 @@ from reflectune import console
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator, Conditions
 from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, RatedAnswer, Rater
-from reflectune.data.answers.finals import as_written, asks_steps, new_words
 from reflectune.data.question import Question
 from reflectune.explanations.probing import explain_one
 from reflectune.inference.chat_server import models_for
@@ -39,7 +38,7 @@ from reflectune.serving.tallying import Tally, enumerated, sampled
 from reflectune.settings.stages import AnswerPrompt, ExplainSettings, SummaryPrompt
 from reflectune.store.checkpoints import USAGE_FILE, read_calibration
 from reflectune.summaries import one_pass
-from reflectune.summaries.grouping import Grouper, read_finals
+from reflectune.summaries.grouping import Grouper, as_written, asks_steps, new_words, read_finals
 from reflectune.summaries.prompts import ChatQuestion, answer_messages, summary_messages
 from reflectune.summaries.shares import (
     Share,

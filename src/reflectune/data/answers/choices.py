@@ -159,7 +159,7 @@ def last_box(text: str) -> str | None:
     return None
 
 
-def breaks_off(text: str, read: Callable[[str], str | None]) -> bool:
+def breaks_off(text: str, read: Callable[[str], str | None], choices: tuple[str, ...]) -> bool:
     """Tell whether a reply stops in the middle of its working, before it has announced what `read` finds in it.
 
     A missing full stop is not enough. The last word must need another, or the last step must have no result.
@@ -168,7 +168,7 @@ def breaks_off(text: str, read: Callable[[str], str | None]) -> bool:
     step = _LAST_STEP.search(ending)
     unfinished = step and ("=" in text or _GOES_ON.match(step[1])) and read(step[1]) is None
     marked = last_box(text) or re.search(r"(?m)^#### *[-$\d]", text)
-    if marked or not (unfinished or _DANGLES.search(ending) or _WALK.search(ending)):
+    if marked or text.rstrip().endswith(choices) or not (unfinished or _DANGLES.search(ending) or _WALK.search(ending)):
         return False
     for clause in _CLAUSE.finditer(text):
         opens = not clause.start() and len(clause[0].split()) <= 3 and "=" not in clause[0]
