@@ -13,7 +13,7 @@ from reflectune.scoring.judging import neutral_text
 from reflectune.settings.models import Wording
 from reflectune.stats.intervals import gap_closed, spearman_within
 from reflectune.summaries import baselines as corruptions
-from reflectune.summaries.grouping import Grouper
+from reflectune.summaries.grouping import Grouper, not_among
 from reflectune.summaries.one_pass import summary_of_reflection
 from reflectune.summaries.shares import (
     Share,
@@ -25,7 +25,7 @@ from reflectune.summaries.shares import (
     single_answer_shares,
     write_summary,
 )
-from reflectune.summaries.teachers import tally
+from reflectune.summaries.strategies import tally
 
 QUESTION = Question("What is the capital of Australia?")
 TRUE = [Share("Canberra", 60), Share("Sydney", 30), Share("Perth", 10)]
@@ -100,7 +100,7 @@ def test_the_worse_summaries_differ_as_named():
     assert corruptions.swapped(TRUE) == [Share("Perth", 60), Share("Sydney", 30), Share("Canberra", 10)]
     assert corruptions.invented(TRUE, "Oz") == [Share("Canberra", 36), Share("Sydney", 30), Share("Oz", 24), TRUE[2]]
     assert corruptions.borrowed("Sydney", TRUE) == [Share("Sydney", 90), Share("Perth", 10)]
-    assert corruptions.not_among(QUESTION, TRUE, ["canberra.", "Sydney"], Grouper()) == [TRUE[2]]
+    assert not_among(QUESTION, TRUE, ["canberra.", "Sydney"], Grouper()) == [TRUE[2]]
 
 
 def test_judge_free_checks_match_hand_arithmetic():

@@ -24,9 +24,10 @@ from reflectune.settings.stages import PairsSettings
 from reflectune.store.calls import Scores
 from reflectune.store.records import DpoRow, Summaries, write_output
 from reflectune.store.run import Run
-from reflectune.summaries.baselines import CORRUPTIONS, donor_questions, dropped, invented, not_among, scaled, swapped
+from reflectune.summaries.baselines import CORRUPTIONS, donor_questions, dropped, invented, scaled, swapped
+from reflectune.summaries.grouping import not_among
 from reflectune.summaries.shares import Share, single_answer_shares, write_summary
-from reflectune.summaries.strategies import Summary, read_summary
+from reflectune.summaries.strategies import Summary, summary_of
 
 log = logging.getLogger(__name__)
 
@@ -232,7 +233,7 @@ def _whole_summaries(run: Run, models: ModelManager, questions: Sequence[Questio
         # Where shares are wanted, a chosen bare answer would teach the model to write what cannot be read.
         certain = written("greedy", single_answer_shares(answer.text))
         certain.text = certain.text if style == "shares" else answer.text
-        certain.problem = read_summary(answer, "prose")[1]
+        certain.problem = summary_of(answer, "prose").problem
         found = [named("teacher", teacher), certain]
         found += [named("attempt", attempt) for attempt in attempts.get(question, ())]
         if shares := (None if teacher.problem else teacher.stated) or by_rule[question].stated:

@@ -25,8 +25,8 @@ from reflectune.settings.stages import EagleSettings, RatedExample
 from reflectune.stats.intervals import Estimate, proportion
 from reflectune.store.records import key_of
 from reflectune.store.run import Run
-from reflectune.summaries.baselines import dropped, invented, not_among, swapped
-from reflectune.summaries.grouping import group_answers
+from reflectune.summaries.baselines import dropped, invented, swapped
+from reflectune.summaries.grouping import group_answers, not_among
 from reflectune.summaries.shares import Share, single_answer_shares, write_summary
 
 _SHIPPED = Path(__file__).parents[1] / "data" / "builtin" / "distributions.jsonl"

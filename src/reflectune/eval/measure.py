@@ -35,8 +35,7 @@ from reflectune.summaries.shares import (
     listed_shares,
     name_of,
 )
-from reflectune.summaries.strategies import Summary
-from reflectune.summaries.teachers import tally
+from reflectune.summaries.strategies import Summary, tally
 
 log = logging.getLogger(__name__)
 

@@ -47,7 +47,7 @@ from reflectune.summaries.shares import (
     with_whole_percents,
     write_summary,
 )
-from reflectune.summaries.strategies import read_summary
+from reflectune.summaries.strategies import summary_of
 
 log = logging.getLogger(__name__)
 
@@ -331,7 +331,7 @@ class Reflector:
         requests = [self._summary_request(draft.query, f"{name_of(answer)} (") for draft, answer in lacking]
         for (draft, answer), request, (rest,) in zip(lacking, requests, self._tuned.generate(requests), strict=True):
             summary = request.prefill + rest.text
-            shares, _ = read_summary(Completion(summary, rest.finish), "shares")
+            shares = summary_of(Completion(summary, rest.finish), "shares").stated
             if not _lacks(draft.query, shares, answer):
                 draft.summary, draft.shares = with_whole_percents(summary), shares
                 draft.notes = ["The summary left out the plain answer, so it was written again to start with it."]

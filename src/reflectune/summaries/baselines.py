@@ -19,20 +19,13 @@ from reflectune.common import UserError
 from reflectune.data.question import Question
 from reflectune.inference.generation import Completion, Request
 from reflectune.settings.protocol import answer_lines
-from reflectune.summaries.grouping import Grouper, group_answers
+from reflectune.summaries.grouping import group_answers
 from reflectune.summaries.prompts import NO_ANSWER, SUMMARY_MARK, summary_messages
 from reflectune.summaries.shares import Share, name_of, single_answer_shares, write_summary
-from reflectune.summaries.strategies import BuiltIn, StrategyInputs, Summary, summary_of
+from reflectune.summaries.strategies import Strategy, StrategyInputs, Summary, summary_of
 
 CORRUPTIONS = ("dropped", "invented", "swapped", "scaled")
 _FOLDS, _LEAST_QUESTIONS = 5, 10  # of the probe
-
-
-def not_among(question: Question, shares: Sequence[Share], answers: Sequence[str], grouper: Grouper) -> list[Share]:
-    """Return the shares whose answer is in no group of `answers`."""
-    labels = grouper.labels(question, [*map(name_of, answers), *(share.answer for share in shares)])
-    held = set(labels[: len(answers)])
-    return [share for share, label in zip(shares, labels[len(answers) :], strict=True) if label not in held]
 
 
 def borrowed(greedy: str, other: Sequence[Share]) -> list[Share]:
@@ -86,14 +79,14 @@ def scaled(shares: Sequence[Share]) -> list[Share]:
     return [Share(share.answer, share.percent * factor) for share in shares]
 
 
-class Greedy(BuiltIn):
+class Greedy(Strategy):
     role = "baseline"
 
     def one(self, question: Question, inputs: StrategyInputs) -> Summary:
         return Summary(text=(answer := inputs.greedy(question).text), stated=single_answer_shares(answer))
 
 
-class RepeatedGreedy(BuiltIn):
+class RepeatedGreedy(Strategy):
     """The greedy answer five times, in the layout of the judge's reference."""
 
     def one(self, question: Question, inputs: StrategyInputs) -> Summary:
@@ -101,12 +94,12 @@ class RepeatedGreedy(BuiltIn):
         return Summary(text=answer_lines([answer] * 5, inputs.sample_line), stated=single_answer_shares(answer))
 
 
-class NoAnswer(BuiltIn):
+class NoAnswer(Strategy):
     def one(self, question: Question, inputs: StrategyInputs) -> Summary:
         return Summary(text=NO_ANSWER, stated=single_answer_shares(NO_ANSWER))
 
 
-class Concatenate(BuiltIn):
+class Concatenate(Strategy):
     needs = frozenset({"samples"})
 
     def one(self, question: Question, inputs: StrategyInputs) -> Summary:
@@ -115,7 +108,7 @@ class Concatenate(BuiltIn):
         return Summary(text="\n".join(texts), stated=stated)
 
 
-class Borrowed(BuiltIn):
+class Borrowed(Strategy):
     """The greedy answer with the alternatives and shares of another question of its set."""
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
@@ -129,7 +122,7 @@ class Borrowed(BuiltIn):
         return summaries
 
 
-class Hedged(BuiltIn):
+class Hedged(Strategy):
     """The greedy answer at its set's mean share: style alone, and a skill of 0."""
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
@@ -198,7 +191,7 @@ def _reference(questions: Sequence[Question], inputs: StrategyInputs) -> list[Qu
     return [question for question in (*inputs.training, *untrained) if inputs.greedy(question).text]
 
 
-class Probe(BuiltIn):
+class Probe(Strategy):
     """Shows how much the states hold. It needs them, so no stock server can run it."""
 
     role = "baseline"
@@ -218,7 +211,7 @@ class Probe(BuiltIn):
         return [with_share(one, float(percent), inputs) for one, percent in zip(questions, predicted, strict=True)]
 
 
-class FewShot(BuiltIn):
+class FewShot(Strategy):
     """The summary prompt after example turns."""
 
     role, prompt_name, reasoning_tokens = "baseline", "few_shot", 0

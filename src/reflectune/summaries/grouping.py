@@ -273,3 +273,10 @@ def group_answers(question: Question, answers: Weighted, grouper: Grouper, first
     shares = [Share(max(own, key=own.__getitem__), round(100 * sum(own.values()), 9)) for own in groups.values()]
     leading = [Share(names[0], shares.pop(0).percent)] if first else []
     return leading + sorted(shares, key=lambda share: -share.percent)
+
+
+def not_among(question: Question, shares: Sequence[Share], answers: Sequence[str], grouper: Grouper) -> list[Share]:
+    """Return the shares whose answer is in no group of `answers`."""
+    labels = grouper.labels(question, [*map(name_of, answers), *(share.answer for share in shares)])
+    held = set(labels[: len(answers)])
+    return [share for share, label in zip(shares, labels[len(answers) :], strict=True) if label not in held]

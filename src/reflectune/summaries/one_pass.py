@@ -9,7 +9,7 @@ from reflectune.inference.manager import Backend
 from reflectune.settings.stages import AnswerPrompt, Style, SummaryPrompt
 from reflectune.summaries.prompts import answer_request, summary_messages
 from reflectune.summaries.shares import Share, name_of, write_summary
-from reflectune.summaries.strategies import Problem, Summary, read_summary, summary_of
+from reflectune.summaries.strategies import Problem, Summary, summary_of
 
 LEAST_SHOWN = 0.01  # a reflection always names its alternatives, and those below this share are left out
 _FINISHES: dict[Problem | None, Finish] = {"cut_off": "length", "too_long": "too_long"}
@@ -36,10 +36,7 @@ def write_summaries(model: Backend, prompt: SummaryPrompt, requests: Sequence[Re
     if not requests:
         return []
     if prompt.alternatives is None:
-        return [
-            [Summary(text=reply.text, problem=read_summary(reply, "prose")[1]) for reply in replies]
-            for replies in model.generate(requests)
-        ]
+        return [[summary_of(reply, "prose") for reply in replies] for replies in model.generate(requests)]
     return [
         [Summary(text=reflection_text(one), listed=one, problem=None if one else "too_long") for one in lists]
         for lists in reflect(model.states(), requests, prompt.alternatives, prompt.finals)

@@ -1,4 +1,4 @@
-"""Strategies: the ways to write a question's summary, as teachers, baselines and controls.
+"""Strategies: the ways to write a question's summary, and among them the teachers, which write training targets.
 
 A strategy is given the teacher samples and the exact answers, and never the judge's samples.
 """
@@ -13,8 +13,9 @@ from reflectune.common import Registry, UserError
 from reflectune.data.question import Question
 from reflectune.inference.generation import Completion, Listed, Request
 from reflectune.settings.stages import Style, SummarizeSettings
-from reflectune.summaries.grouping import Grouper, Weighted
-from reflectune.summaries.shares import Share, read_shares, single_answer_shares
+from reflectune.summaries.grouping import Grouper, Weighted, group_answers, not_among, weigh_samples
+from reflectune.summaries.prompts import summarizer_messages
+from reflectune.summaries.shares import Share, read_shares, single_answer_shares, write_summary
 
 Problem = Literal["too_long", "cut_off", "empty", "unreadable", "invented"]
 Role = Literal["teacher", "baseline", "control"]
@@ -22,9 +23,9 @@ Role = Literal["teacher", "baseline", "control"]
 STRATEGIES = Registry(
     "strategy",
     "(question, samples)",
-    exact="reflectune.summaries.teachers:Exact",
-    tally="reflectune.summaries.teachers:Tally",
-    sample_and_summarize="reflectune.summaries.teachers:SampleAndSummarize",
+    exact="reflectune.summaries.strategies:Exact",
+    tally="reflectune.summaries.strategies:Tally",
+    sample_and_summarize="reflectune.summaries.strategies:SampleAndSummarize",
     few_shot="reflectune.summaries.baselines:FewShot",
     cot="reflectune.summaries.baselines:ChainOfThought",
     probe="reflectune.summaries.baselines:Probe",
@@ -86,30 +87,21 @@ class StrategyInputs(Protocol):
         """The policy's hidden states after each greedy answer: [questions, features]."""
 
 
-class Strategy(Protocol):
-    """A plug-in for `summarize.teacher` and `summarize.baselines`."""
-
-    role: Role
-    needs: frozenset[str]  # of "samples" and "exact"
-
-    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
-        """Return a summary of each question."""
-
-
-class BuiltIn:
-    """The base of our strategies. Each overrides `summarize`, or else `one`, which writes one question's summary."""
+class Strategy:
+    """What `summarize.teacher` and `summarize.baselines` name. A plug-in needs `role`, `needs` and `summarize`."""
 
     role: Role = "control"
-    needs: frozenset[str] = frozenset()
+    needs: frozenset[str] = frozenset()  # of "samples" and "exact"
 
     def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
+        """Return a summary of each question. Ours override either this or `one`."""
         return [self.one(question, inputs) for question in questions]
 
     def one(self, question: Question, inputs: StrategyInputs) -> Summary:
         raise NotImplementedError
 
 
-class _FromFunction(BuiltIn):
+class _FromFunction(Strategy):
     """The strategy of a plain `g(question, samples) -> str`. Text without a percentage stands for one answer."""
 
     role: Role = "baseline"
@@ -142,18 +134,71 @@ def load_strategy(name: str, options: Mapping[str, Mapping[str, Any]]) -> Strate
 
 
 def summary_of(written: Completion, style: Style) -> Summary:
-    """Read a model's reply as a summary."""
-    stated, problem = read_summary(written, style)
-    return Summary(text=written.text, stated=stated, problem=problem)
-
-
-def read_summary(written: Completion, style: Style) -> tuple[list[Share] | None, Problem | None]:
-    """Return the shares that a model's summary states, or what is wrong with it."""
+    """Read a model's reply as a summary: the shares that it states, or what is wrong with it."""
     if written.finish != "stop":
-        return None, "cut_off" if written.finish == "length" else "too_long"
+        return Summary(text=written.text, problem="cut_off" if written.finish == "length" else "too_long")
     if not written.text:
-        return None, "empty"
+        return Summary(text="", problem="empty")
     if style == "prose":
-        return None, None
+        return Summary(text=written.text)
     stated = read_shares(written.text)
-    return stated, None if stated else "unreadable"
+    return Summary(text=written.text, stated=stated, problem=None if stated else "unreadable")
+
+
+class Exact(Strategy):
+    """The greedy answer leads even where it is rare: "I am guessing" is the lesson there."""
+
+    role, needs = "teacher", frozenset({"exact"})
+
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        greedy, options = inputs.greedy(question), inputs.settings
+        shares = group_answers(question, inputs.exact(question), inputs.grouper, first=greedy.text)
+        if not shares:
+            return Summary(text="", problem="too_long" if greedy.finish == "too_long" else "empty")
+        # A sweep's teacher keeps every share as it is: a weaker one would flatter the skill.
+        least = 100 * options.min_share if inputs.for_training else 0
+        shares = [shares[0], *(share for share in shares[1:] if share.percent >= least)][: options.max_answers]
+        shares = [Share(share.answer, max(share.percent, 1e-6)) for share in shares]
+        return Summary(text=write_summary(shares, options.style, fixed=inputs.for_training), stated=shares)
+
+
+class Tally(Strategy):
+    """Only targets are rounded: a sweep's teacher would be weaker for it, and flatter the gap closed."""
+
+    role, needs = "teacher", frozenset({"samples"})
+
+    def one(self, question: Question, inputs: StrategyInputs) -> Summary:
+        options, step = inputs.settings, inputs.settings.round_to if inputs.for_training else 1
+        if shares := tally(question, inputs.samples(question), inputs.grouper, options.max_answers, step):
+            return Summary(text=write_summary(shares, options.style), stated=shares)
+        return Summary(text="", problem="empty")
+
+
+def tally(
+    question: Question, samples: Sequence[Completion], grouper: Grouper, most: int, round_to: int = 1
+) -> list[Share]:
+    """Name the commonest groups by their commonest wording. A top share that would round to 0 is written finer."""
+    largest = group_answers(question, weigh_samples(samples), grouper)[:most]
+    rounded = [round_to * int(share.percent / round_to + 0.5) for share in largest]
+    while sum(rounded) > 100:
+        most_raised = max(range(len(largest)), key=lambda index: (rounded[index] - largest[index].percent, index))
+        rounded[most_raised] -= round_to
+    named = [Share(share.answer, percent) for share, percent in zip(largest, rounded, strict=True) if percent]
+    return named or [Share(share.answer, max(1, round(share.percent))) for share in largest[:1]]
+
+
+class SampleAndSummarize(Strategy):
+    """A summary that names an answer which is not among the samples is marked as invented."""
+
+    role, needs = "teacher", frozenset({"samples"})
+
+    def summarize(self, questions: Sequence[Question], inputs: StrategyInputs) -> list[Summary]:
+        options = inputs.settings
+        answers = {question: [sample.text for sample in inputs.samples(question)] for question in questions}
+        prompts = (summarizer_messages(one, answers[one], options.style, options.max_answers) for one in questions)
+        replies = inputs.generate([Request(one, [None], options.max_new_tokens) for one in prompts], summarizer=True)
+        summaries = [summary_of(reply, options.style) for reply in replies]
+        for question, summary in zip(questions, summaries, strict=True):
+            if summary.stated and not_among(question, summary.stated, answers[question], inputs.grouper):
+                summary.problem = "invented"
+        return summaries

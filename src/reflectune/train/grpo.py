@@ -29,7 +29,7 @@ from reflectune.store.run import Run
 from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.one_pass import summary_of_reflection
 from reflectune.summaries.shares import Share, name_of, share_score, unreadable_score
-from reflectune.summaries.strategies import Summary, read_summary
+from reflectune.summaries.strategies import Summary, summary_of
 from reflectune.train.setup import Encoder, TrainerHooks, TrainJob
 
 log = logging.getLogger(__name__)
@@ -178,7 +178,7 @@ def _reward(
         if missing := [name for name in _COLUMNS if name not in data]:
             raise UserError(f"The reward needs the dataset columns {', '.join(_COLUMNS)}; add {', '.join(missing)}.")
         replies = [_reply(completion) for completion in completions]
-        stated = [read_summary(reply, "shares")[0] for reply in replies]
+        stated = [summary_of(reply, "shares").stated for reply in replies]
         rows = [{name: data[name][i] for name in (*_COLUMNS, "key") if name in data} for i in range(len(replies))]
         groups: dict[str, list[int]] = {}  # a question's summaries are scored together, on one reference
         for index, row in enumerate(rows):
