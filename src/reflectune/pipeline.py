@@ -25,7 +25,7 @@ from reflectune.data_gen.sample import require_planned, sample_plan
 from reflectune.eval.across_models import each_model, run_models
 from reflectune.inference.loading import load_chat
 from reflectune.report.overview import print_ending
-from reflectune.scoring.grading import check_grader, grader_name
+from reflectune.scoring.grading import GRADERS, grader_name
 from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import Recipe
 from reflectune.settings.stages import ESTIMATORS
@@ -243,7 +243,7 @@ def check_stages(run: Run, stages: Collection[str]) -> None:
             load_strategy(name, recipe.plugins)
     if {"sweep", "explain"} & set(stages):
         for grader in {question.grader for question in (*pool.dev, *pool.test) if question.grader}:
-            check_grader(grader)
+            GRADERS.load(grader)
     if "sweep" in stages and "confidence" in recipe.sweep.columns:
         for name in recipe.sweep.confidences:
             ESTIMATORS.load(name)

@@ -6,7 +6,7 @@ from reflectune.common import UserError
 from reflectune.data.answers import extract, normalize_answer
 from reflectune.data.question import Question
 from reflectune.inference.generation import Completion
-from reflectune.scoring.grading import check_grader, grade, grader_identity
+from reflectune.scoring.grading import GRADERS, grade, grader_identity
 
 CITY = Question("Which city?", ("B",), choices=("York", "New York", "Paris", "A small town"), format="choice")
 NUMBER = Question("How many?", ("1,200",), format="number")
@@ -167,7 +167,7 @@ def test_a_users_function_that_gives_no_verdict_is_named(tmp_path, body, said):
 @pytest.mark.parametrize("name", ["exact", "absent.py:f", "absent_module:f", "json:absent"])
 def test_an_unknown_grader_is_refused(name):
     with pytest.raises(UserError, match=name.partition(":")[0]):
-        check_grader(name)
+        GRADERS.load(name)
 
 
 @pytest.mark.parametrize(

@@ -140,11 +140,11 @@ def _grade(arguments: Namespace, rest: Sequence[str]) -> None:
 
 
 def _graded(arguments: Namespace) -> Iterator[dict[str, Any]]:
-    from reflectune.scoring.grading import check_grader, grade_replies
+    from reflectune.scoring.grading import GRADERS, grade_replies
 
     grader = arguments.grader or ("rules_then_model" if arguments.model else None)
     if grader:
-        check_grader(grader)
+        GRADERS.load(grader)
     model = _model(arguments.model) if arguments.model else None
     rows = read_replies(arguments.answers, arguments.format, grader)
     while batch := list(islice(rows, _BATCH)):

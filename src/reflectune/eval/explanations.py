@@ -7,7 +7,7 @@ from reflectune.common import UserError, digest
 from reflectune.explanations.analysis import analyse
 from reflectune.inference.manager import ModelManager
 from reflectune.report.tables import explanation_tables, markdown, markdown_text
-from reflectune.scoring.grading import check_grader, grader_identity, grader_name
+from reflectune.scoring.grading import GRADERS, grader_identity, grader_name
 from reflectune.store.calls import explain_questions
 from reflectune.store.files import write_json, write_text
 from reflectune.store.migrate import FORMAT
@@ -25,7 +25,7 @@ def explain(run: Run) -> dict[str, Any]:
         raise UserError(f"There are no {' or '.join(settings.splits)} questions; add some, or change explain.splits.")
     graders = sorted({grader_name(question) for question in questions})
     for grader in graders:
-        check_grader(grader)
+        GRADERS.load(grader)
     checkpoint = run.base if settings.checkpoint == "base" else run.adapters.named(settings.checkpoint)
     provenance = {
         "model": run.identity(checkpoint),

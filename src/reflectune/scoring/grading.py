@@ -82,11 +82,6 @@ def grader_name(question: Question) -> str:
     return question.grader or _USUAL[question.format]
 
 
-def check_grader(name: str) -> None:
-    """Raise a `UserError` unless `name` is a built-in grader or a plug-in that loads."""
-    GRADERS.load(name)
-
-
 def grader_identity(name: str) -> str:
     """Identify a grader by what it does: a user's function by its source file's content, wherever that lies."""
     return f"{name}:{digest(_SYSTEM, _EXAMPLES)}" if name in ("model", "rules_then_model") else GRADERS.identity(name)
