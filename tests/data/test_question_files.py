@@ -70,6 +70,7 @@ SAVED = {
     "lines.json": "\n".join(map(json.dumps, OBJECTS)),
     "list.jsonl": json.dumps(OBJECTS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "questions": OBJECTS}),
+    "no-metadata.json": json.dumps({"metadata": {}, "questions": OBJECTS}),
     "columns.json": json.dumps({name: [row[name] for row in OBJECTS] for name in OBJECTS[0]}),
     "pandas.json": json.dumps({name: {i: row[name] for i, row in enumerate(OBJECTS)} for name in OBJECTS[0]}),
 }

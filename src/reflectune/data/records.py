@@ -56,9 +56,9 @@ def read_objects(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
 def _rows_inside(whole: dict[str, Any], wanted: ColumnSpec) -> list[Any] | None:
     """Find the rows of a file that is one object: its one list of objects, or its columns of one length."""
     numbers = next(iter(whole.values()), None)  # pandas writes each column as an object keyed by row number
-    if isinstance(numbers, dict) and all(map(str.isdigit, numbers)):
-        same = all(isinstance(column, dict) and column.keys() == numbers.keys() for column in whole.values())
-        return [{name: column[number] for name, column in whole.items()} for number in numbers] if same else None
+    columns = [column.keys() if isinstance(column, dict) else None for column in whole.values()]
+    if isinstance(numbers, dict) and all(map(str.isdigit, numbers)) and all(own == numbers.keys() for own in columns):
+        return [{name: column[number] for name, column in whole.items()} for number in numbers]
     lists = [value for value in whole.values() if isinstance(value, list)]
     tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
     for rows in tables:  # a chat's turns belong to one row, and so do the questions on one passage
