@@ -94,6 +94,14 @@ def test_a_name_is_whole_and_falls_in_its_own_group(question, reply, said, name)
     assert grouper.names(question, [reply, name]) == [name, name]
 
 
+@pytest.mark.parametrize(
+    "asked", ["Name Peru's capital. Do not explain.", "Can anyone tell me Peru's capital?", "Does anybody know it?"]
+)
+def test_a_request_that_opens_like_a_yes_or_no_question_keeps_other_answers_apart(asked):
+    replies = ["Yes, Lima is the capital.", "Yes, Cusco is the capital."]
+    assert reading(Says("")).names(Question(asked), replies) == ["Lima", "Cusco"]
+
+
 def test_each_distinct_sentence_is_read_once_and_in_one_batch():
     model, replies = Says("Lyon"), ["It is Lyon, I think.", "Lyon is the capital.", "Lyon", "It is Lyon, I think."]
     assert group_answers(FRANCE, [(one, 0.25) for one in replies], reading(model)) == [Share("Lyon", 100)]

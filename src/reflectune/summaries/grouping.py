@@ -41,7 +41,8 @@ _ASKS_NUMBER = re.compile(
     r"(?i)\bhow many\b|\d.*\bhow (?:much|old|long|far|fast|tall|high|deep)\b|\b(?:calculate|compute)\b.*\d|"
     r"\bwhat(?:'s| is) \$?\d[\d.,%]* ?(?:[-+*/x×^]|of \$?\d|plus|minus|times|divided)"
 )
-_ASKS_YES_NO = re.compile(rf"(?i)(?:^|[.!] )(?:{_VERBS}) (?!you\b)(?![^.?]*\bor\b)")
+_REQUEST = r"do not|\w+ you|\w+ (?:any|some)(?:one|body) (?:tell|know)"  # these open alike, and want no yes or no
+_ASKS_YES_NO = re.compile(rf"(?i)(?:^|[.!] )(?!(?:{_REQUEST})\b)(?:{_VERBS}) (?![^.?]*\bor\b)")
 
 _SYSTEM = "When asked for your answer alone, copy it from your last reply, in a few words."
 _ASK = "In a few words: {}"  # without the question again, small models copy the reply's subject
