@@ -129,3 +129,13 @@ def test_a_command_replaces_its_own_output(tmp_path):
         (tmp_path / "p.csv").write_text("confidence,correct\n" + "0.9,yes\n0.2,no\n" * rows)
         assert cli("calibration", "--predictions", tmp_path / "p.csv", "--output", tmp_path / "out.json") is None
         assert json.loads((tmp_path / "out.json").read_text())["n"] == 2 * rows
+
+
+def test_an_output_that_is_a_link_stays_one_and_its_target_is_written(tmp_path):
+    """Such is /dev/stdout, where that is redirected to a file."""
+    (tmp_path / "p.csv").write_text("confidence,correct\n0.9,yes\n0.2,no\n")
+    (target := tmp_path / "target.json").touch()
+    (link := tmp_path / "link").symlink_to(target)
+    assert cli("calibration", "--predictions", tmp_path / "p.csv", "--output", link) is None
+    assert link.is_symlink()
+    assert json.loads(target.read_text())["n"] == 2

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from reflectune import UserError, console
+from reflectune.cli import files as commands
 from reflectune.cli import main
-from reflectune.cli import stages as commands
 
 
 def test_the_version_is_the_projects(capsys):

@@ -7,14 +7,13 @@ import os
 import socket
 import sys
 from argparse import SUPPRESS, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic_core import to_jsonable_python
 
-from reflectune.cli.stages import read_overrides
 from reflectune.common import UserError
 from reflectune.data.question import Question
 from reflectune.data.read import read_questions
@@ -35,9 +34,9 @@ _SET_KEYS += [f"columns.{name}" for name in Columns.model_fields]
 _SERVER_KEYS = [f"server.{name}" for name in ("api_key_env", "concurrency", "retries", "timeout")]
 
 
-def add_ask(commands: Any) -> None:
-    summary = "show a model's likely answers, its answer, and its confidence"
-    ask = commands.add_parser("ask", help=summary, description=summary)
+def add_commands(command: Callable[..., Any]) -> None:
+    other = "With --questions, the options of a question set work too, such as --columns.question TEXT."
+    ask = command("ask", _ask, "show a model's likely answers, its answer, and its confidence", epilog=other)
     ask.add_argument("question", nargs="?")
     which = ask.add_mutually_exclusive_group(required=True)
     which.add_argument("--adapter", metavar="DIR_OR_HUB_ID", help="an adapter or an export: its one-pass summary")
@@ -54,8 +53,16 @@ def add_ask(commands: Any) -> None:
     _add_model_options(ask)
     for key in _SET_KEYS:  # declared, since argparse would take an unknown option's value for the question
         ask.add_argument(f"--{key}", dest=key, help=SUPPRESS)
-    ask.epilog = "With --questions, the options of a question set work too, such as --columns.question TEXT."
-    ask.set_defaults(handler=_ask)
+
+    summary = "serve a model or an adapter through OpenAI's API, with alternatives and a confidence"
+    key = f"If {API_KEY_VARIABLE} is set, every request to /v1 must send it as its API key."
+    serve = command("serve", _serve, summary, epilog=key)
+    serve.add_argument("model", metavar="MODEL_OR_ADAPTER", help="an untrained model's alternatives are its real ones")
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine alone")
+    serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    serve.add_argument("--max-requests", type=int, default=128, metavar="N", help="refuse more than N at once (128)")
+    serve.add_argument("--exact", action="store_true", default=None, help="the real alternatives for an adapter too")
+    _add_model_options(serve)
 
 
 def _add_model_options(parser: Any) -> None:
@@ -90,10 +97,9 @@ def names_in(text: str | None) -> list[str]:
     return [name for part in (text or "").strip("[] ").split(",") if (name := part.strip("\"' "))]
 
 
-def _ask(arguments: Namespace, rest: Sequence[str]) -> None:
+def _ask(arguments: Namespace) -> None:
     from reflectune.serving.replies import as_text, read_outputs
 
-    read_overrides(rest, allowed="nothing")
     questions = _questions(arguments)
     chosen, more = names_in(arguments.outputs), names_in(arguments.confidences)
     read_outputs(["answer", *chosen, *more])  # before the model is loaded
@@ -137,21 +143,7 @@ def _json(text: str | None, option: str) -> Any:
         raise UserError(f'{option} is no JSON ({error}); write [{{"role": "user", "content": "..."}}].') from None
 
 
-def add_serve(commands: Any) -> None:
-    summary = "serve a model or an adapter through OpenAI's API, with alternatives and a confidence"
-    serve = commands.add_parser("serve", help=summary, description=summary)
-    serve.add_argument("model", metavar="MODEL_OR_ADAPTER", help="an untrained model's alternatives are its real ones")
-    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine alone")
-    serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
-    serve.add_argument("--max-requests", type=int, default=128, metavar="N", help="refuse more than N at once (128)")
-    serve.add_argument("--exact", action="store_true", default=None, help="the real alternatives for an adapter too")
-    _add_model_options(serve)
-    serve.epilog = f"If {API_KEY_VARIABLE} is set, every request to /v1 must send it as its API key."
-    serve.set_defaults(handler=_serve)
-
-
-def _serve(arguments: Namespace, rest: Sequence[str]) -> None:
-    read_overrides(rest, allowed="nothing")
+def _serve(arguments: Namespace) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise UserError("serve needs FastAPI and uvicorn; install the project with its [serve] extra.")
     from reflectune.serving.replies import checked_count, read_outputs

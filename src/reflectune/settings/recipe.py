@@ -27,7 +27,7 @@ from reflectune.settings.training import (
     trainer_settings,
 )
 
-S = TypeVar("S", bound=Settings)
+M = TypeVar("M", bound=BaseModel)
 _OTHER_STAGES = ("sample", "summarize", "pairs", "explain", "sweep", "report")  # beside the trainers
 
 
@@ -80,22 +80,14 @@ class Recipe(Settings):
         return values | {"judge": {key: policy[key] for key in ModelSettings.model_fields if key in policy} | judge}
 
     @model_validator(mode="after")
-    def _stages_exist(self) -> Self:
+    def _check(self) -> Self:
         for stage in (stage for stage in self.stages if stage not in _OTHER_STAGES):
             if ":" not in stage and stage not in TRAINERS:
                 known = ", ".join([*_OTHER_STAGES, *TRAINERS.names])
                 raise ValueError(f"stages names {stage!r}; use {known}, or a trainer as file.py:Name")
             trainer_settings(self, stage)
-        return self
-
-    @model_validator(mode="after")
-    def _models_are_apart(self) -> Self:
         if len(self.models) > 1 and (self.policy.server or self.policy.revision):
             raise ValueError("policy.server and policy.revision belong to one model; leave them out, or name one model")
-        return self
-
-    @model_validator(mode="after")
-    def _prose_has_no_neutral_score(self) -> Self:
         if self.rank_by == "neutral" and self.summarize.style == "prose":
             raise ValueError("prose states no shares, so it has no layout-neutral score; set pairs.rank_by: as_written")
         return self
@@ -121,7 +113,7 @@ def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return {**under, **over} | {key: merged(under[key], over[key]) for key in sections}
 
 
-def with_dtype(settings: S, dtype: str) -> S:
+def with_dtype(settings: M, dtype: str) -> M:
     """Return settings in which every language model whose dtype is `auto` has this one."""
     if isinstance(settings, ModelSettings):
         resolves = settings.dtype == "auto" and not isinstance(settings, NliSettings)
@@ -130,7 +122,7 @@ def with_dtype(settings: S, dtype: str) -> S:
     return settings.model_copy(update={name: own for name, own in inner.items() if own != getattr(settings, name)})
 
 
-def validated(schema: type[Any], values: Mapping[str, Any]) -> Any:
+def validated(schema: type[M], values: Mapping[str, Any]) -> M:
     """Build settings, and turn the first fault into one line."""
     try:
         return schema.model_validate(values)
