@@ -167,7 +167,7 @@ def test_a_copy_is_not_called_better_than_its_original(place, swept):
     assert {(one.value or 0, one.verdict) for one in against} == {(0, "cannot be told apart")}
 
 
-@pytest.mark.parametrize("fault", ["torn", "nan", "missing_key", "absent"])
+@pytest.mark.parametrize("fault", ["torn", "nan", "missing_key", "absent", "usage"])
 def test_a_broken_checkpoint_is_named_and_skipped_and_the_status_says_so(place, swept, tmp_path, fault):
     good = place / "elsewhere" / "checkpoint-1"
     broken = shutil.copytree(good, tmp_path / "broken") / "adapter_model.safetensors"
@@ -181,6 +181,8 @@ def test_a_broken_checkpoint_is_named_and_skipped_and_the_status_says_so(place, 
         broken.write_bytes(broken.read_bytes()[:-20])
     elif fault == "absent":
         broken.unlink()
+    elif fault == "usage":
+        broken.with_name("reflectune.json").write_text("{}")
     assert f"Skipped as broken: {broken.parent}" in sweep(place, broken.parent, good, "--sweep.columns", "[accuracy]")
     results = latest(place)[0]
     assert (list(results.skipped), results.best) == ([str(broken.parent)], str(good))

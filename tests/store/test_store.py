@@ -171,3 +171,9 @@ def test_each_missing_key_is_made_once(tmp_path):
 def test_settings_that_travel_hold_no_password():
     options = {"plugins": {"Mine": {"password": "PASS", "address": "http://bob:PASS@127.0.0.1/v1", "depth": 2}}}
     assert scrubbed(options) == {"plugins": {"Mine": {"address": "http://127.0.0.1/v1", "depth": 2}}}
+
+
+@pytest.mark.parametrize("key", ["hf_token", "api_token", "bearer_token", "apiKey", "OPENAI_API_KEY", "Password"])
+def test_settings_that_travel_hold_no_key_under_a_usual_name_or_in_a_query(key):
+    options = {key: "KEY", "address": "http://127.0.0.1/v1?key=KEY", "eos_token": "</s>", "ask": "Why? Say so."}
+    assert scrubbed(options) == {"address": "http://127.0.0.1/v1", "eos_token": "</s>", "ask": "Why? Say so."}

@@ -21,7 +21,6 @@ from reflectune.settings.models import DType, GeneratorSettings, ModelSettings
 from reflectune.settings.recipe import validated
 from reflectune.settings.stages import SampleSettings
 from reflectune.store.checkpoints import (
-    USAGE_FILE,
     AdapterMetadata,
     Checkpoint,
     calibration_in,
@@ -78,9 +77,7 @@ class Options:
 def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any]) -> Opened:
     """Open a folder or a Hub id. `options` are model settings, which win over those that were saved."""
     folder = locate(name)
-    with readable(folder / USAGE_FILE):
-        usage = read_usage(folder)
-    calibrator = calibration_in(folder)
+    usage, calibrator = read_usage(folder), calibration_in(folder)
     saved = usage.model_dump(include=_HOW_TO_RUN) if usage else {}
     # A Hub model keeps its id, by which a calibration knows it.
     model = GeneratorSettings(model=str(folder) if Path(name).expanduser().is_dir() else name, **saved | options)

@@ -29,8 +29,9 @@ ROWS_FILE = "rows.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrow|feather|xlsx|ya?ml|py|jinja)$", re.IGNORECASE)
 _PRIVATE_KEY = re.compile(
-    r"server|copies|checkpoints|.*_dir|.*(hub|auth|access)_token|token|.*(api_key|secret|passw).*"
+    r"(?i)server|copies|checkpoints|.*_dir|(.*(hub|hf|api|auth|access|bearer)_?)?token|.*(api_?key|secret|passw).*"
 )
+_ADDRESS = re.compile(r"://(?:[^/\s]*@)?([^?\s]*)\S*")  # its user, its host and path, and its query
 _PATH_KEY = re.compile(r"model|source|grader|start|deepspeed|resume_from_checkpoint|.*_(path|file|config)")
 _PROMPT_KEYS = ("instruction", "examples", "wording")  # which may well start with a slash, as /no_think does
 _ROOTED = re.compile(r"/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]")
@@ -77,7 +78,8 @@ def read_usage(folder: Path) -> AdapterMetadata | None:
     """Return an adapter's usage file, which one trained elsewhere lacks."""
     if not (folder / USAGE_FILE).is_file():
         return None
-    return AdapterMetadata.model_validate(upgraded_usage(read_json(folder / USAGE_FILE), folder))
+    with readable(folder / USAGE_FILE):
+        return AdapterMetadata.model_validate(upgraded_usage(read_json(folder / USAGE_FILE), folder))
 
 
 @dataclass(frozen=True)
@@ -204,7 +206,7 @@ def scrubbed(value: Any, key: str = "") -> Any:
         return [scrubbed(one, key) for one in value]
     if isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ROOTED.match(value)):
         return public_name(value)
-    return re.sub(r"(?<=://)[^/\s]*@", "", value) if isinstance(value, str) else value
+    return _ADDRESS.sub(r"://\1", value) if isinstance(value, str) else value
 
 
 @contextmanager
@@ -226,9 +228,8 @@ def read_calibration(path: str | Path) -> Calibrator:
     except ValidationError as error:
         fault = error.errors()[0]
         cause = f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip()
-        raise UserError(
-            f"{path} is no calibration file ({cause:.100}); make one with `reflectune calibrate`."
-        ) from None
+        cure = "make one with `reflectune calibrate`"
+        raise UserError(f"{path} is no calibration file ({cause:.100}); {cure}.") from None
 
 
 def calibration_in(folder: Path) -> Calibrator | None:
