@@ -53,7 +53,7 @@ RECIPES = {
 def counted(printed):
     """Return the sums over the stages, and the kinds that are only bounded."""
     counts, bounded = Counter(), set()
-    calls = printed.partition("Model calls\n")[2].partition("\nDisk")[0].partition("\n\n")[0]
+    calls = printed.partition("Model calls\n")[2].partition("\n\n")[0]
     for bound, count, kind in re.findall(r"(at most |about )?(\d[\d,]*) ([a-z ]+)", calls):
         counts[kind] += int(count.replace(",", ""))
         bounded |= {kind} if bound else set()

@@ -18,12 +18,11 @@ import torch
 from transformers import AutoConfig
 
 from reflectune.cli.trial import JUDGED, Cost, Prepare, Questions, Trial, obstacle
-from reflectune.confidence.estimator import Passes, gather_evidence, load_estimator, needs_of
+from reflectune.confidence.estimator import gather_evidence, load_estimator, needs_of
 from reflectune.console import duration
 from reflectune.data.question import Question
 from reflectune.data_gen.sample import JUDGE_SETS, sample_plan, swept_strategies
 from reflectune.eval.across_models import each_model
-from reflectune.eval.confidences import conditions_of
 from reflectune.explanations.prompts import chain_request, words_request
 from reflectune.inference.generation import Completion, Request
 from reflectune.inference.loading import from_pretrained, load_chat
@@ -37,7 +36,6 @@ from reflectune.store.manifest import is_run
 from reflectune.store.records import SampleSet, key_of
 from reflectune.store.run import Run
 from reflectune.store.table import world_size
-from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.prompts import answer_messages
 from reflectune.summaries.strategies import load_strategy
 
@@ -77,9 +75,11 @@ class Budget:
 
     def __init__(self, run: Run, plan: Sequence[str], processes: int = 1) -> None:
         self.run, self.recipe, self.trial = run, run.recipe, Trial(run)
+        self._forcing = partial(self.trial.force, run.recipe.policy)
         self.work: list[Work] = []
         self.adapters: list[str] = []  # that the plan will write, by name
-        self._processes, self._made = processes, set[tuple[object, str]]()
+        self.processes = processes * world_size()  # those that the command would start, or those of its launch
+        self._started, self._made = processes, set[tuple[object, str]]()
         for self._stage in plan:
             if trainers_in([self._stage]):
                 self._train()
@@ -120,9 +120,8 @@ class Budget:
         """An enumeration brings the greedy answer with it."""
         new = self._new((of, "likely"), questions, self.run.likely() if of == "base" else ())
         self._add("enumerations", new, 1, self.trial.enumerate, bound="", batch=8 * self.recipe.sample.batch_size)
-        self._add(
-            "answers", self._new((of, "greedy"), new, self.run.samples("greedy") if of == "base" else ()), 1, bound=""
-        )
+        greedy = self._new((of, "greedy"), new, self.run.samples("greedy") if of == "base" else ())
+        self._add("answers", greedy, 1, bound="")
 
     def _draw_planned(self, questions: Questions, of: str = "base") -> None:
         self._enumerate([*filter(self.run.is_enumerated, questions)], of)
@@ -136,11 +135,10 @@ class Budget:
             self._add("summaries", self._new((of, name), questions), 1, prepare, model=model, batch=options.batch_size)
         if "probe" in names:
             read = self._new((of, "states"), [*self.run.questions.train, *questions])
-            self._add("hidden states", read, 1, partial(self.trial.force, self.recipe.policy))
+            self._add("hidden states", read, 1, self._forcing)
         if self.run.grouping["nli"]:
-            self._add(
-                "groupings by entailment", self._new((of, "nli"), questions), 1, self.trial.group, bound="at most"
-            )
+            grouped = self._new((of, "nli"), questions)
+            self._add("groupings by entailment", grouped, 1, self.trial.group, bound="at most")
 
     def _request_of(self, name: str, question: Question, samples: list[Completion]) -> Request:
         asked: list[Request] = []
@@ -166,11 +164,8 @@ class Budget:
     def _force(self, questions: Questions, named: int) -> None:
         """A named answer takes a pass only where it lies below the floor, as about a third of them do."""
         if self.recipe.summarize.style == "shares":
-            enumerated, prepare = (
-                [*filter(self.run.is_enumerated, questions)],
-                partial(self.trial.force, self.recipe.policy),
-            )
-            self._add("rare answers", enumerated, named, prepare, bound="at most", repeats=named / 3)
+            enumerated = [*filter(self.run.is_enumerated, questions)]
+            self._add("rare answers", enumerated, named, self._forcing, bound="at most", repeats=named / 3)
 
     def _sample(self) -> None:
         self._draw_planned([*self.run.questions.train, *self.run.evaluation_questions])
@@ -199,18 +194,17 @@ class Budget:
         run, stage, ranked = self.run, self._stage, self.run.ranked_questions
         if is_trained(run, stage):
             return
-        settings = trainer_settings(self.recipe, stage).shared_among(self._processes)
-        batch, seeds = settings.batch * self._processes * world_size(), run.adapters.seeds(stage)
+        settings = trainer_settings(self.recipe, stage).shared_among(self._started)
+        batch, seeds = settings.batch * self.processes, run.adapters.seeds(stage)
         each = min(1 + self.recipe.sample.teacher, _ROWS_EACH) if run.training_prompt.finals else 1
-        rows = {
-            "dpo": len(ranked) * self.recipe.pairs.per_question,
-            "grpo": len(ranked) * self.recipe.grpo.num_generations,
-        }
-        if stage == "dpo" and run.reflects:
-            rows["dpo"] = min(rows["dpo"], len(ranked) * math.comb(max(2, self.recipe.pairs.attempts), 2))
-        epoch = math.ceil(rows.get(stage, len(run.questions.train) * each) / batch)
+        rows, pairs = len(run.questions.train) * each, self.recipe.pairs
+        if stage == "dpo":
+            possible = math.comb(max(2, pairs.attempts), 2) if run.reflects else pairs.per_question
+            rows = len(ranked) * min(pairs.per_question, possible)
+        elif stage == "grpo":
+            rows = len(ranked) * self.recipe.grpo.num_generations
         fixed = max(0, int(getattr(settings, "max_steps", 0)))
-        steps = fixed or math.ceil(settings.num_train_epochs * epoch)
+        steps = fixed or math.ceil(settings.num_train_epochs * math.ceil(rows / batch))
         every = math.ceil(steps * settings.save_steps) if settings.save_steps < 1 else int(settings.save_steps)
         for seed in seeds:
             name = f"{self.recipe.variant}/{trainer_name(stage)}" + (f"-seed{seed}" if settings.seeds else "")
@@ -288,9 +282,7 @@ class Budget:
             passes.add(f"{name} {settings}")
             return [_Blank() for _ in items]
 
-        nothing: Any = None
-        settings = run.answer_prompt, recipe.confidence, conditions_of(run).sampling
-        gather_evidence(reading, [(graded[0], "?")], Passes(nothing, *settings, Grouper(), needs, cached))  # type: ignore[arg-type]
+        gather_evidence(reading, [(graded[0], "?")], self.trial.passes(None, needs, cached))
         # A plug-in's function may be slow or paid for, so the trial leaves it out.
         rate = partial(self.trial.rate, [one for one in reading if ":" not in one.name])
         for name in answerers:
@@ -305,9 +297,7 @@ class Budget:
             for name in finalists:
                 self._summaries(name, run.training_prompt, graded)
         if "reflecting" in needs and run.reflects:
-            self._add(
-                "ratings", graded, len(finalists), partial(self.trial.force, recipe.policy), repeats=len(finalists)
-            )
+            self._add("ratings", graded, len(finalists), self._forcing, repeats=len(finalists))
 
     def _grade(self, questions: Questions) -> None:
         model = self.recipe.grader or self.recipe.judge
@@ -341,7 +331,7 @@ class Budget:
             if work.prepare:
                 if (key := repr(work.prepare)) not in tried:
                     tried[key] = self.trial.measure(work.prepare, work.model, work.questions, work.sizes)
-                seconds = tried[key].seconds * len(work.questions) * work.repeats / (self._processes * world_size())
+                seconds = tried[key].seconds * len(work.questions) * work.repeats / self.processes
                 stages[work.stage].append(Cost(seconds, tried[key].memory))
         for stage, model in {(work.stage, work.model.model) for work in self.work if work.prepare}:
             stages[stage].append(Cost(self.trial.loading[model], 0))
@@ -379,25 +369,18 @@ def dry_run(recipe: Recipe, asked: Sequence[str] | None = None, processes: int =
     lines.append(f"  teacher: {run.teacher}")
     lines += ["", "A prompt, as the policy sees it", chat.render(answer_messages(everything[0], recipe.sample))]
     lines += ["Model calls", *(f"  {stage}: {budget.calls(stage)}" for stage in plan if stage != "report")]
-    # LoRA on all seven projections of a block, in float32. Two optimizer states of three times that are kept.
-    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    adapter = 4 * recipe.lora.r * config.num_hidden_layers * (11 * config.hidden_size + 3 * inner)
-    if budget.adapters:
-        lines.append(
-            f"Disk: about {adapter * (len(budget.adapters) + 6) / 1e6:,.0f} MB for adapters and their training"
-        )
-    return "\n".join(
-        [*lines, "", *_estimates(budget, list(plan), processes * world_size())] if trial and budget.work else lines
-    )
+    if trial and budget.work:
+        lines += ["", *_estimates(budget, list(plan))]
+    return "\n".join(lines)
 
 
-def _estimates(budget: Budget, plan: Sequence[str], processes: int) -> list[str]:
+def _estimates(budget: Budget, plan: Sequence[str]) -> list[str]:
     models = {budget.recipe.policy, *(work.model for work in budget.work if work.prepare)}
     if why := next(filter(None, map(obstacle, models)), None):
         return [f"No trial, and so no times: {why}."]
     start, costs = time.monotonic(), budget.costs()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "this CPU"
-    shared = f", shared among {processes} such" if processes > 1 else ""
+    shared = f", shared among {budget.processes} such" if budget.processes > 1 else ""
     lines = [f"Time and peak memory, from a trial of {duration(time.monotonic() - start)} on {device}{shared}"]
     for stage, cost in ((stage, costs[stage]) for stage in plan if stage in costs):
         fits = f"{duration(cost.seconds)}, {cost.memory / 1e9:.1f} GB" if cost.memory < math.inf else None

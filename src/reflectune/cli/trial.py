@@ -21,7 +21,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from peft import LoraConfig, get_peft_model
 
-from reflectune.confidence.estimator import Estimator, Passes, gather_evidence, needs_of
+from reflectune.confidence.estimator import Cache, Estimator, Passes, gather_evidence, needs_of
 from reflectune.data.question import Question
 from reflectune.eval.confidences import conditions_of
 from reflectune.inference.engine.sampler import enumerate_answers
@@ -67,9 +67,8 @@ def obstacle(model: ModelSettings) -> str | None:
     size = max(sum(path.stat().st_size for path in folder.glob(files)) for files in ("*.safetensors", "*.bin"))
     if not size:
         return f"{model.model} is not here yet; `hf download {model.model}` fetches it"
-    free = (
-        torch.cuda.mem_get_info(local_device())[0] if torch.cuda.is_available() else psutil.virtual_memory().available
-    )
+    on_gpu = torch.cuda.is_available()
+    free = torch.cuda.mem_get_info(local_device())[0] if on_gpu else psutil.virtual_memory().available
     size *= 2 if model.dtype == "float32" else 1  # most are stored in 16 bits
     if size > free and not (model.device_map or model.load_in_4bit):
         return f"{model.model} takes about {size / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
@@ -149,8 +148,7 @@ class Trial:
         return partial(write_summaries, self._backend(), prompt, requests)
 
     def read(self, questions: Questions) -> Call:
-        items = self._items(questions)
-        return partial(read_finals, self._backend(self._run.reader.model), items)
+        return partial(read_finals, self._backend(self._run.reader.model), self._items(questions))
 
     def force(self, model: ModelSettings, questions: Questions) -> Call:
         """One pass over a prompt and a given answer."""
@@ -165,24 +163,21 @@ class Trial:
         return lambda: [grouper.labels(question, [one.text for one in own]) for question, own in drawn]
 
     def rate(self, estimators: Sequence[Estimator], questions: Questions) -> Call:
-        run, items = self._run, self._items(questions)
-        settings = run.answer_prompt, run.recipe.confidence, conditions_of(run).sampling
-        return partial(
-            gather_evidence, estimators, items, Passes(self._backend(), *settings, Grouper(), needs_of(estimators))
-        )
+        passes = self.passes(self._backend(), needs_of(estimators), Cache())
+        return partial(gather_evidence, estimators, self._items(questions), passes)
+
+    def passes(self, backend: Any, needs: frozenset[str], cached: Any) -> Passes:
+        prompt, settings = self._run.answer_prompt, self._run.recipe.confidence
+        return Passes(backend, prompt, settings, conditions_of(self._run).sampling, Grouper(), needs, cached)
 
     def judge(self, questions: Questions) -> Call:
         recipe, tasks = self._run.recipe, []
         lines = recipe.sample.conditioning
         for question, own in zip(questions, self.answers(questions, lines + recipe.sample.held_out), strict=True):
-            texts, shown = [one.text for one in own], partial(JudgeInput, question=question.text, lines=lines)
-            kinds = zip(range(JUDGED), cycle(recipe.score_kinds), strict=False)
-            summaries = [
-                str(
-                    shown(kind, wording=recipe.judge.wording).text(text := f"{texts[0]}{n}", single_answer_shares(text))
-                )
-                for n, kind in kinds
-            ]
+            texts = [one.text for one in own]
+            shown = cycle(JudgeInput(kind, question.text, lines, recipe.judge.wording) for kind in recipe.score_kinds)
+            names = [f"{texts[0]}{number}" for number in range(JUDGED)]
+            summaries = [str(next(shown).text(name, single_answer_shares(name))) for name in names]
             tasks.append(ScoreTask(question.text, texts[:lines], texts[lines:], summaries))
         return partial(selfreflect, self._models.model(recipe.judge), tasks, recipe.judge)
 
