@@ -32,7 +32,7 @@ from reflectune.settings.stages import ESTIMATORS
 from reflectune.settings.training import LOSSES, SHARED_BATCH, TRAINERS, trainer_name, trainer_settings
 from reflectune.store.manifest import LAUNCHERS, is_run, library_versions, record_stage
 from reflectune.store.run import Run
-from reflectune.store.table import from_main, is_main, main_first
+from reflectune.store.table import from_all, is_main, main_first
 from reflectune.summaries.strategies import load_strategy
 from reflectune.train.losses import NEEDS_REFLECTIONS, ShareLoss
 
@@ -64,7 +64,7 @@ def run_stages(
         )
     run, outcomes = Run(recipe), {}
     reasons = planned_stages(run, stages)
-    plan = from_main(list(reasons))  # which also holds every process until all have looked at the folder
+    plan = from_all(list(reasons))[0]  # which also holds every process until all have looked at the folder
     if len(plan) > 1:
         log.info("%s", plan_text(run, reasons))
     for stage in plan:

@@ -53,7 +53,7 @@ def test_answers_are_borrowed_within_a_set_parsed_afresh_and_grouped_as_the_run_
         assert {share.answer[0] for share in invented.stated} == {question.set}
 
     own_summaries(run, models, run.base, questions)
-    edit(run.one_pass("basic"), lambda row: row | {"summaries": [{"text": "b (40%).", "problem": "unreadable"}]})
+    edit(run.one_pass(run.base), lambda row: row | {"summaries": [{"text": "b (40%).", "problem": "unreadable"}]})
     assert own_summaries(run, models, run.base, questions)[questions[0]][0].stated[0].percent == 40
 
     monkeypatch.setattr(Run, "grouper", lambda *_: Grouper("entailment", lambda pairs: [1.0] * len(pairs)))

@@ -181,7 +181,7 @@ def own_summaries(
         written = zip(batch, write_summaries(model, prompt, [*map(request, batch)]), strict=True)
         return [Summaries(key=key(one), question=one.text, summaries=own) for one, own in written]
 
-    table, size = run.one_pass("basic", checkpoint, attempts), run.recipe.summarize.batch_size
+    table, size = run.one_pass(checkpoint, attempts), run.recipe.summarize.batch_size
     fill_table(f"summaries of {checkpoint.name}", table, questions, summarize, size, key)
     stored = {question: table[key(question)].summaries for question in questions}
     return {question: [named("basic", as_read(one, prompt.style)) for one in own] for question, own in stored.items()}

@@ -68,7 +68,7 @@ def measure_confidences(
         found = {one: likely[key_of(one)].answers for one in questions if key_of(one) in likely}
         passes.enumerated = {one: [(part.text, part.probability) for part in row] for one, row in found.items()}
     if "summary" in needs and run.prompt_of(checkpoint).style == "shares":
-        sources["stated"] = run.one_pass("basic", checkpoint).settings
+        sources["stated"] = run.one_pass(checkpoint).settings
         passes.stated = {one: own[0].stated for one, own in own_summaries(run, models, checkpoint, questions).items()}
     else:
         estimators = [one for one in estimators if "summary" not in one.needs]

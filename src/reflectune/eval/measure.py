@@ -24,7 +24,7 @@ from reflectune.store.checkpoints import Checkpoint, group_by_seed, holds_adapte
 from reflectune.store.files import read_json
 from reflectune.store.records import Outcome, QuestionResult, key_of, write_output
 from reflectune.store.run import Run
-from reflectune.store.table import Record, from_all, from_main, is_main
+from reflectune.store.table import Record, from_all, is_main
 from reflectune.summaries.grouping import group_answers
 from reflectune.summaries.shares import (
     UNREADABLE,
@@ -60,12 +60,12 @@ def find_checkpoints(run: Run, models: ModelManager) -> CheckpointSelection:
     """Resolve `sweep.checkpoints`. Every process tries each new one, and all skip what failed on any."""
     found, named = CheckpointSelection([run.base]), run.recipe.sweep.checkpoints
     # A trainer may add a snapshot between two processes' looks, so the main one's list counts.
-    names = from_main([name for pattern in named for name in _expand(run, pattern)] if named else _adapters_of(run))
+    names = from_all([name for pattern in named for name in _expand(run, pattern)] if named else _adapters_of(run))[0]
     opened: dict[str, tuple[Checkpoint, list[str]]] = {}
     for name in dict.fromkeys(name for name in names if name != "base"):
         try:
             checkpoint = _open(run, name)
-            tables = (run.one_pass("basic", checkpoint), run.samples("greedy", checkpoint))
+            tables = (run.one_pass(checkpoint), run.samples("greedy", checkpoint))
             if not any(table.path.exists() for table in tables):
                 models.model(checkpoint.model, checkpoint.adapter)
             opened[name] = checkpoint, _doubts(run, checkpoint)

@@ -104,15 +104,12 @@ class TrainerSettings(Settings):
         unit = math.lcm(processes, getattr(self, "num_generations", 1))  # GRPO takes whole groups
         each = math.ceil(self.batch / unit) * unit // processes
         size = max(size for size in range(1, self.per_device_train_batch_size + 1) if each % size == 0)
-        return self.model_copy(
-            update={"per_device_train_batch_size": size, "gradient_accumulation_steps": each // size}
-        )
+        shared = {"per_device_train_batch_size": size, "gradient_accumulation_steps": each // size}
+        return self.model_copy(update=shared)
 
     def result_options(self) -> dict[str, Any]:
         """The options that determine the adapter, without those that only say how to log or save."""
-        options = self.model_dump(
-            mode="json", exclude={"seed", "seeds", "loss"}
-        )  # the store has its own names for these
+        options = self.model_dump(mode="json", exclude={"seed", "seeds", "loss"})  # the store names these itself
         return {key: value for key, value in options.items() if not _INCIDENTAL.fullmatch(key)}
 
     def trl_options(self, config_class: Any) -> dict[str, Any]:

@@ -29,13 +29,12 @@ from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.settings.stages import ScoreKind
 from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.files import read_json, replacing, write_json
-from reflectune.store.records import Explained, Score, Summary, fill_table, key_of, write_output
-from reflectune.store.run import Run
+from reflectune.store.records import Explained, Number, Score, Summary, fill_numbers, fill_table, key_of, write_output
+from reflectune.store.run import NLI_PAIRS, Run
 from reflectune.store.table import Record, Table, is_main, run_sharded
 
 log = logging.getLogger(__name__)
 
-_PAIRS = 1024  # NLI pairs in a batch: enough to sort by length, and under a minute of a CPU to redo after a crash
 _SCORED = 8  # questions in a batch: enough to fill the judge's passes, and little to redo after a crash
 _SERVER_NOISE = 0.05  # in a log-probability, from one batch to another
 
@@ -65,8 +64,8 @@ class CachedGenerator:
             return [_Replies(key=_key(request), replies=own) for request, own in zip(batch, replies, strict=True)]
 
         table = self.run.table(self.stem, _Replies, self.made_by, model=self.run.identity(self.checkpoint))
-        fill_table(f"replies of {self.checkpoint.name}", table, requests, make, self.batch_size, _key)
-        return [table[_key(request)].replies for request in requests]
+        label = f"replies of {self.checkpoint.name}"
+        return [one.replies for one in fill_table(label, table, requests, make, self.batch_size, _key)]
 
 
 def _key(request: Request) -> str:
@@ -117,10 +116,6 @@ def _grader(run: Run) -> Checkpoint:
     return Checkpoint("the grader", run.recipe.grader or GeneratorSettings(**judge))
 
 
-class _Number(Record):
-    value: float | None
-
-
 def explain_questions(
     run: Run, manager: ModelManager, checkpoint: Checkpoint, questions: Sequence[Question]
 ) -> dict[str, Explained]:
@@ -135,8 +130,8 @@ def explain_questions(
     def entails(pairs: Sequence[tuple[str, str]]) -> list[float]:
         if not pairs:
             return []
-        table = run.table("explanations/entailment", _Number, "explain", nli=run.describe(recipe.nli))
-        return _numbers("entailment", table, pairs, manager.entailment, _PAIRS)
+        table = run.table("explanations/entailment", Number, "explain", nli=run.describe(recipe.nli))
+        return fill_numbers("entailment", table, pairs, manager.entailment, NLI_PAIRS)
 
     def logprobs(trials: Sequence[tuple[list[Message], str]]) -> list[float | None]:
         def totals(batch: list[tuple[list[Message], str]]) -> list[float | None]:
@@ -144,8 +139,8 @@ def explain_questions(
             found = answer_logprobs(lm, [prompt for prompt, _ in batch], [answer for _, answer in batch])
             return [sum(row) if row else None for row in found]
 
-        table = run.table("explanations/logprobs", _Number, "explain", model=run.identity(policy.checkpoint))
-        return _numbers("erasure", table, trials, totals, size)
+        table = run.table("explanations/logprobs", Number, "explain", model=run.identity(policy.checkpoint))
+        return fill_numbers("erasure", table, trials, totals, size)
 
     policy, grader = writer(checkpoint), writer(_grader(run))
     # An adapter never paraphrases, so all checkpoints meet the same paraphrases.
@@ -166,16 +161,6 @@ def explain_questions(
     return {key: Explained(key=key, **dict(explanation)) for key, explanation in found.items()}
 
 
-def _numbers(label: str, table: Table[_Number], calls: Sequence[Any], compute: Callable, size: int) -> list[Any]:
-    """Return each call's number, and `compute` those that the table lacks."""
-
-    def make(batch: Sequence[Any]) -> list[_Number]:
-        return [_Number(key=digest(*call), value=value) for call, value in zip(batch, compute([*batch]), strict=True)]
-
-    fill_table(label, table, calls, make, size, lambda call: digest(*call))
-    return [table[digest(*call)].value for call in calls]
-
-
 class _Round(Record):
     """One text's distances on the clozes of one round of a race, and their words' tokens. None: it is too long."""
 
@@ -187,9 +172,7 @@ class Scores:
     """SelfReflect scores against one checkpoint's samples."""
 
     def __init__(self, run: Run, target: Checkpoint, kinds: Sequence[ScoreKind]) -> None:
-        self._run, self._kinds = run, kinds
-        self._table = run.scores(target)
-        self._target = target
+        self._run, self._target, self._kinds, self._table = run, target, kinds, run.scores(target)
         self._sample_digests: dict[Question, str] = {}
 
     def compute(
@@ -348,8 +331,7 @@ class TableCache(Cache):
         def records(batch: Sequence[Item]) -> list[Any]:
             return [stored(key=key_of(*item), **dict(one)) for item, one in zip(batch, make(batch), strict=True)]
 
-        fill_table(name + self.label, table, items, records, self.batch_size, lambda item: key_of(*item))
-        return [table[key_of(*item)] for item in items]
+        return list(fill_table(name + self.label, table, items, records, self.batch_size, lambda item: key_of(*item)))
 
 
 @cache

@@ -51,14 +51,10 @@ def read_json(path: Path) -> Any:
 def sole_writer(folder: Path, *, wait: bool = False) -> Iterator[None]:
     """Hold a folder's lock. The system frees it when its holder dies, so there is never a stale one to remove."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", blocking=wait)
     try:
-        lock.acquire()
+        held = FileLock(folder / ".lock", blocking=wait).acquire()
     except Timeout:
-        raise UserError(
-            f"Another process is writing {folder}; wait for it to end, then run this command again."
-        ) from None
-    try:
+        cure = "wait for it to end, then run this command again"
+        raise UserError(f"Another process is writing {folder}; {cure}.") from None
+    with held:
         yield
-    finally:
-        lock.release()

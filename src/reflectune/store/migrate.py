@@ -112,9 +112,8 @@ def _without_secrets(folder: Path, manifest: Json) -> Addresses:
             stored, server["url"] = server["url"], re.sub(r"(?<=//).*@|[?#].*", "", server["url"])
             server["api_key_env"] = None if server["api_key_env"] == "OPENAI_API_KEY" else server["api_key_env"]
             addresses.setdefault((server["kind"], server["model"]), server["url"])
-            for path in (
-                [*folder.glob("*/*/results.json"), *folder.glob("report/*.html")] if stored != server["url"] else ()
-            ):
+            written = [*folder.glob("*/*/results.json"), *folder.glob("report/*.html")]
+            for path in written if stored != server["url"] else ():
                 text = path.read_text(encoding="utf-8")
                 write_text(path, text.replace(stored, server["url"]).replace(html.escape(stored), server["url"]))
 
@@ -237,9 +236,8 @@ def _rewrite_fingerprints(folder: Path, change: Callable[[Json], Json]) -> None:
     for path in sorted([*folder.glob("*/*/settings.json"), *folder.glob("adapters/*/*/settings.json")]):
         if (settings := changed(stored := read_json(path))) != stored:
             write_json(path, settings)
-        if not (table := re.fullmatch(r"(.+)-[0-9a-f]{16}", path.parent.name)) or path.is_relative_to(
-            folder / "adapters"
-        ):
+        table = re.fullmatch(r"(.+)-[0-9a-f]{16}", path.parent.name)
+        if not table or path.is_relative_to(folder / "adapters"):
             continue
         target = path.parent.with_name(f"{table[1]}-{digest(settings)}")
         if not target.exists():

@@ -127,22 +127,35 @@ def fill_table(
     make: Callable[[Sequence[T]], Iterable[R]],
     batch_size: int,
     key: Callable[[Any], str] = key_of,
-) -> Table[R]:
-    """Make the records that `table` lacks, once for each key, sharing the items among the processes.
+) -> Iterator[R]:
+    """Make the records that `table` lacks, once for each key and shared among the processes. Return each item's.
 
     Items are questions unless `key` says otherwise.
     """
-    keyed: dict[str, T] = {}
-    for item in items:
-        keyed.setdefault(key(item), item)
-    run_sharded(
-        label,
-        [table],
-        lambda: [item for name, item in keyed.items() if name not in table],
-        lambda batch: table.add(make(batch)),
-        batch_size,
-    )
-    return table
+    keys, first = [*map(key, items)], dict[str, T]()
+    for name, item in zip(keys, items, strict=True):
+        first.setdefault(name, item)
+
+    def unfinished() -> list[T]:
+        return [item for name, item in first.items() if name not in table]
+
+    run_sharded(label, [table], unfinished, lambda batch: table.add(make(batch)), batch_size)
+    return (table[name] for name in keys)
+
+
+class Number(Record):
+    """What a model gave for one call, under the digest of that call's arguments."""
+
+    value: float | None
+
+
+def fill_numbers(label: str, table: Table[Number], calls: Sequence[Any], compute: Callable, size: int) -> list[Any]:
+    """Return each call's number, and `compute` those that the table lacks."""
+
+    def make(batch: Sequence[Any]) -> list[Number]:
+        return [Number(key=digest(*call), value=value) for call, value in zip(batch, compute([*batch]), strict=True)]
+
+    return [one.value for one in fill_table(label, table, calls, make, size, lambda call: digest(*call))]
 
 
 def write_output(table: Table[R], records: Iterable[R]) -> None:

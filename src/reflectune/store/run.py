@@ -24,22 +24,23 @@ from reflectune.store.manifest import read_manifest
 from reflectune.store.records import (
     DpoRow,
     Likely,
+    Number,
     Samples,
     SampleSet,
     Score,
     SftRow,
     Summaries,
     TrainingRow,
-    fill_table,
+    fill_numbers,
     key_of,
 )
-from reflectune.store.table import R, Record, Table, differences, main_first
+from reflectune.store.table import R, Table, differences, main_first
 from reflectune.summaries import prompts
 from reflectune.summaries.grouping import Grouper, new_words, read_finals
 from reflectune.summaries.strategies import STRATEGIES
 
 Row = TrainingRow | Mapping[str, Any]
-_NLI_PAIRS = 1024  # in a batch
+NLI_PAIRS = 1024  # in a batch: enough to sort by length, and under a minute of a CPU to redo after a crash
 _SHORT_TOKENS = 64  # a higher limit is taken to mean sentences or reasoning
 _TRAINED_FIELDS = {"text_key", "prompt", "chat_template_kwargs", "completion", "chosen", "rejected"}
 _TRAINED_FIELDS |= {"listed", "chosen_listed", "rejected_listed"}
@@ -175,10 +176,6 @@ class Adapters:
         return settings | (trainer.inputs(self._run) if hasattr(trainer, "inputs") else {})
 
 
-class _Entailment(Record):
-    value: float
-
-
 class Entailments:
     """The NLI verdicts that grouping asks for, cached by pair. The groups themselves are worked out afresh."""
 
@@ -186,9 +183,10 @@ class Entailments:
         self._run, self._models = run, models
 
     @cached_property
-    def _table(self) -> Table[_Entailment]:
-        run = self._run
-        return run.table("summaries/entailment", _Entailment, "summarize", nli=run.describe(run.recipe.nli))
+    def _table(self) -> Table[Any]:
+        return self._run.table(
+            "summaries/entailment", Number, "summarize", nli=self._run.describe(self._run.recipe.nli)
+        )
 
     def fill(self, answers: Mapping[Question, Sequence[str]]) -> None:
         """Group these answers in rounds: each question asks for its next pairs. Every process must call this."""
@@ -205,7 +203,7 @@ class Entailments:
                 with suppress(KeyError):
                     Grouper(self._run.grouping_mode, stored).labels(question, own)
             # With nothing wanted, this still merges what single calls have left.
-            fill_table("entailment", self._table, wanted, self._records, _NLI_PAIRS, lambda pair: digest(*pair))
+            fill_numbers("entailment", self._table, wanted, self._models.entailment, NLI_PAIRS)
             if not wanted:
                 return
             wanted.clear()
@@ -213,16 +211,11 @@ class Entailments:
     def __call__(self, pairs: list[tuple[str, str]]) -> list[float]:
         """Return the verdicts on a few pairs. Any process may ask at any time: none waits for another."""
         table, added = self._table, self._run.entailed
-        if missing := {pair for pair in pairs if pair not in added and digest(*pair) not in table}:
-            records = self._records(ordered := sorted(missing))
+        if missing := sorted({pair for pair in pairs if pair not in added and digest(*pair) not in table}):
+            added.update(zip(missing, self._models.entailment(missing), strict=True))
             with sole_writer(table.folder, wait=True):  # a merge removes the folder of pending records
-                table.add(records)
-            added.update(zip(ordered, (record.value for record in records), strict=True))
+                table.add(Number(key=digest(*pair), value=added[pair]) for pair in missing)
         return [added[pair] if pair in added else table[digest(*pair)].value for pair in pairs]
-
-    def _records(self, pairs: Sequence[tuple[str, str]]) -> list[_Entailment]:
-        values = self._models.entailment(list(pairs))
-        return [_Entailment(key=digest(*pair), value=value) for pair, value in zip(pairs, values, strict=True)]
 
 
 class Run:
@@ -424,13 +417,11 @@ class Run:
     def written(self, name: str, checkpoint: Checkpoint | None = None, training: bool = False) -> Table[Summaries]:
         """Where a strategy's summaries are written out. They are recomputed each time, and never read back."""
         stem = name if name in STRATEGIES else "plugin"
-        grouping = self._grouping_of(self.questions.train) if training else self.grouping
-        settings = self._strategy_settings(name, checkpoint, training, grouping)
+        settings = self._strategy_settings(name, checkpoint, training)
         return self.table(f"summaries/{stem}", Summaries, "summarize", **settings)
 
-    def _strategy_settings(
-        self, name: str, checkpoint: Checkpoint | None, training: bool, grouping: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _strategy_settings(self, name: str, checkpoint: Checkpoint | None, training: bool) -> dict[str, Any]:
+        grouping = self._grouping_of(self.questions.train) if training else self.grouping
         options = self.recipe.summarize
         summarize = options.model_dump(include={"style", "max_answers"}) | {"grouping": grouping}
         source: Table[Any] = self.samples("teacher", checkpoint)
@@ -450,15 +441,14 @@ class Run:
         """Return the prompt that a checkpoint was trained on, or else the recipe's."""
         return checkpoint.usage.summary if checkpoint.usage else checkpoint.prompt or self.summary_prompt
 
-    def one_pass(self, name: str, checkpoint: Checkpoint | None = None, attempts: int = 1) -> Table[Summaries]:
+    def one_pass(self, checkpoint: Checkpoint, attempts: int = 1) -> Table[Summaries]:
         """A checkpoint's own summaries: the greedy one, then `attempts - 1` sampled ones."""
-        checkpoint = checkpoint or self.base
         summarize = {**self.prompt_of(checkpoint).model_dump(), "wording": prompts.SUMMARY_WORDING}
         if "answering" in summarize:
             summarize["answer_wording"] = prompts.ANSWER_WORDING
         drawn = {"attempts": attempts, "seed": self.recipe.seed} if attempts > 1 else {}
         policy = self.identity(checkpoint)
-        return self.table(f"summaries/{name}", Summaries, "summarize", policy=policy, summarize=summarize, **drawn)
+        return self.table("summaries/basic", Summaries, "summarize", policy=policy, summarize=summarize, **drawn)
 
     def controls(self, checkpoint: Checkpoint | None = None) -> Table[Summaries]:
         """Where the summaries of the controls and the other baselines are written out."""
@@ -488,7 +478,7 @@ class Run:
             "summarize",
             teacher=STRATEGIES.identity(self.teacher),
             shuffle_shares=self.recipe.summarize.shuffle_shares,
-            targets=self._strategy_settings(self.teacher, None, True, self._grouping_of(self.questions.train)),
+            targets=self._strategy_settings(self.teacher, None, training=True),
             summarize={**self.training_prompt.model_dump(), "wording": prompts.SUMMARY_WORDING},
             questions=self._training_digest,
         )

@@ -50,9 +50,7 @@ class Table(Generic[R]):
         self.settings = json.loads(json.dumps(settings))
         self.folder = stem.with_name(f"{stem.name}-{digest(self.settings)}")
         self.path = self.folder / "records.jsonl"
-        self._stem = stem
-        self._record = record
-        self._made_by = made_by
+        self._stem, self._record, self._made_by = stem, record, made_by
         self._digest_path = self.folder / "digest.json"
         self._index: dict[str, tuple[str, int, int]] = {}  # a line's file, offset and length
         self._indexed: list[tuple[Path, int, int, int]] | None = None
@@ -137,16 +135,13 @@ class Table(Generic[R]):
         if not new:
             return
         with sole_writer(self.folder, wait=True):
-            earlier = self.path.read_bytes() if self.path.exists() else b""
             lines: dict[str, bytes] = {}
-            for line in earlier.splitlines():
+            for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
                 with suppress(ValidationError):
                     lines[Record.model_validate_json(line).key] = line + b"\n"
-            content = b"".join(line for _, line in sorted((lines | new).items()))
             self._write_settings()
-            if content != earlier:
-                with replacing(self.path) as file:
-                    file.write(content)
+            with replacing(self.path, if_changed=True) as file:
+                file.writelines(line for _, line in sorted((lines | new).items()))
             shutil.rmtree(self.folder / "pending", ignore_errors=True)
         self._indexed = None
 
@@ -250,15 +245,23 @@ def is_main() -> bool:
     return rank() == 0
 
 
-def barrier() -> None:
+def from_all(value: T) -> list[T]:
+    """Wait for every process, and return each one's JSON value in the order of their ranks."""
     if world_size() == 1:
-        return
-    key = _next_key()
+        return [value]
+    key = f"reflectune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+    _store().set(f"{key}/{rank()}", json.dumps(value))
     _store().add(key, 1)
     _wait_for(key)
+    values = _store().multi_get([f"{key}/{other}" for other in range(world_size())])
     _store().add(f"{key}/left", 1)
     if is_main():  # it may host the store, so it leaves last
         _wait_for(f"{key}/left")
+    return [json.loads(one) for one in values]
+
+
+def barrier() -> None:
+    from_all(None)
 
 
 @contextmanager
@@ -267,23 +270,6 @@ def main_first() -> Iterator[bool]:
     barrier()
     yield is_main()
     barrier()
-
-
-def from_main(names: list[str]) -> list[str]:
-    """Return the main process's list on every process."""
-    return from_all(names)[0]
-
-
-def from_all(value: T) -> list[T]:
-    """Return every process's JSON value, in the order of their ranks, on every process."""
-    if world_size() == 1:
-        return [value]
-    key = _next_key()
-    _store().set(f"{key}/{rank()}", json.dumps(value))
-    barrier()
-    values = [json.loads(_store().get(f"{key}/{other}")) for other in range(world_size())]
-    barrier()
-    return values
 
 
 def run_sharded(
@@ -320,10 +306,6 @@ def run_sharded(
                     table.merge()
     for table in tables:
         table.refresh()
-
-
-def _next_key() -> str:
-    return f"reflectune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
 
 
 @functools.cache
