@@ -25,10 +25,10 @@ from reflectune.confidence.estimator import (
     needs_of,
 )
 from reflectune.data.question import Question
-from reflectune.inference.chat_server import ChatServerSettings
 from reflectune.inference.generation import Completion, Finish
 from reflectune.inference.identity import adapter_digest, model_revision
 from reflectune.inference.manager import ModelManager, ModelSource
+from reflectune.inference.server import ChatServerSettings
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.stages import ESTIMATORS, AnswerPrompt
 from reflectune.summaries.grouping import READING_WORDING, Grouper, new_words, read_finals

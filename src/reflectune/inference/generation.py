@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal, Protocol
 
+from reflectune.common import UserError
+
 Message = dict[str, str]
 # too_long: the prompt and its token limit exceed the model's window, so nothing was generated.
 Finish = Literal["stop", "length", "too_long"]
@@ -111,6 +113,11 @@ class Enumeration:
 class Generator(Protocol):
     def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
         """Return, for each request, one completion for each of its seeds."""
+
+
+def check_floor(floor: float) -> None:
+    if not (isinstance(floor, int | float) and LOWEST_FLOOR <= floor <= 1):
+        raise UserError(f"The floor must be a probability from {LOWEST_FLOOR:g} to 1, such as 0.02 (given {floor!r}).")
 
 
 def chat_messages(system: str, examples: Sequence[tuple[str, str]], user: str) -> list[Message]:

@@ -18,35 +18,21 @@ from reflectune.confidence.calibrator import Calibrator, Conditions
 from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, RatedAnswer, Rater
 from reflectune.data.question import Question
 from reflectune.explanations.probing import explain_one
-from reflectune.inference.chat_server import models_for
 from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.engine.reflection import NAME_TOKENS, Layout
 from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import Completion, Message, Request
-from reflectune.serving.opening import COLDEST, Opened, Options, model_options, open_checkpoint, open_server
-from reflectune.serving.replies import (
-    Outputs,
-    Query,
-    Reply,
-    SharesFrom,
-    checked_count,
-    read_outputs,
-    read_row,
-    read_rows,
-)
+from reflectune.inference.manager import ModelManager
+from reflectune.serving.opening import COLDEST, Options, model_options, open_checkpoint, open_server
+from reflectune.serving.replies import Outputs, Query, Reply, checked_count, read_outputs, read_row, read_rows
 from reflectune.serving.tallying import Tally, enumerated, sampled
+from reflectune.settings.models import NliSettings
 from reflectune.settings.stages import AnswerPrompt, ExplainSettings, SummaryPrompt
-from reflectune.store.checkpoints import USAGE_FILE, read_calibration
+from reflectune.store.checkpoints import USAGE_FILE, Checkpoint, read_calibration
 from reflectune.summaries import one_pass
 from reflectune.summaries.grouping import Grouper, as_written, asks_steps, new_words, read_finals
 from reflectune.summaries.prompts import ChatQuestion, answer_messages, summary_messages
-from reflectune.summaries.shares import (
-    Share,
-    leading_answer,
-    name_of,
-    with_whole_percents,
-    write_summary,
-)
+from reflectune.summaries.shares import Share, leading_answer, name_of, with_whole_percents, write_summary
 from reflectune.summaries.strategies import summary_of
 
 log = logging.getLogger(__name__)
@@ -106,21 +92,21 @@ class Turns:
 class Reflector:
     """A loaded model, with its prompts and its calibration. Threads may share it: their batches take turns."""
 
-    def __init__(self, opened: Opened, calibrator: Calibrator | None, options: Options, *, counts: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, calibrator: Calibrator | None, options: Options, counts: bool) -> None:
         """With `counts`, a summary is that of the real answers, and no model writes it."""
-        checkpoint, model, usage = opened.checkpoint, opened.checkpoint.model, opened.checkpoint.usage
+        model, usage, answerer = checkpoint.model, checkpoint.usage, checkpoint.answerer
         answering, self._summing = (usage.answer, usage.summary) if usage else (AnswerPrompt(), SummaryPrompt())
         self._logged = calibrator.prompt if calibrator else None  # a threshold holds only for answers as in its log
         self._answering, self._untrained = self._logged or answering, not (usage or checkpoint.is_adapter)
         self._thinking_tokens = model.thinking_tokens if model.thinking else 0
-        self._opened, self._calibrator, self._options, self._counts = opened, calibrator, options, counts
-        from_base, self._served = opened.answerer != checkpoint, model.server is not None
+        self._answerer, self._calibrator, self._options, self._counts = answerer, calibrator, options, counts
+        from_base, self._served = answerer != checkpoint, model.server is not None
         # A trained model may answer in its summaries' format.
         self.rewords_answers = not (from_base or counts or self._untrained)
         self._answer_leads = from_base and not (self._logged or counts or self._summing.reflects)
-        self._models, self._turns = models_for(model), Turns()
+        self._models, self._turns = ModelManager(NliSettings()), Turns()
         self.turns = nullcontext() if self._served else self._turns  # a server takes requests side by side
-        self._tuned, self._plain = self._models.backend(checkpoint), self._models.backend(opened.answerer)
+        self._tuned, self._plain = self._models.backend(checkpoint), self._models.backend(answerer)
         self._reflecting = checkpoint.reflecting(self._models)
         self.usual_outputs = ["summary", "answer", "confidence"] + ([] if counts else ["eagle"])
         self._one_model, self.chat, self.window, self._layout = False, None, None, None
@@ -242,8 +228,8 @@ class Reflector:
             return None
         if calibrator and calibrator.prompt is None and prompt not in (None, self._answering):
             calibrator = calibrator.model_copy(update={"prompt": self._answering})  # a sweep's does not hold here
-        answerer, prompt, conditions = self._opened.answerer, prompt or self._answering, Conditions(finals=self._counts)
-        return Rater(self._models, answerer, prompt, names, calibrator, conditions, self._reflecting).checked()
+        prompt, conditions = prompt or self._answering, Conditions(finals=self._counts)
+        return Rater(self._models, self._answerer, prompt, names, calibrator, conditions, self._reflecting).checked()
 
     def answer(self, queries: Sequence[Query]) -> list[Completion]:
         """Return one batch's greedy answers. The caller holds `turns`."""
@@ -371,8 +357,8 @@ class Reflector:
             explanation = explain_one(sampler, self._models.entailment, question, ExplainSettings())
         chosen = rated if "confidence" in outputs.parts else None
         values, tally = rated.values if rated else {}, draft.tally
-        named = answer and finish == "stop" and draft.summary is not None
-        counted: SharesFrom = "samples" if tally and tally.samples else "enumeration"
+        summarized, samples = draft.summary is not None, len(tally.samples) if tally else 0
+        final = grouper.names(question, [answer])[0] if answer and finish == "stop" and summarized else ""
         return Reply(
             question=question.text,
             summary=draft.summary,
@@ -388,9 +374,9 @@ class Reflector:
             confidences=dict(values),
             abstain=chosen.abstain if chosen else None,
             finish=finish,
-            final_answer=(grouper.names(question, [answer or ""])[0] or None) if named else None,
-            shares_from=counted if tally else None if draft.summary is None else "summary",
-            samples=len(tally.samples) if tally and tally.samples else None,
+            final_answer=final or None,
+            shares_from=("samples" if samples else "enumeration") if tally else "summary" if summarized else None,
+            samples=samples or None,
             margin=tally.margin if tally else None,
             temperature=tally.temperature if tally else None,
         )
@@ -433,15 +419,14 @@ def load(
     options = Options(floor, samples, temperature, max_new_tokens)
     given = read_calibration(calibration) if calibration else None
     if server is None:
-        opened = open_checkpoint(str(adapter), base, model_options(dtype, device, trust_remote_code))
+        checkpoint, own = open_checkpoint(str(adapter), base, model_options(dtype, device, trust_remote_code))
     elif exact is False or samples == 0 or base or dtype or device:
         raise UserError("A server's model is only sampled; give its name as --model, and no option for local weights.")
     else:
-        opened = open_server(str(adapter), server, "any")
-    checkpoint = opened.checkpoint
+        checkpoint, own = open_server(str(adapter), server, "any"), None
     exact = not (checkpoint.is_adapter or checkpoint.usage) if exact is None else exact
     if not exact and (samples is not None or temperature is not None):
         raise UserError("A written summary takes no samples and no temperature; leave them out, or ask the base model.")
     if checkpoint.usage is None and not exact:
         log.warning("%s has no %s, so it is asked with the default prompts.", adapter, USAGE_FILE)
-    return Reflector(opened, given or opened.calibrator, options, counts=exact)
+    return Reflector(checkpoint, given or own, options, counts=exact)

@@ -11,11 +11,11 @@ import torch
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator
 from reflectune.confidence.rater import OWN_MESSAGES
-from reflectune.inference.chat_server import ChatServerSettings
 from reflectune.inference.engine.sampler import enumerate_answers
-from reflectune.inference.generation import DEFAULT_FLOOR, LOWEST_FLOOR, Request
+from reflectune.inference.generation import DEFAULT_FLOOR, Request, check_floor
 from reflectune.inference.identity import model_revision
 from reflectune.inference.loading import load_model
+from reflectune.inference.server import ChatServerSettings
 from reflectune.serving.replies import chat_question, checked_count
 from reflectune.settings.models import DType, GeneratorSettings, ModelSettings
 from reflectune.settings.recipe import validated
@@ -41,15 +41,6 @@ _HOW_TO_RUN = {"thinking", "thinking_tokens", "dtype"}  # of a usage file, which
 
 
 @dataclass(frozen=True)
-class Opened:
-    """What writes the summaries, and what gives and rates the plain answers. Nothing is loaded yet."""
-
-    checkpoint: Checkpoint
-    answerer: Checkpoint
-    calibrator: Calibrator | None  # the folder's own
-
-
-@dataclass(frozen=True)
 class Options:
     """How a caller wants real answers counted, and replies limited. None is each one's default."""
 
@@ -59,13 +50,10 @@ class Options:
     max_new_tokens: int | None
 
     def __post_init__(self) -> None:
-        floor, samples, temperature = self.floor, self.samples, self.temperature
+        samples, temperature = self.samples, self.temperature
         if self.max_new_tokens is not None:
             checked_count("max_new_tokens", self.max_new_tokens)
-        if not (isinstance(floor, int | float) and LOWEST_FLOOR <= floor <= 1):
-            raise UserError(
-                f"The floor must be a probability from {LOWEST_FLOOR:g} to 1, such as 0.02 (given {floor!r})."
-            )
+        check_floor(self.floor)
         if samples is not None and (type(samples) is not int or not 0 <= samples <= 10_000 or samples == 1):
             raise UserError(f"samples must be a whole number from 2 to 10000, or 0 to enumerate (given {samples!r}).")
         if temperature is not None and not (isinstance(temperature, int | float) and COLDEST <= temperature <= 2):
@@ -74,8 +62,10 @@ class Options:
             )
 
 
-def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any]) -> Opened:
-    """Open a folder or a Hub id. `options` are model settings, which win over those that were saved."""
+def open_checkpoint(
+    name: str, base: str | Path | None, options: dict[str, Any]
+) -> tuple[Checkpoint, Calibrator | None]:
+    """Open a folder or a Hub id, with its own calibration, and load nothing. `options` win over saved settings."""
     folder = locate(name)
     usage, calibrator = read_usage(folder), calibration_in(folder)
     saved = usage.model_dump(include=_HOW_TO_RUN) if usage else {}
@@ -83,10 +73,9 @@ def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any])
     model = GeneratorSettings(model=str(folder) if Path(name).expanduser().is_dir() else name, **saved | options)
     if holds_adapter(folder):
         model, same = _base_of(folder, usage, base, model)
-        checkpoint = Checkpoint(name, model, folder, is_adapter=True)
         if not same:
             log.warning("%s is not the base of the adapter's training, so its calibration is not used.", model.model)
-        return Opened(checkpoint, checkpoint.answerer, calibrator if same else None)
+        return Checkpoint(name, model, folder, is_adapter=True), calibrator if same else None
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} holds no adapter and no model; give a folder such as RUN/adapters/main/dpo.")
     if base is not None:
@@ -94,16 +83,15 @@ def open_checkpoint(name: str, base: str | Path | None, options: dict[str, Any])
     checkpoint = Checkpoint(name, model, folder)
     if usage and usage.summary.answering and checkpoint.answerer == checkpoint:
         calibrator = None  # it was fitted on the answers of the base, which is out of reach
-    return Opened(checkpoint, checkpoint.answerer, calibrator)
+    return checkpoint, calibrator
 
 
-def open_server(name: str, server: str | Mapping[str, Any], kind: str, trust_remote_code: bool = False) -> Opened:
+def open_server(name: str, server: str | Mapping[str, Any], kind: str, trust_remote_code: bool = False) -> Checkpoint:
     """Open a model on a server, which is a URL or the keys of a recipe's `policy.server`. `kind` is the default."""
     keys = {"kind": kind, **(server if isinstance(server, Mapping) else {"url": server})}
     reached = validated(ChatServerSettings, keys) if "any" in (kind, keys["kind"]) else keys
     values = {"model": name, "server": reached, "trust_remote_code": trust_remote_code}
-    checkpoint = Checkpoint(name, validated(GeneratorSettings, values))
-    return Opened(checkpoint, checkpoint, None)
+    return Checkpoint(name, validated(GeneratorSettings, values))
 
 
 def model_options(dtype: str | None, device: str | None, trust_remote_code: bool) -> dict[str, Any]:

@@ -32,15 +32,17 @@ from reflectune.confidence.estimator import (
 )
 from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, Rater, identify
 from reflectune.data.logs import LoggedAnswer, id_key, logged_answers
-from reflectune.inference.chat_server import ChatServerSettings, models_for
 from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.identity import describe_model
 from reflectune.inference.loading import load_chat
-from reflectune.serving.opening import Opened, model_options, open_checkpoint, open_server
+from reflectune.inference.manager import ModelManager
+from reflectune.inference.server import ChatServerSettings
+from reflectune.serving.opening import model_options, open_checkpoint, open_server
+from reflectune.settings.models import NliSettings
 from reflectune.settings.recipe import validated
 from reflectune.settings.stages import ESTIMATORS, AnswerPrompt, SummaryPrompt
 from reflectune.store.calls import TableCache, folder_of, server_mark, write_ratings
-from reflectune.store.checkpoints import read_calibration
+from reflectune.store.checkpoints import Checkpoint, read_calibration
 from reflectune.store.files import sole_writer
 from reflectune.store.table import Table, from_all, is_main, main_first
 from reflectune.summaries.one_pass import as_read, reflection_requests, summary_request, write_summaries
@@ -64,17 +66,16 @@ class LogRater:
     """A model that stays loaded, and the confidences that it gives to logged answers."""
 
     def __init__(
-        self, opened: Opened, confidences: Sequence[str], calibrator: Calibrator | None, conditions: Conditions
+        self, checkpoint: Checkpoint, confidences: Sequence[str], calibrator: Calibrator | None, conditions: Conditions
     ) -> None:
-        checkpoint, answerer = opened.checkpoint, opened.answerer
-        self._checkpoint, self._answerer, self._calibrator = checkpoint, answerer, calibrator
-        self._models, self._lock = models_for(answerer.model), threading.Lock()
+        self._checkpoint, self._answerer, self._calibrator = checkpoint, checkpoint.answerer, calibrator
+        self._models, self._lock = ModelManager(NliSettings()), threading.Lock()
         self._prompt = (calibrator.prompt if calibrator else None) or conditions.prompt or OWN_MESSAGES
         if calibrator and calibrator.prompt is None:  # a sweep's: the rater is to see that its prompt is not the log's
             swept = checkpoint.usage.answer if checkpoint.usage else AnswerPrompt()
             calibrator = calibrator.model_copy(update={"prompt": swept})
         self._reflecting = reflecting = checkpoint.reflecting(self._models)
-        self._rater = Rater(self._models, answerer, self._prompt, confidences, calibrator, conditions, reflecting)
+        self._rater = Rater(self._models, self._answerer, self._prompt, confidences, calibrator, conditions, reflecting)
         self._rater.checked()
 
     def rate(self, rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -214,10 +215,11 @@ def load_rater(
     names = [ESTIMATORS.check(str(name)) for name in confidences or ()]
     calibrator = None if calibration is None else read_calibration(calibration)
     if server is None:
-        opened, usual = open_checkpoint(str(model), base, model_options(dtype, None, trust_remote_code)), _USUAL
+        checkpoint, _ = open_checkpoint(str(model), base, model_options(dtype, None, trust_remote_code))
+        usual = _USUAL
     else:
-        opened = open_server(str(model), server, "vllm", trust_remote_code)
-        usual = ["self_consistency"] if isinstance(opened.answerer.model.server, ChatServerSettings) else _USUAL[:2]
+        checkpoint = open_server(str(model), server, "vllm", trust_remote_code)
+        usual = ["self_consistency"] if isinstance(checkpoint.model.server, ChatServerSettings) else _USUAL[:2]
     if confidences is None and not (calibrator and calibrator.inputs):
         names = usual
     # Where no other answers are drawn, the conditions stay those under which earlier logs were rated.
@@ -226,4 +228,4 @@ def load_rater(
     prompt = OWN_MESSAGES.model_dump() | {"max_new_tokens": limit, "temperature": temperature}
     sampling = {"samples": samples, "nli": nli, "grouping": "entailment" if nli else "rule"}
     values = {"settings": settings, "sampling": sampling, "prompt": prompt, "finals": draws and not nli}
-    return LogRater(opened, names, calibrator, validated(Conditions, values))
+    return LogRater(checkpoint, names, calibrator, validated(Conditions, values))

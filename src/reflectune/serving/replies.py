@@ -16,7 +16,6 @@ from reflectune.settings.stages import ESTIMATORS, AnswerPrompt
 from reflectune.summaries.prompts import ChatQuestion
 from reflectune.summaries.shares import Share, format_percent
 
-SharesFrom = Literal["enumeration", "samples", "summary"]
 _PARTS = ("summary", "answer", "confidence", "explanation")
 _INDENT, _BAR = 13, 20  # columns of a label, and of a bar
 
@@ -41,7 +40,7 @@ class Reply:
     abstain: bool | None = None  # None: there is no threshold
     finish: Finish | None = None  # how the answer ended
     final_answer: str | None = None  # the answer as a summary would name it
-    shares_from: SharesFrom | None = None
+    shares_from: Literal["enumeration", "samples", "summary"] | None = None
     samples: int | None = None  # how many were drawn
     margin: int | None = None  # the points by which a sampled share may be off, at 95%
     temperature: float | None = None  # that enumerated and sampled shares describe

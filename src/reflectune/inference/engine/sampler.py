@@ -16,7 +16,7 @@ from torch import Tensor
 from reflectune.common import UserError
 from reflectune.inference.engine.decoding import Branch, Job, StopRules, decode, finite
 from reflectune.inference.engine.teacher_forcing import ForcedReplies, fitting_chunks, read_rows
-from reflectune.inference.generation import LOWEST_FLOOR, Completion, Enumeration, Leaf, LikelyAnswer, Message, Request
+from reflectune.inference.generation import Completion, Enumeration, Leaf, LikelyAnswer, Message, Request, check_floor
 from reflectune.inference.loading import LanguageModel, float32_logits, head_logits
 
 _BIN = 256  # tokens in a bin; about the square root of a vocabulary
@@ -142,8 +142,7 @@ def enumerate_answers(
     Probabilities are those of sampling under the request's own temperature, token limit and stop rules. With `rivals`,
     that many further first tokens are followed greedily to their ends, and the tree's leaves are kept.
     """
-    if not LOWEST_FLOOR <= floor <= 1:
-        raise UserError(f"The floor must be a probability from {LOWEST_FLOOR:g} to 1, such as 0.02 (given {floor!r}).")
+    check_floor(floor)
     if lm.chat.thinking:
         raise UserError("A thinking model's answers cannot be enumerated; turn thinking off, or sample them.")
     rules, room = StopRules(lm.chat, lm.model), list[int | None]([None] * max(4, round(0.1 / floor)))
