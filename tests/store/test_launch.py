@@ -55,7 +55,7 @@ def test_an_impossible_number_is_refused(monkeypatch, asked):
 
 @pytest.mark.parametrize(("processes", "lines"), [(1, ["7 of 8"]), (6, ["2 of 8"]), (8, [])])
 def test_idle_gpus_are_logged_once(monkeypatch, caplog, processes, lines):
-    monkeypatch.setattr(gpus, "visible_gpus", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
     gpus.log_idle_gpus.cache_clear()
     with caplog.at_level(logging.INFO, "reflectune"):

@@ -9,7 +9,6 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -108,26 +107,6 @@ def _lead_to_answer(tokenizer: Any, prompt: str, options: dict[str, Any]) -> str
     return ""
 
 
-@dataclass(frozen=True)
-class Escaping:
-    """What makes messages safe for one tokenizer and its template."""
-
-    control_start: str  # a pattern for the first character of each control string
-    takes_system: bool
-
-    def escape(self, text: str) -> str:
-        """Break up the control strings, so that they encode as ordinary text. Idempotent."""
-        return re.sub(self.control_start, rf"\g<0>{_BREAK}", text)
-
-    def prepare(self, messages: Sequence[Message]) -> list[Message]:
-        """Return messages that are safe to hand to whoever applies the template: us, TRL or a server."""
-        safe = [{"role": message["role"], "content": self.escape(message["content"])} for message in messages]
-        if safe[0]["role"] == "system" and not self.takes_system:
-            system = safe.pop(0)["content"]
-            safe[0]["content"] = f"{system}\n\n{safe[0]['content']}"
-        return safe
-
-
 class Chat:
     """A tokenizer and its chat template, behind which no text can end a turn."""
 
@@ -154,11 +133,22 @@ class Chat:
         # Tags such as <think> steer templates without being marked as special.
         controls = special | {token.content for token in added if token.content.startswith(("<", "["))}
         starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in sorted(controls) if len(text) > 1)
-        takes_system, system = False, {"role": "system", "content": "PROBE"}
+        self.control_start = "|".join(starts) or "(?!)"  # a pattern for the first character of each control string
+        self.takes_system, system = False, {"role": "system", "content": "PROBE"}
         with suppress(TemplateError):
-            takes_system = "PROBE" in _render(tokenizer, self.template_options, [system, *ANY_CHAT])
-        self.escaping = Escaping("|".join(starts) or "(?!)", takes_system)
-        self.escape_special_tokens, self.prepare = self.escaping.escape, self.escaping.prepare
+            self.takes_system = "PROBE" in _render(tokenizer, self.template_options, [system, *ANY_CHAT])
+
+    def escape_special_tokens(self, text: str) -> str:
+        """Break up the control strings, so that they encode as ordinary text. Idempotent."""
+        return re.sub(self.control_start, rf"\g<0>{_BREAK}", text)
+
+    def prepare(self, messages: Sequence[Message]) -> list[Message]:
+        """Return messages that are safe to hand to whoever applies the template: us, TRL or a server."""
+        safe = [{"role": one["role"], "content": self.escape_special_tokens(one["content"])} for one in messages]
+        if safe[0]["role"] == "system" and not self.takes_system:
+            system = safe.pop(0)["content"]
+            safe[0]["content"] = f"{system}\n\n{safe[0]['content']}"
+        return safe
 
     def without_special_tokens(self, text: str) -> str:
         for token in self._special:

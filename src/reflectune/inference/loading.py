@@ -71,14 +71,10 @@ def input_device(model: Any) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
-def visible_gpus() -> int:
-    return int(torch.cuda.device_count())
-
-
 @cache
 def log_idle_gpus() -> None:
     """Say, once, how many GPUs have no process. Call it where a whole model goes onto one device."""
-    gpus, processes = visible_gpus(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus, processes = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if gpus > processes:
         cure = "`reflectune run` uses all, as does a stage under `accelerate launch`"
         log.info("%d of %d GPUs are idle. %s.", gpus - processes, gpus, cure)

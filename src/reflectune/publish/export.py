@@ -261,7 +261,7 @@ def _write_script(folder: Path, release: Release, stop_rules: StopRules, loader:
         "digit_shares": reflection.DIGIT_SHARES,
         "top_tokens": reflection.TOP_TOKENS,
         "least_shown": LEAST_SHOWN,
-        "control_start": chat.escaping.control_start,
+        "control_start": chat.control_start,
     }
     write_json(folder / "reflect.json", spec)
     shutil.copyfile(card.TEMPLATES / "reflect.py.txt", folder / "reflect.py")
@@ -287,7 +287,7 @@ def standalone_template(usage: AdapterMetadata, chat: Chat) -> Any:
         "INSTRUCTION": "".join(one["content"] for one in opening if one["role"] == "system"),
         "EXAMPLES": [one for one in opening if one["role"] != "system"],
         "KNOWN": sorted({chat.escape_special_tokens(one["content"]) for one in firsts if one["role"] == "system"}),
-        "TAKES_SYSTEM": chat.escaping.takes_system,
+        "TAKES_SYSTEM": chat.takes_system,
     }
     pieces = (card.TEMPLATES / "prelude.jinja").read_text(encoding="utf-8").split("@")
     pieces[1::2] = [json.dumps(values[name], ensure_ascii=False) for name in pieces[1::2]]
