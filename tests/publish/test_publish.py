@@ -120,6 +120,16 @@ def test_no_local_path_or_token_is_exported(run, hub, tmp_path_factory, options)
                 assert markdown_text(private).encode() not in content, name
 
 
+def test_the_card_names_a_plug_in_without_its_folder(run):
+    path, results = last_sweep(run) / "results.json", read_json(last_sweep(run) / "results.json")
+    renamed = json.dumps({part: results[part] for part in ("systems", "figures", "comparisons")})
+    renamed = renamed.replace('"p_true', '"/home/secret/mine.py:sure').replace('"greedy"', '"secret/mine.py:plain"')
+    write_json(path, results | json.loads(renamed) | {"warnings": ["Do not read /home/secret/mine.py:sure."]})
+    card = card_of(exported(run))
+    assert all(markdown_text(said) in card for said in ("mine.py:sure of base", "mine.py:plain"))
+    assert "secret" not in card
+
+
 def test_settings_lose_their_secrets_and_folders_but_not_their_prompts():
     settings = {
         "policy": {"model": "owner/name", "server": {"url": "http://user:word@host"}},

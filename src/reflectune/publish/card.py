@@ -241,11 +241,10 @@ def results_of(results: Results, checkpoint: Checkpoint, name: str, aliases: dic
     own = results.best if results.best in same else same[0]
     ours = {own} | {one.name for one in results.systems if own in one.seeds}  # with the mean of its training's seeds
     kept = {one.name for one in results.systems if one.kind not in ("checkpoint", "seeds")} | ours
-    # Checkpoints from outside the run are named by their paths.
-    outside = [
-        one.name for one in results.systems if any(Path(at or "").is_absolute() for at in (one.name, one.folder))
-    ]
-    names = {old: public_name(old) for old in outside} | {own: name}
+    # Checkpoints from outside the run are named by their paths, and so are plug-ins.
+    paths = [one.name for one in results.systems if any(Path(at or "").is_absolute() for at in (one.name, one.folder))]
+    paths += {named for one in results.figures for named in (one.system, one.method or "") if ":" in named}
+    names = {old: public_name(old) for old in paths} | {own: name}
     others = {one.name for one in results.systems if one.name not in ours and (one.folder or one.seeds)}
     answers_from_base = any(one.answers_from_base for one in results.systems if one.name == own)
 
@@ -265,13 +264,13 @@ def results_of(results: Results, checkpoint: Checkpoint, name: str, aliases: dic
         "verdict": reworded(results.verdict if own == results.best else _verdict_of_another(results, own)),
         "warnings": [reworded(one) for one in results.warnings if is_own(one)],
         "systems": [renamed(one, "name") for one in results.systems if one.name in kept],
-        "figures": [renamed(one, "system") for one in results.figures if one.system in kept],
+        "figures": [renamed(one, "system", "method") for one in results.figures if one.system in kept],
         "comparisons": [renamed(one, "system", "against") for one in results.comparisons if one.system in ours],
         "calibrators": {name: results.calibrators[own]} if own in results.calibrators else {},
         "overall": aliases.get(results.overall, results.overall),
         "provenance": results.provenance | {"questions": sizes},
     }
-    return renamed(results, "best", "runner_up", "subject").model_copy(update=parts)
+    return renamed(results, "best", "runner_up", "subject", "teacher").model_copy(update=parts)
 
 
 def _any_of(names: Iterable[Any]) -> re.Pattern[str]:
