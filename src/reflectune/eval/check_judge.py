@@ -8,9 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from reflectune.common import UserError, seed_of
+from reflectune.common import UserError, progress, seed_of
 from reflectune.confidence import eagle
-from reflectune.console import progress
 from reflectune.data_gen.summaries import RunInputs
 from reflectune.inference.identity import model_revision
 from reflectune.inference.loading import LanguageModel, load_model

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from reflectune.console import is_verbose, printable
+from reflectune.common import is_verbose, printable
 from reflectune.explanations.analysis import Analysis, KindAnalysis
 from reflectune.stats.intervals import Estimate
 from reflectune.store.files import read_json

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from reflectune.common import UserError, seed_of
-from reflectune.console import progress
+from reflectune.common import UserError, progress, seed_of
 from reflectune.data.logs import ScoreCase
 from reflectune.inference.loading import load_model
 from reflectune.scoring.selfreflect import Cloze, ScoreTask, selfreflect

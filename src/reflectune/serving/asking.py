@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from reflectune import console
+from reflectune import common
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator, Conditions
 from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, RatedAnswer, Rater
@@ -161,7 +161,7 @@ class Reflector:
         limit = None if max_new_tokens is None else checked_count("max_new_tokens", max_new_tokens)
         rows, size = read_rows(questions), checked_count("batch_size", batch_size)
         batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-        for batch in console.progress("Asking", batches, shown=progress):
+        for batch in common.progress("Asking", batches, shown=progress):
             with self.turns:
                 queries = [self.query(question, limit, limit) for question, _ in batch]
                 if not (limit or self._options.max_new_tokens):
