@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from reflectune.eval.across_models import MEAN, each_model, mean_of_sets
-from reflectune.stats.intervals import Estimate, mean
+from reflectune.eval.across_models import MEAN, each_model
+from reflectune.stats.intervals import Estimate, mean, mean_of_sets
 from reflectune.store.manifest import load_recipe
 from reflectune.store.records import last_sweep, read_question_results
 from tests.runs import brief_model, cli, terse_model, tiny_recipe

@@ -5,9 +5,8 @@ from statistics import fmean, stdev
 
 import pytest
 
-from reflectune.eval.results import over_seeds
 from reflectune.report.tables import system_label
-from reflectune.stats.intervals import Estimate
+from reflectune.stats.intervals import Estimate, over_seeds
 from reflectune.store.records import last_sweep, read_results
 from tests.runs import cli, exact_recipe
 

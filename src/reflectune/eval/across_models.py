@@ -8,10 +8,9 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -21,7 +20,7 @@ from reflectune.data.tables import write_csv
 from reflectune.report.tables import BRACKETS, METRICS, Metric, TextTable, latex, markdown, markdown_text, print_tables
 from reflectune.settings.recipe import Recipe
 from reflectune.stats.calibration import paired_calibration
-from reflectune.stats.intervals import Estimate
+from reflectune.stats.intervals import Estimate, mean_of_sets
 from reflectune.store.files import replacing, write_text
 from reflectune.store.records import Results, last_sweep, read_question_results, read_results
 from reflectune.store.table import is_main
@@ -106,19 +105,6 @@ def write_comparison(recipe: Recipe) -> None:
     write_csv(folder / "figures.csv", rows)
     _plot_layers(figures, names, folder / "auroc_by_layer.png")
     print_tables(tables[names[0]], after=[f"Each set's table, and every warning: {folder / 'tables.md'}"])
-
-
-def mean_of_sets(estimates: Sequence[Estimate]) -> Estimate:
-    """Return the mean of independent estimates, whose margins add in squares. It is undefined where one of them is."""
-    values, n = [one.value for one in estimates if one.value is not None], sum(one.n for one in estimates)
-    if len(values) < len(estimates):
-        return Estimate(None, None, None, n)
-    mean = fmean(values)
-    ends = [(one.low, one.high) for one in estimates if one.low is not None and one.high is not None]
-    if len(ends) < len(estimates):
-        return Estimate(mean, None, None, n)
-    below, above = (math.dist(values, side) / len(values) for side in zip(*ends, strict=True))
-    return Estimate(mean, mean - below, mean + above, n)
 
 
 def _figures(

@@ -10,11 +10,10 @@ from pathlib import Path
 from statistics import fmean
 
 from reflectune.common import UserError
-from reflectune.confidence.estimator import Evidence
 from reflectune.data.question import Question
 from reflectune.data_gen.sample import draw_planned, draw_samples, swept_strategies
 from reflectune.data_gen.summaries import Truths, Written, own_summaries, write_baselines
-from reflectune.eval.confidences import measure_confidences
+from reflectune.eval.confidences import Evidences, Outcomes, measure_confidences
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import grade, grader_name
 from reflectune.settings.training import TRAINERS
@@ -43,8 +42,6 @@ RIVAL_CONTROLS = ("hedged_greedy", "length", "borrowed", "repeated_greedy")
 _STATE_NO_PERCENTAGES = ("repeated_greedy", "no_answer", "concatenate")
 _SHOWN_ANSWERS = 8
 _RUNNER_UP_PERCENT = 5
-
-Outcomes = dict[str, dict[Question, Outcome]]  # by system
 
 
 @dataclass
@@ -264,7 +261,7 @@ class Measurements:
         self.questions, self.checkpoints = questions, checkpoints
         self.outcomes: Outcomes = {one.name: {question: Outcome() for question in questions} for one in checkpoints}
         self.own_controls: dict[str, Outcomes] = {}  # by a checkpoint that is its own target
-        self.evidence: dict[str, dict[Question, Evidence]] = {}
+        self.evidence: Evidences = {}
         self.sampled: dict[Question, list[Share]] = {}
         self.cut_off: dict[Question, float] = {}
         self.seeds = seed_groups(run, checkpoints[1:])

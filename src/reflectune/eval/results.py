@@ -2,24 +2,31 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle, product
-from statistics import fmean, stdev
+from statistics import stdev
 from typing import Any
-
-from scipy.special import stdtrit
 
 from reflectune.data.question import Question
 from reflectune.data.read import load_questions
-from reflectune.eval.confidences import asked_otherwise
-from reflectune.eval.figures import add_confidence_results, compared, outcome_differences, outcome_figures
+from reflectune.eval.confidences import add_confidence_results, asked_otherwise
 from reflectune.eval.measure import RIVAL_CONTROLS, CheckpointSelection, Measurements, series_and_step
 from reflectune.report import conclusion
-from reflectune.stats.intervals import Estimate
+from reflectune.settings.stages import ScoreKind
+from reflectune.stats.intervals import (
+    Estimate,
+    gap_closed,
+    mean,
+    mean_difference,
+    over_seeds,
+    paired_difference,
+    proportion,
+    proportion_difference,
+    spearman_within,
+)
 from reflectune.store.checkpoints import Checkpoint, scrubbed
 from reflectune.store.manifest import library_versions
-from reflectune.store.records import ALL_SETS, MetricValue, Results, System
+from reflectune.store.records import ALL_SETS, Outcome, Results, System
 from reflectune.store.run import Run
 from reflectune.summaries.strategies import load_strategy
 
@@ -60,7 +67,7 @@ def build_results(run: Run, found: CheckpointSelection, measured: Measurements) 
     for (name, questions), split in product(sets.items(), ("dev", "test")):
         if members := [question for question in questions if question.split == split]:
             _add_outcomes(results, measured, name, members, recipe.seed)
-    add_confidence_results(run, results, measured, sets)
+    add_confidence_results(run, results, measured.outcomes, measured.evidence, sets)
     records = measured.records()
     results.warnings[:0] = [*conclusion.cautions(results, records), *found.warnings, *_outcome_cautions(run, measured)]
     for checkpoint in found.checkpoints:
@@ -93,20 +100,6 @@ def _more_questions(run: Run, results: Results, needed: int) -> dict[str, float]
     return {}
 
 
-def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
-    """Return the seeds' mean. Its interval holds the doubt about the questions and, by Student's t, about the seeds."""
-    values, n = [one.value for one in estimates if one.value is not None], min(one.n for one in estimates)
-    ends = [(one.low, one.high) for one in estimates if one.low is not None and one.high is not None]
-    if len(values) < len(estimates):
-        return Estimate(None, None, None, n)
-    mean = fmean(values)
-    if len(ends) < len(estimates):
-        return Estimate(mean, None, None, n)
-    low, high = map(fmean, zip(*ends, strict=True))
-    by_seed = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0
-    return Estimate(mean, mean - math.hypot(mean - low, by_seed), mean + math.hypot(high - mean, by_seed), n)
-
-
 def _outcome_cautions(run: Run, measured: Measurements) -> list[str]:
     base = measured.outcomes["base"]
     said = conclusion.graded_by_model((run.recipe.grader or run.recipe.judge).model, base)
@@ -125,7 +118,7 @@ def _outcome_cautions(run: Run, measured: Measurements) -> list[str]:
 def _add_outcomes(results: Results, measured: Measurements, name: str, members: list[Question], seed: int) -> None:
     where: dict[str, Any] = {"set": name, "split": members[0].split}
     estimates = {
-        system: dict(outcome_figures({one: outcomes[one] for one in members}, results.kinds, seed))
+        system: dict(_outcome_figures({one: outcomes[one] for one in members}, results.kinds, seed))
         for system, outcomes in measured.outcomes.items()
     }
     for group, seeds in measured.seeds.items():
@@ -137,7 +130,7 @@ def _add_outcomes(results: Results, measured: Measurements, name: str, members: 
             estimates[group][f"{metric}_spread"] = Estimate(spread, None, None, len(values))
     for system, metrics in estimates.items():
         for metric, estimate in metrics.items():
-            results.figures.append(MetricValue(**where, system=system, metric=metric, **asdict(estimate)))
+            results.add(estimate, **where, system=system, metric=metric)
     if where["split"] == results.split:
         subject = results.subject or "base"
         for system in dict.fromkeys([subject, results.best or "base", *measured.seeds.get(subject, ())]):
@@ -160,11 +153,68 @@ def _add_comparisons(
             rivals = measured.outcomes if rival in models else measured.own_controls.get(own, measured.outcomes)
             if other != own and other in rivals:
                 sides = ([side[one] for one in members] for side in (measured.outcomes[own], rivals[other]))
-                differences.append(dict(outcome_differences(next(sides), next(sides), results.kinds, seed)))
+                differences.append(dict(_outcome_differences(next(sides), next(sides), results.kinds, seed)))
         for metric, each in _by_metric(differences).items():
             estimate = over_seeds(each) if len(ours) > 1 else each[0]
             if estimate.n and (rival, metric) != ("repeated_greedy", "neutral"):  # that is the row of greedy again
-                results.comparisons.append(compared(estimate, **where, system=system, against=rival, metric=metric))
+                results.add(estimate, **where, system=system, against=rival, metric=metric)
+
+
+def _outcome_figures(
+    outcomes: Mapping[Question, Outcome], kinds: Sequence[ScoreKind], seed: int
+) -> Iterator[tuple[str, Estimate]]:
+    """Yield whatever these outcomes allow: scores, judge-free checks, length, accuracy and explanations."""
+    rows = list(outcomes.values())
+    if summaries := [row.summary for row in rows if row.summary]:
+        for kind in kinds:
+            gains = [row.gain.get(kind) for row in rows]
+            yield kind, mean([row.scores.get(kind) for row in rows], seed)
+            yield f"{kind}_gain", mean_difference(gains, seed)
+            yield f"{kind}_gap_closed", gap_closed(gains, [row.teacher_gain.get(kind) for row in rows], seed)
+        yield "words", mean([len(summary.text.split()) for summary in summaries], seed)
+        yield "unreadable", proportion([summary.problem not in (None, "invented") for summary in summaries], seed)
+    if any(row.share_score is not None for row in rows):
+        yield "share_score", mean([row.share_score for row in rows], seed)
+        readable = [row for row in rows if row.summary and row.summary.stated]
+        for metric, own in (("skill", rows), ("skill_readable", readable)):
+            yield metric, gap_closed([row.share_gain for row in own], [row.teacher_share_gain for row in own], seed)
+        if any(row.tally_loss is not None for row in rows):
+            yield "worth_samples", gap_closed([row.tally_loss for row in rows], [row.share_loss for row in rows], seed)
+    if any(row.first_correct is not None for row in rows):
+        yield "first_answer_accuracy", proportion([row.first_correct for row in rows], seed)
+    if checks := [row.check for row in rows if row.check]:
+        yield "total_variation", mean([check.total_variation for check in checks], seed)
+        for flag in ("repeated", "greedy_first", "runner_up_named"):
+            yield flag, proportion([getattr(row, flag) for row in rows], seed)
+        yield "named_mass", mean([check.named_mass for check in checks], seed)
+        stated, sampled = [check.stated_top for check in checks], [check.sampled_top for check in checks]
+        yield "share_spearman", spearman_within(stated, sampled, [question.set for question in outcomes], seed)
+    if any(row.correct is not None for row in rows):
+        yield "accuracy", proportion([row.correct for row in rows], seed)
+    explained = [row.explanation["figures"] for row in rows if row.explanation]
+    for name in dict.fromkeys(name for figures in explained for name in figures):
+        yield f"explanation_{name}", mean([figures.get(name) for figures in explained], seed)
+
+
+def _outcome_differences(
+    ours: Sequence[Outcome], theirs: Sequence[Outcome], kinds: Sequence[ScoreKind], seed: int
+) -> Iterator[tuple[str, Estimate]]:
+    """Yield paired differences, above 0 where `ours` is better."""
+
+    def both(figure: Callable[[Outcome], Any]) -> tuple[list[Any], list[Any], int]:
+        return [figure(row) for row in ours], [figure(row) for row in theirs], seed
+
+    for kind in kinds:
+        yield kind, paired_difference(*both(lambda row: row.gain.get(kind)))  # noqa: B023  it is called at once
+    pairs = ((own.share_gain, other.share_gain) for own, other in zip(ours, theirs, strict=True))
+    leads = [None if own is None or other is None else own - other for own, other in pairs]
+    yield "share_score", mean_difference(leads, seed)
+    yield "skill", gap_closed(leads, [row.teacher_share_gain for row in ours], seed)
+    yield "first_answer_accuracy", proportion_difference(*both(lambda row: row.first_correct))
+    yield "runner_up_named", proportion_difference(*both(lambda row: row.runner_up_named))
+    yield "total_variation", -paired_difference(*both(lambda row: row.check and row.check.total_variation))
+    yield "named_mass", paired_difference(*both(lambda row: row.check and row.check.named_mass))
+    yield "accuracy", proportion_difference(*both(lambda row: row.correct))
 
 
 def _by_metric(seeds: list[dict[str, Estimate]]) -> dict[str, list[Estimate]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
-from statistics import fmean
+from statistics import fmean, stdev
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
@@ -33,6 +33,10 @@ class Estimate:
     low: float | None
     high: float | None
     n: int
+
+    def __neg__(self) -> "Estimate":
+        value, low, high = (None if end is None else -end for end in (self.value, self.high, self.low))
+        return Estimate(value, low, high, self.n)
 
 
 def weighted_bootstrap(
@@ -128,6 +132,35 @@ def proportion_difference(a: Sequence[bool | None], b: Sequence[bool | None], se
     half = _Z * math.sqrt((won + lost - (won - lost) ** 2) / size)
     low, high = min(estimate.low, won - lost - half), max(estimate.high, won - lost + half)
     return replace(estimate, low=max(-1.0, low), high=min(1.0, high))
+
+
+def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
+    """Return the seeds' mean. Its interval holds the doubt about the questions and, by Student's t, about the seeds."""
+
+    def margin(values: list[float], ends: Sequence[float]) -> float:
+        count = len(values)
+        by_seed = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count) if count > 1 else 0
+        return math.hypot(fmean(values) - fmean(ends), by_seed)
+
+    return _mean_of(estimates, min(one.n for one in estimates), margin)
+
+
+def mean_of_sets(estimates: Sequence[Estimate]) -> Estimate:
+    """Return the mean of independent estimates, whose margins add in squares."""
+    n = sum(one.n for one in estimates)
+    return _mean_of(estimates, n, lambda values, ends: math.dist(values, ends) / len(values))
+
+
+def _mean_of(estimates: Sequence[Estimate], n: int, margin: Callable[..., float]) -> Estimate:
+    """The mean is undefined where one value is, and so is its interval. `margin` gets the ends of one side."""
+    values = [one.value for one in estimates if one.value is not None]
+    if len(values) < len(estimates):
+        return Estimate(None, None, None, n)
+    centre, ends = fmean(values), [(one.low, one.high) for one in estimates]
+    if any(None in own for own in ends):
+        return Estimate(centre, None, None, n)
+    below, above = (margin(values, side) for side in zip(*ends, strict=True))
+    return Estimate(centre, centre - below, centre + above, n)
 
 
 def complete_rows(*columns: Sequence[float | None]) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """The records that stages hand to each other, and the results that a sweep leaves in `sweeps/<id>/`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -291,6 +292,15 @@ class Results(BaseModel):
         wanted = (system, metric, method, set or self.overall, split or self.split)
         found = (one for one in self.figures if (one.system, one.metric, one.method, one.set, one.split) == wanted)
         return next(found, None)
+
+    def add(self, estimate: Estimate, **where: Any) -> None:
+        """Add a figure or, where it is `against` a rival, a paired difference with its verdict."""
+        if "against" not in where:
+            self.figures.append(MetricValue(**where, **asdict(estimate)))
+            return
+        better, worse = (estimate.low or 0) > 0, (estimate.high or 0) < 0
+        where["verdict"] = "better" if better else "worse" if worse else "cannot be told apart"
+        self.comparisons.append(Comparison(**where, **asdict(estimate)))
 
 
 def last_sweep(run_folder: Path) -> Path:
