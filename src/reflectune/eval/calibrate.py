@@ -31,7 +31,7 @@ from reflectune.confidence.rater import OWN_MESSAGES
 from reflectune.data.logs import id_key, read_verdict, row_id
 from reflectune.data.records import read_json, read_records
 from reflectune.data.tables import ColumnSpec
-from reflectune.data.text import shown
+from reflectune.data.text import located, shown
 from reflectune.report.tables import TextTable, interval, print_tables
 from reflectune.settings.stages import ESTIMATORS
 from reflectune.stats.calibration import MIN_ROWS, LogisticMap, calibration, fewest_labels
@@ -78,7 +78,10 @@ def calibrate(
     rule = calibrator.abstention = fit_abstention(tested, [correct[row] for row in testing], risk, delta)
     calibrator.systems = known_systems([row["system_digest"] for row in labelled if row["system_digest"]])
     write_json(output, _only_the_pick(calibrator).model_dump(mode="json"))
-    said += [_pick_in_words(calibrator), _rule_in_words(rule, tested, len(rows), needed), f"Wrote {output}"]
+    pick = f"Cross-validation picked {' + '.join(calibrator.inputs)}."
+    if "combined" in calibrator.uninformative:
+        pick += " Its map is no better than a constant, so it is not calibrated; label more, or try other confidences."
+    said += [pick, _rule_in_words(rule, tested, len(rows), needed), f"Wrote {output}"]
     print_tables([_table(on_half, candidates, columns, outcomes)], after=said)
 
 
@@ -86,15 +89,13 @@ def _labelled_rows(rated: Path, grades: Path | None) -> tuple[list[Row], list[st
     """Return the rows that have a grade, and a remark on the grades that have no row."""
     graded, rows = _read_grades(grades) if grades else {}, []
     for where, row, _ in read_json(rated):
-        try:
+        with located(where):
             if not isinstance(row, dict):
                 raise UserError(f"expected an object, not {shown(row)}; give the output of `reflectune confidence`")
             line: Row = {name: _confidence(name, row[name]) for name in row if name in ESTIMATORS or ":" in name}
             line |= {name: str(row[name]) if row.get(name) else None for name in ("question_digest", "system_digest")}
             line |= {"id": row_id(row.get("id")), "conditions": row.get("conditions")}
             rows.append(line | {"correct": graded.get(id_key(line["id"]), read_verdict(row.get("correct")))})
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
     said, ids = [], {id_key(row["id"]) for row in rows}
     if lost := [key for key in graded if key not in ids]:
         said.append(f"{len(lost)} of the {len(graded)} grades found no row, such as that of the id {shown(lost[0])}.")
@@ -146,7 +147,7 @@ def _read_grades(path: Path) -> dict[str | None, bool | None]:
     cure = "it needs the columns id and correct"
     grades: dict[str | None, bool | None] = {}
     for where, row, _ in read_records(path, ColumnSpec(("id", "correct"), (), cure)):
-        try:
+        with located(where):
             if not {"id", "correct"} <= row.keys():
                 raise UserError(f"there are the columns {shown(list(row))}; {cure}")
             key, verdict = id_key(row["id"]), read_verdict(row["correct"])
@@ -154,8 +155,6 @@ def _read_grades(path: Path) -> dict[str | None, bool | None]:
                 raise UserError("the id is empty; give that of the row which is graded")
             if key is not None and grades.setdefault(key, verdict) != verdict:
                 raise UserError(f"the id {shown(key)} has another grade above; keep one")
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
     return grades
 
 
@@ -205,13 +204,6 @@ def _table(calibrator: Calibrator, names: Sequence[str], columns: Columns, corre
     header = ["confidence", "AUROC", "rejection ratio", "Brier", "ECE", "read", ""]
     note = f"Brier and ECE are after each one's map, fitted on {calibrator.fitted_on} other rows. With 95% intervals."
     return TextTable(f"Confidences of {len(correct)} held-out answers, in percent", header, rows, note)
-
-
-def _pick_in_words(calibrator: Calibrator) -> str:
-    said = f"Cross-validation picked {' + '.join(calibrator.inputs)}."
-    if "combined" in calibrator.uninformative:
-        said += " Its map is no better than a constant, so it is not calibrated; label more, or try other confidences."
-    return said
 
 
 def _rule_in_words(rule: Abstention, confidence: Sequence[float | None], labels: int, needed: int) -> str:

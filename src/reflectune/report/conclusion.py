@@ -17,6 +17,7 @@ from reflectune.report.tables import (
     counted,
     lead_over,
     leading_confidence,
+    metric_of_lead,
     own_confidences,
     subject_of,
     value_of,
@@ -164,7 +165,7 @@ def _against_the_controls(
 
     unbeaten = [one for one in known if not beaten(one)]
     closest = min(unbeaten or known, key=lambda one: (one.high if unbeaten else one.low) or 0)
-    shown = METRICS.get(f"{metrics[0]}_gain") or METRICS[metrics[0]]
+    shown = metric_of_lead(metrics[0])
     said += f", and its lead over {_plainly(results, closest.against)} is {shown.phrase(closest, difference=True)}."
     undecided = unbeaten and (closest.high or 0) >= smallest
     one_seed = lead_over(results, closest.against, closest.metric, best)
@@ -215,14 +216,14 @@ def _of_later_trainers(results: Results, best: str) -> Iterator[str]:
     variant, own = training_of(best)
     trained = [one.name for one in results.systems if one.kind in ("checkpoint", "seeds")]
     compared = {one.against for one in results.comparisons if one.system == subject_of(results)}
-    metrics = {"skill": METRICS["skill"]} | {kind: METRICS[f"{kind}_gain"] for kind in results.kinds[:1]}
+    metrics = ["skill", *results.kinds[:1]]
     for later in ("dpo", "grpo") if own == "sft" else (own,):
         other = (variant, later if own == "sft" else "sft")
         rivals = [name for name in trained if training_of(name) == other and name in compared]
         leads = [one for name in rivals[-1:] for metric in metrics if (one := lead_over(results, name, metric))]
         changes = []
         for one in (one for one in leads if one.verdict != "cannot be told apart"):
-            shown, raised = metrics[one.metric], (one.verdict == "better") == (own != "sft")
+            shown, raised = metric_of_lead(one.metric), (one.verdict == "better") == (own != "sft")
             size = replace(shown, digits=1).cell(Estimate(abs(one.value or 0), None, None, one.n), difference=True)
             changes.append(f"{'raised' if raised else 'lowered'} the {shown.label} by {size}")
         if any(one.value is not None for one in leads):

@@ -21,6 +21,7 @@ from reflectune.report.tables import (
     counted,
     fitted_name,
     lead_over,
+    metric_of_lead,
     own_confidences,
     signals_of,
     subject_of,
@@ -95,7 +96,7 @@ def _leads(results: Results, metric: str, controls: list[str]) -> Iterator[Plot]
     leads = [one for name in controls if (one := lead_over(results, name, metric)) and one.value is not None]
     if not results.best or not leads:
         return
-    shown = METRICS.get(f"{metric}_gain") or METRICS[metric]
+    shown = metric_of_lead(metric)
     figure, (axes,) = _figure(0.8 + 0.55 * len(leads))
     axes.axvline(0, color=INK, linewidth=1.2)
     for place, lead in enumerate(leads):

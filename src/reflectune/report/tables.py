@@ -114,6 +114,11 @@ def interval(figure: MetricValue | Estimate | None, scale: int = 1, digits: int 
     return Metric("", "", scale, digits, unit).cell(figure)
 
 
+def metric_of_lead(name: str) -> Metric:
+    """Return how a paired difference is shown. That in a judge's score is one in gain."""
+    return METRICS[f"{name}_gain" if name in KIND_NAMES else name]
+
+
 def subject_of(results: Results) -> str:
     """Return the system that the conclusion is about: the mean over seeds, else the best checkpoint."""
     return results.subject or results.best or "base"
@@ -312,15 +317,10 @@ def each_set(results: Results) -> list[Results]:
     ]
 
 
-def _deciding(results: Results) -> dict[str, Metric]:
-    """The metrics of a decision, by the names of their paired differences."""
-    gain: dict[str, Metric] = {kind: METRICS[f"{kind}_gain"] for kind in results.kinds[:1]}
-    return {"skill": METRICS["skill"], **gain, "runner_up_named": METRICS["runner_up_named"]}
-
-
 def _leads_table(results: Results, subject: str) -> TextTable:
     own = [one for one in results.comparisons if (one.set, one.system) == (results.overall, subject)]
-    shown = {name: metric for name, metric in _deciding(results).items() if any(one.metric == name for one in own)}
+    deciding = ["skill", *results.kinds[:1], "runner_up_named"]
+    shown = {name: metric_of_lead(name) for name in deciding if any(one.metric == name for one in own)}
     rivals = dict.fromkeys(one.against for one in own if one.metric in shown)
     rows = [
         [
