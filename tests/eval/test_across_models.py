@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from reflectune.eval.across_models import MEAN, each_model
+from reflectune.eval.across_models import MEAN, each_model, write_comparison
 from reflectune.stats.intervals import Estimate, mean, mean_of_sets
 from reflectune.store.manifest import load_recipe
 from reflectune.store.records import last_sweep, read_question_results
+from tests.report.synthetic import stored, synthetic
 from tests.runs import brief_model, cli, terse_model, tiny_recipe
 from tests.tiny import save_model
 
@@ -77,3 +78,31 @@ def test_one_judge_scores_all_models_and_a_named_policy_replaces_the_list():
     assert [(one.policy.model, one.judge.model) for one in each_model(recipe)] == [("org/a",) * 2, ("org/b", "org/a")]
     recipe = load_recipe(EAGLE, {"policy.model": "org/c"})
     assert [one.policy.model for one in each_model(recipe)] == ["org/c"]
+
+
+def test_a_set_that_one_model_lacks_leaves_its_mean_undefined_and_the_plot_says_so(tmp_path, monkeypatch):
+    recipe = load_recipe(
+        EAGLE, {"models": ["org/a", "org/b"], "run_dir": str(tmp_path), "sweep.confidences": ["eagle"]}
+    )
+    for own, sets in zip(each_model(recipe), (["easy", "hard", "long"], ["easy", "hard"]), strict=True):
+        results, questions = synthetic(24, {}, sets=sets)
+        for one in results.curves:
+            one.auroc_by_layer = [Estimate(0.7, 0.6, 0.8, 8)] * 2
+        for one in results.figures:
+            one.n //= 2 if one.metric == "neutral_gain" else 1
+        stored(Path(own.run_dir, "sweeps", "one"), results, questions)
+        Path(own.run_dir, "sweeps", "latest.json").write_text('{"sweep": "one"}')
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.append(figure))
+    write_comparison(recipe)
+
+    with (tmp_path / "figures.csv").open(encoding="utf-8-sig") as file:
+        means = {
+            row["model"]: row["value"] for row in csv.DictReader(file) if (row["set"], row["metric"]) == (MEAN, "auroc")
+        }
+    assert means["a"] and not means["b"]
+    tables = (tmp_path / "tables.md").read_text()
+    assert "Summaries: long, 8 questions" in tables
+    assert "The judge scored 12 of the questions." in tables
+    notes = {axes.get_title(): [one.get_text().split(":")[0] for one in axes.texts] for axes in drawn[0].axes}
+    assert notes == {MEAN: ["No line for b"], "easy": [], "hard": [], "long": ["No line for b"]}

@@ -5,23 +5,22 @@ confidence that only tells an easy set from a hard one.
 """
 
 import logging
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from reflectune.common import UserError
 from reflectune.data.tables import write_csv
+from reflectune.report.plots import draw_layers
 from reflectune.report.tables import BRACKETS, METRICS, Metric, TextTable, latex, markdown, markdown_text, print_tables
 from reflectune.settings.recipe import Recipe
 from reflectune.stats.calibration import paired_calibration
 from reflectune.stats.intervals import Estimate, mean_of_sets
-from reflectune.store.files import replacing, write_text
+from reflectune.store.files import write_text
 from reflectune.store.records import Results, last_sweep, read_question_results, read_results
 from reflectune.store.table import is_main
 
@@ -31,6 +30,7 @@ Outcomes = dict[str, dict[str, Any]]  # what each stage reported
 Figures = dict[tuple[str, str, str], dict[str, Estimate]]  # by model, method and metric; then by question set
 
 MEAN = "mean of the sets"
+_UNDEFINED = Estimate(None, None, None, 0)
 _OF_SUMMARIES = {
     "as_written": METRICS["as_written"],
     "as_written_gain": METRICS["as_written_gain"],
@@ -83,16 +83,18 @@ def run_models(recipe: Recipe, check: Callable[[Recipe], object], run: Callable[
 def write_comparison(recipe: Recipe) -> None:
     """Write and print the table across the models' last sweeps."""
     folder, figures, warnings = Path(recipe.run_dir).expanduser(), Figures(), []
-    short = [Path(model).name for model in recipe.models]
+    short, swept = [Path(model).name for model in recipe.models], dict[str, None]()
     for model, one in zip(short if len(set(short)) == len(short) else recipe.models, each_model(recipe), strict=True):
         results = read_results(sweep := last_sweep(Path(one.run_dir).expanduser()))
         warnings += [markdown_text(f"{model}: {warning}") for warning in results.warnings]
         sets = [name for name in results.provenance["questions"] if results.count(name)]
+        swept |= dict.fromkeys(sets)
         for name, method, metric, estimate in _figures(recipe, results, sweep, sets):
             figures.setdefault((model, method, metric), {})[name] = estimate
-        for by_set in (own for key, own in figures.items() if key[0] == model and len(sets) > 1):
-            by_set[MEAN] = mean_of_sets([by_set.get(name, Estimate(None, None, None, 0)) for name in sets])
-    names = [MEAN, *sets] if len(sets) > 1 else sets
+    # A set can exceed one model's context. Its mean of the other sets would not compare with the other models'.
+    names = [MEAN, *swept] if len(swept) > 1 else [*swept]
+    for by_set in figures.values() if len(swept) > 1 else ():
+        by_set[MEAN] = mean_of_sets([by_set.get(name, _UNDEFINED) for name in swept])
     tables = {name: [*_tables(figures, name)] for name in names}
     written = [table for own in tables.values() for table in own]
     write_text(folder / "tables.md", "\n\n".join([*map(markdown, written), *warnings]) + "\n")
@@ -103,7 +105,11 @@ def write_comparison(recipe: Recipe) -> None:
         for name, estimate in by_set.items()
     ]
     write_csv(folder / "figures.csv", rows)
-    _plot_layers(figures, names, folder / "auroc_by_layer.png")
+    panels: dict[str, dict[str, list[Estimate]]] = {name: defaultdict(list) for name in names}
+    for ((model, _, metric), by_set), name in product(figures.items(), names):
+        if metric == "layer_auroc":
+            panels[name][model].append(by_set.get(name, _UNDEFINED))
+    draw_layers(panels, folder / "auroc_by_layer.png")
     print_tables(tables[names[0]], after=[f"Each set's table, and every warning: {folder / 'tables.md'}"])
 
 
@@ -149,37 +155,9 @@ def _tables(figures: Figures, name: str) -> Iterator[TextTable]:
             for model, method in dict.fromkeys(key[:2] for key in own)
         ]
         if rows:
-            title = f"{kind}: {name}, {max(one.n for one in own.values()):,} questions"
-            note = [*(look.definition for look in shown.values()), f"{BRACKETS} A dash: undefined, in any one set."]
+            count, note = max(one.n for one in own.values()), [look.definition for look in shown.values()]
+            if 0 < (judged := max((one.n for key, one in own.items() if key[2].endswith("_gain")), default=0)) < count:
+                note.append(f"The judge scored {judged:,} of the questions.")
+            note.append(f"{BRACKETS} A dash: undefined, in any one set.")
+            title = f"{kind}: {name}, {count:,} questions"
             yield TextTable(title, ["model", "method", *(look.label for look in shown.values())], rows, "\n".join(note))
-
-
-def _plot_layers(figures: Figures, names: list[str], path: Path) -> None:
-    """Plot the AUROC of each layer's own expected score against its depth, with a panel for each set."""
-    layers = defaultdict(list)
-    for (model, _, metric), by_set in figures.items():
-        if metric == "layer_auroc":
-            layers[model].append(by_set)
-    if not layers:
-        path.unlink(missing_ok=True)  # or an earlier run's would pass for this one's
-        return
-    figure = Figure(figsize=(3.2 * len(names) + 1, 3.6), layout="constrained")
-    panels = figure.subplots(1, len(names), squeeze=False, sharey=True)[0]
-    for axes, name in zip(panels, names, strict=True):
-        for own in layers.values():
-            depths = [100 * layer / len(own) for layer in range(1, len(own) + 1)]
-            found = (by_set.get(name, Estimate(None, None, None, 0)) for by_set in own)
-            points = ([math.nan if end is None else end for end in (one.value, one.low, one.high)] for one in found)
-            values, low, high = zip(*points, strict=True)
-            axes.fill_between(depths, low, high, color=axes.plot(depths, values)[0].get_color(), alpha=0.15, lw=0)
-        if all(math.isnan(value) for line in axes.lines for value in line.get_ydata()):
-            why = "Undefined: a set has no right\nanswer, or no wrong one."
-            axes.text(0.5, 0.75, why, ha="center", color="grey", transform=axes.transAxes)
-        axes.axhline(0.5, color="grey", linestyle="--", linewidth=0.9)
-        axes.set_title(name, parse_math=False)
-        axes.set(xlim=(0, 100), xlabel="layer, in % of the depth")
-    panels[0].set_ylabel("AUROC, with its 95% interval")
-    labels = [model.replace("$", r"\$") for model in layers]
-    figure.legend(panels[0].lines[: len(layers)], labels, loc="outside lower center", ncols=3, frameon=False)
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=160)

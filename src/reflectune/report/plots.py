@@ -1,10 +1,12 @@
-"""The report's plots. Each serves a decision, is drawn only where it has content, and gives its count."""
+"""The plots of results. Each serves a decision, is drawn only where it has content, and gives its count."""
 
 import base64
 import io
+import textwrap
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ from reflectune.report.tables import (
     subject_of,
     value_of,
 )
+from reflectune.stats.intervals import Estimate
 from reflectune.store.files import replacing
 from reflectune.store.records import MetricValue, QuestionResult, Results
 
@@ -68,8 +71,7 @@ def draw_plots(results: Results, questions: Sequence[QuestionResult], folder: Pa
     for stale in (*folder.glob("*.png"), *folder.glob("*.svg")):  # or an earlier sweep's would pass for this one's
         stale.unlink()
     drawn = []
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():  # whatever the user's own style is
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with _our_style():
         for plot in all_plots(results, questions):
             png = io.BytesIO()
             plot.figure.savefig(png, format="png", dpi=220)
@@ -79,6 +81,36 @@ def draw_plots(results: Results, questions: Sequence[QuestionResult], folder: Pa
                 plot.figure.savefig(vector, format="svg", metadata={"Date": None})
             drawn.append((plot, f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"))
     return drawn
+
+
+def draw_layers(panels: Mapping[str, Mapping[str, Sequence[Estimate]]], path: Path) -> None:
+    """Plot each layer's AUROC against its depth, with a panel for each question set and a line for each model."""
+    if all(one.value is None for panel in panels.values() for layers in panel.values() for one in layers):
+        path.unlink(missing_ok=True)  # or an earlier run's would pass for this one's
+        return
+    with _our_style(), replacing(path) as file:
+        figure, row = _figure(3.8, len(panels), width=3.2 * len(panels) + 1)
+        for axes, (name, panel) in zip(row, panels.items(), strict=True):
+            for layers in panel.values():
+                depths = [100 * layer / len(layers) for layer in range(1, len(layers) + 1)]
+                values, low, high = zip(*(_scaled(one, 1) for one in layers), strict=True)
+                axes.fill_between(depths, low, high, color=axes.plot(depths, values)[0].get_color(), alpha=0.15, lw=0)
+            if missing := [model for model, layers in panel.items() if layers[-1].value is None]:
+                why = f"No line for {', '.join(missing)}: AUROC needs both right and wrong answers in each set."
+                axes.text(0.03, 0.97, textwrap.fill(why, 44), size=9, va="top", transform=axes.transAxes)
+            axes.axhline(0.5, **_GUIDE)
+            axes.set(title=name, xlim=(0, 100), xlabel="layer, in % of the depth")
+        row[0].set_ylabel("AUROC, with its 95% interval")
+        figure.suptitle("Does a layer's rating tell right from wrong?")
+        figure.legend(axes.lines, [*panel, "chance"], loc="outside lower center", ncols=min(4, len(panels) + 1))
+        figure.savefig(file, format="png", dpi=160)
+
+
+@contextmanager
+def _our_style() -> Iterator[None]:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():  # whatever the user's own style is
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
 
 
 def all_plots(results: Results, questions: Sequence[QuestionResult]) -> Iterator[Plot]:
@@ -199,7 +231,8 @@ def _confidences(results: Results, focus: str) -> Iterator[Plot]:
     for name, (colour, style, width) in zip(signals, _LINES, strict=False):
         label = f"{_label(name)} of {_label(curves.system if name in own else 'base')}"
         look = {"color": colour, "linestyle": style, "linewidth": width, "label": label}
-        right.plot(*zip(*((one.coverage, one.risk) for one in curves.risk[name]), strict=True), **look)
+        points = [(one.coverage, one.risk) for one in curves.risk[name]]  # a constant has one, which makes no line
+        right.plot(*zip(*points, strict=True), marker="o" if len(points) == 1 else "", clip_on=False, **look)
         bins = curves.reliability.get(fitted_name(name)) or curves.reliability[name]
         x, y, total = [one.confidence for one in bins], [one.accuracy for one in bins], sum(one.count for one in bins)
         look |= {"linewidth": width / 2, "label": label if fitted_name(name) in curves.reliability else f"{label}, raw"}
@@ -219,8 +252,8 @@ def _confidences(results: Results, focus: str) -> Iterator[Plot]:
     yield Plot("risk", "What does declining unsure answers buy?", f"{place} {caption}", abstention)
 
 
-def _figure(height: float, columns: int = 1) -> tuple[Any, Any]:
-    figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+def _figure(height: float, columns: int = 1, width: float = _WIDTH) -> tuple[Any, Any]:
+    figure = Figure(figsize=(width, height), layout="constrained")
     return figure, figure.subplots(1, columns, squeeze=False, sharey=True)[0]
 
 
@@ -241,7 +274,7 @@ def _curve(axes: Any, points: Sequence[tuple[int, MetricValue]], metric: str, co
     axes.set_ylabel(f"{shown.label}, {shown.unit or 'x 1000'}")
 
 
-def _scaled(figure: MetricValue, scale: int) -> list[float]:
+def _scaled(figure: MetricValue | Estimate, scale: int) -> list[float]:
     """Return a value and its interval's ends, where a missing one leaves a gap."""
     return [float("nan") if one is None else one * scale for one in (figure.value, figure.low, figure.high)]
 
