@@ -145,6 +145,19 @@ def test_skill_on_readable_summaries_is_shown_only_where_it_differs():
     assert "skill where readable" in overview_tables(results)[0].header
 
 
+def test_worth_in_samples_stands_beside_that_of_the_constant_hedge():
+    results, questions = run_of("worked")
+    results = results.model_copy(deep=True)
+    assert "hedged_greedy (control)" not in [row[0] for row in overview_tables(results)[0].rows]
+    results.teacher = "tally"
+    skills = [one for one in results.figures if one.metric == "skill"]
+    results.figures += [one.model_copy(update={"metric": "worth_samples"}) for one in skills]
+    text = " ".join(text_of(results, questions).split())
+    assert "hedged_greedy (control)" in text
+    assert "even a control can be worth several" in text
+    assert "In brackets: 95% intervals." in text
+
+
 @pytest.mark.parametrize("reflects", [True, False])
 def test_advice_on_faulty_summaries_fits_the_kind_of_adapter(reflects):
     results = run_of("like length")[0].model_copy(deep=True)

@@ -44,10 +44,12 @@ def overview_tables(results: Results) -> list[TextTable]:
     last[training_of(focus)] = focus
     trained = [name for (variant, _), name in last.items() if variant == training_of(focus)[0]][-_MOST_TRAINERS:]
     models = list(dict.fromkeys(["base", *trained, focus, subject_of(results)]))
-    controls = [name for name in rule_of(results)[1] if name not in ("greedy", "hedged_greedy", *models)]  # at 0
+    at_zero = {"greedy", "hedged_greedy"}
     metrics = ["skill", "skill_readable", *(f"{kind}_gain" for kind in results.kinds[:1]), "runner_up_named"]
-    if results.teacher != "exact":  # samples are then what one pass saves
+    if results.teacher != "exact" and results.figure("hedged_greedy", "worth_samples"):  # what one pass saves
         metrics.insert(2, "worth_samples")
+        at_zero.remove("hedged_greedy")
+    controls = [name for name in rule_of(results)[1] if name not in (*at_zero, *models)]
     title = "Do the summaries describe the model's answers?"
     summaries = tables.summary_table(results, title, metrics, [*models, *controls, results.teacher])
     title = "Does confidence tell right answers from wrong?"
@@ -315,7 +317,7 @@ def screen(results: Results, questions: Sequence[QuestionResult], folder: Path, 
         notes = (
             one for table in shown for one in table.note.splitlines() if one.split(":")[0] not in tables.CONFIDENCES
         )
-        figures += _wrapped(" ".join([*notes, tables.BRACKETS]), 6, "dim")
+        figures += _wrapped(" ".join([*notes, tables.BRACKETS]), 7, "dim")
     (place,) = Step("", (details,)).typed_in(Path.cwd())
     closing = [*map(Text, chop_cells(printable(f"Details: {place}"), COLUMNS)), Text("Next:", "bold")]
     closing += [line for step in next_steps(results, found, folder) for line in _command(step)]

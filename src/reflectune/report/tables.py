@@ -87,11 +87,12 @@ class Metric:
 
 _GAIN, _THOUSANDTHS = "a judge's preference for the summary over the greedy answer, x 1000", (1000, 1, "")
 _GAP = Metric("gap closed", "the gain as a share of the teacher's, undefined unless the teacher beats greedy")
+_WORTH = "counting this many sampled answers gives shares as true; even a control can be worth several"
 METRICS = {
     "skill": Metric("skill", "how true the stated shares are; 0% is style alone and 100% the truth"),
     "skill_readable": Metric("skill where readable", "the same, without the summaries that cannot be read"),
     "skill_spread": Metric("spread of skill", "its standard deviation over training seeds"),
-    "worth_samples": Metric("worth in samples", "how many fresh samples a tally needs to be as true", 1, 1, ""),
+    "worth_samples": Metric("worth in samples", _WORTH, 1, 1, ""),
     "share_score": Metric("share score", "the quadratic score of the stated shares, from which skill comes", 1, 3, ""),
     "share_spearman": Metric("share Spearman", "whether surer questions get larger shares, from 0 (no) to 1", 1, 2, ""),
     "runner_up_named": Metric("runner-up named", "how often it names the model's second answer, where that has 5%"),
