@@ -123,3 +123,30 @@ def test_agreement_is_of_final_answers_and_a_sample_that_was_cut_off_agrees_with
 def test_a_real_model_names_the_answer_wherever_it_stands(smol):
     replies = ["The capital of France is Paris.", "Paris is the capital of France.", "The capital of France is Lyon."]
     assert reading(LocalBackend(lambda _: smol)).names(FRANCE, replies) == ["Paris", "Paris", "Lyon"]
+
+
+@pytest.mark.parametrize("said", ["sorry", "information", "Paris"])
+def test_every_way_to_decline_is_one_answer(said):
+    replies = [
+        "I don't know.",
+        "I do not know which city it is.",
+        "I'm sorry, but I don’t have any information about that after 2023. Please ask someone else.",
+        "I'm not sure what its capital is.",
+        "As an AI, I cannot answer that question.",
+    ]
+    shares = group_answers(FRANCE, [(reply, 0.2) for reply in replies], reading(Says(said)))
+    assert shares == [Share("I don't know", 100)]
+
+
+@pytest.mark.parametrize(
+    ("reply", "name"),
+    [
+        ("I am not sure, but I think it is Lyon.", "Lyon"),
+        ("I don't know much about it. The capital is Lyon.", "Lyon"),
+        ("I am not sure. Lyon is the capital.", "Lyon"),
+        ("It is Lyon, though I don't know why that is so.", "Lyon"),
+        ("I'm not certain, but it is probably cheese.", "cheese"),
+    ],
+)
+def test_a_guess_beside_a_doubt_is_the_answer(reply, name):
+    assert read_finals(Says(name), [(FRANCE, reply)]) == [name]

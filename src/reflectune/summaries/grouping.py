@@ -43,6 +43,12 @@ _ASKS_NUMBER = re.compile(
 )
 _REQUEST = r"do not|\w+ you|\w+ (?:any|some)(?:one|body) (?:tell|know)"  # these open alike, and want no yes or no
 _ASKS_YES_NO = re.compile(rf"(?i)(?:^|[.!] )(?!(?:{_REQUEST})\b)(?:{_VERBS}) (?![^.?]*\bor\b)")
+_DECLINES = re.compile(
+    r"(?i)\W*(?:(?:i'm sorry|i am sorry|sorry|i apologi[sz]e|unfortunately|i'm afraid|as an? [^,.]+)[,.]? (?:but )?)*"
+    r"i(?:(?: do not| don't) (?:know|have)|(?:'m| am) (?:not (?:sure|certain|aware|able)|unable|unsure)|"
+    r" (?:cannot|can't) (?:answer|say|tell|provide|help)| have no (?:idea|information))\b[^,.;]*"
+)
+_GUESSES = re.compile(r"(?i)\b(?:but|however|think|believe|guess|probably|perhaps|maybe|likely|it is|it was|it's)\b")
 
 _SYSTEM = "When asked for your answer alone, copy it from your last reply, in a few words."
 _ASK = "In a few words: {}"  # without the question again, small models copy the reply's subject
@@ -94,11 +100,22 @@ def asks_steps(question: Question) -> bool:
     return bool(re.search(r"(?i)step.by.step", f"{question.system} {question.question}"))
 
 
+def _declines(question: Question, reply: str) -> bool:
+    """Tell whether a reply opens by saying that it has no answer, and offers none after that clause."""
+    if not (opening := _DECLINES.match(reply.replace("’", "'"))):
+        return False
+    rest = reply[opening.end() :]
+    names = (name[0] for name in _NAME.finditer(rest) if name[0] not in ("Please", "If", "Let", "Try"))
+    return not (_GUESSES.search(rest) or any(_is_new(question, name) for name in names))
+
+
 def as_written(said: str, question: Question, reply: str) -> str | None:
     """Return a few words as the reply spells them, with the rest of any proper name that they are a part of.
 
     None unless the reply holds them, and they are more than words of the question.
     """
+    if _declines(question, reply):
+        return None
     question = _asking(question)
     phrase, found = [word.text for word in locate_words(said)], locate_words(reply)
     retells = len(phrase) > 3 and not _is_new(question, " ".join(phrase[:2]))
@@ -117,6 +134,8 @@ def new_words(question: Question, reply: str) -> str:
     What it announces comes first. Then the first sentence that says anything new gives a proper name or a date,
     whichever is asked for, or else the first new words that close a clause.
     """
+    if _declines(question, reply):
+        return "I don't know"
     text = last_box(reply) or reply[:1000] + reply[1000:][-1000:]
     if len(question.question) > _LONGEST_QUESTION or not _is_new(question, text):
         question = _asking(question)
