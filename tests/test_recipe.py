@@ -144,3 +144,11 @@ def test_own_questions_do_not_inherit_the_demos_limits(tmp_path, monkeypatch):
     pool, recipe = runs[0].questions, runs[0].recipe
     assert len(pool.train) + len(pool.dev) + len(pool.test) == 3610
     assert (recipe.sample, recipe.sft, recipe.pairs) == (Recipe().sample, Recipe().sft, Recipe().pairs)
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "name"),
+    [("sweep", "splits", "test"), ("sweep", "confidences", "csl"), ("explain", "splits", "dev")],
+)
+def test_what_is_listed_twice_counts_once(section, key, name):
+    assert getattr(getattr(load_recipe(None, {f"{section}.{key}": [name, name]}), section), key) == (name,)

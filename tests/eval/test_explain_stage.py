@@ -159,3 +159,9 @@ def test_the_stage_ends_in_one_screen_and_keeps_every_count_in_a_file(scripted, 
     assert max(map(len, lines)) <= 100
     (tables,) = tmp_path.glob("run/explanations/results-*/tables.md")
     assert r"| model_probing | 0.70 n=1 | - n=1 |" in tables.read_text()
+
+
+def test_results_name_the_model_that_grades_after_the_rules(scripted, tmp_path):
+    sets = [{"source": str(tmp_path / "fruit.jsonl"), "use": "test", "grader": "rules_then_model"}]
+    assert cli("explain", "--config", scripted[0], "--questions.sets", json.dumps(sets)) is None
+    assert outputs(tmp_path / "run")[0]["provenance"]["grading_model"] is not None

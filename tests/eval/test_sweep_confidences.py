@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from reflectune.confidence import eagle
 from reflectune.inference.manager import LocalBackend
+from reflectune.report.tables import is_uninformative
 from reflectune.store.checkpoints import read_calibration
 from reflectune.store.manifest import load_recipe
 from reflectune.store.records import last_sweep, read_question_results, read_results
@@ -87,6 +88,7 @@ def test_a_plugin_gets_all_that_a_built_in_gets_and_its_source_redoes_its_result
     calibrator = results.calibrators["base"]
     assert "mine.py" not in calibrator.model_dump_json()
     assert "combined" in calibrator.uninformative
+    assert not is_uninformative(results, "base", name)
     assert any("no better than a constant" in warning and "combined" in warning for warning in results.warnings)
 
     forbid_passes(monkeypatch)
@@ -94,6 +96,11 @@ def test_a_plugin_gets_all_that_a_built_in_gets_and_its_source_redoes_its_result
     edited, again = swept(recipe)
     assert edited.figure("base", "auroc", name).value == 0
     assert [row["combined"] for row in again.values()] == [row["combined"] for row in rows.values()]
+
+    (tmp_path / "mine.py").write_text(PLUGINS.replace("1 - int(question) % 100 / 100", "0.5"))
+    constant, _ = swept(recipe)
+    assert is_uninformative(constant, "base", name)
+    assert "mine.py" not in constant.calibrators["base"].model_dump_json()
 
 
 def test_passes_follow_the_answer_and_the_template_and_rules_follow_the_samples(tmp_path):

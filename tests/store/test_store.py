@@ -177,3 +177,8 @@ def test_settings_that_travel_hold_no_password():
 def test_settings_that_travel_hold_no_key_under_a_usual_name_or_in_a_query(key):
     options = {key: "KEY", "address": "http://127.0.0.1/v1?key=KEY", "eos_token": "</s>", "ask": "Why? Say so."}
     assert scrubbed(options) == {"address": "http://127.0.0.1/v1", "eos_token": "</s>", "ask": "Why? Say so."}
+
+
+@pytest.mark.parametrize("folder", ["secret/", "a/secret/", "secret\\"])
+def test_settings_that_travel_hold_no_folder_of_a_plugin(folder):
+    assert scrubbed({"baselines": [f"{folder}mine.py:Mine", "cot"]}) == {"baselines": ["mine.py:Mine", "cot"]}

@@ -27,7 +27,7 @@ from reflectune.explanations.prompts import chain_request, words_request
 from reflectune.inference.generation import Completion, Request
 from reflectune.inference.loading import from_pretrained, load_chat
 from reflectune.pipeline import check_models, is_trained, plan_text, planned_stages, trainers_in
-from reflectune.scoring.grading import grader_name
+from reflectune.scoring.grading import MODEL_GRADERS, grader_name
 from reflectune.settings.models import ModelSettings
 from reflectune.settings.recipe import Recipe
 from reflectune.settings.stages import SummaryPrompt
@@ -301,12 +301,12 @@ class Budget:
 
     def _grade(self, questions: Questions) -> None:
         model = self.recipe.grader or self.recipe.judge
-        asked = [one for one in questions if grader_name(one) in ("model", "rules_then_model")]
+        asked = [one for one in questions if grader_name(one) in MODEL_GRADERS]
         self._add("grades", asked, 1, partial(self.trial.force, model), bound="at most", model=model)
 
     def _explain(self, questions: Questions = ()) -> None:
         options, policy = self.recipe.explain, self.recipe.policy.model_copy(update={"thinking": False})
-        questions = questions or [one for split in set(options.splits) for one in getattr(self.run.questions, split)]
+        questions = questions or [one for split in options.splits for one in getattr(self.run.questions, split)]
         whole = 1 + options.samples + options.paraphrases
         # The short replies: paraphrases, early answers, synonyms and erased words. Each costs about a `words` reply.
         short = options.paraphrases * options.paraphrase_rounds + (1 + _STEPS) * ("chain" in options.kinds)

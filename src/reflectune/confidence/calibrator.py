@@ -104,8 +104,13 @@ class Calibrator(Conditions):
     def without_plugins(self) -> "Calibrator":
         """Return a copy that names no file of the user's, for a sweep's pick, which never needs one."""
         platt = {name: one for name, one in self.platt.items() if ":" not in name}
-        uninformative = [name for name in self.uninformative if ":" not in name]
+        uninformative = [*map(without_file, self.uninformative)]
         return self.model_copy(update={"platt": platt, "uninformative": uninformative})
+
+
+def without_file(name: str) -> str:
+    """Cut the name of a plug-in's confidence to `:function`."""
+    return name[max(0, name.rfind(":")) :]
 
 
 def question_digest(question: Question) -> str:

@@ -7,7 +7,7 @@ from reflectune.common import UserError, digest
 from reflectune.explanations.analysis import analyse
 from reflectune.inference.manager import ModelManager
 from reflectune.report.tables import explanation_tables, markdown, markdown_text
-from reflectune.scoring.grading import GRADERS, grader_identity, grader_name
+from reflectune.scoring.grading import GRADERS, MODEL_GRADERS, grader_identity, grader_name
 from reflectune.store.calls import explain_questions
 from reflectune.store.files import write_json, write_text
 from reflectune.store.migrate import FORMAT
@@ -20,7 +20,7 @@ _LOW_COVERAGE = 0.8
 def explain(run: Run) -> dict[str, Any]:
     """Write `results.json`, `questions.jsonl` and `tables.md`, and return where they lie and the coverage."""
     recipe, settings = run.recipe, run.recipe.explain
-    questions = [question for split in dict.fromkeys(settings.splits) for question in getattr(run.questions, split)]
+    questions = [question for split in settings.splits for question in getattr(run.questions, split)]
     if not questions:
         raise UserError(f"There are no {' or '.join(settings.splits)} questions; add some, or change explain.splits.")
     graders = sorted({grader_name(question) for question in questions})
@@ -32,7 +32,7 @@ def explain(run: Run) -> dict[str, Any]:
         "paraphraser": run.describe(settings.paraphraser or recipe.policy),
         "nli": run.describe(recipe.nli),
         "graders": [grader_identity(grader) for grader in graders],
-        "grading_model": run.describe(recipe.grader or recipe.judge) if "model" in graders else None,
+        "grading_model": run.describe(recipe.grader or recipe.judge) if {*graders} & {*MODEL_GRADERS} else None,
         "explain": settings.model_dump(mode="json", exclude={"checkpoint", "paraphraser", "batch_size"}),
         "seed": recipe.seed,
         "questions": digest([asdict(question) for question in questions]),

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reflectune.common import is_verbose, printable
+from reflectune.confidence.calibrator import without_file
 from reflectune.explanations.analysis import Analysis, KindAnalysis
 from reflectune.stats.intervals import Estimate
 from reflectune.store.files import read_json
@@ -198,7 +199,7 @@ def fitted_name(method: str) -> str:
 
 def is_uninformative(results: Results, system: str, method: str | None) -> bool:
     """Tell whether a confidence's map is not shown to beat a constant, so that it must not be called calibrated."""
-    return system in results.calibrators and method in results.calibrators[system].uninformative
+    return system in results.calibrators and without_file(method or "") in results.calibrators[system].uninformative
 
 
 def own_confidences(results: Results, system: str) -> list[str]:

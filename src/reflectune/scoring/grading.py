@@ -32,6 +32,7 @@ GRADERS = Registry(
     model="reflectune.scoring.grading:ModelGrader",
     rules_then_model="reflectune.scoring.grading:ModelGrader",
 )
+MODEL_GRADERS = ("model", "rules_then_model")
 _USUAL = {"short": "alias", "long": "alias", "number": "number", "choice": "option", "yes_no": "yes_no"}
 
 # Alias lists hold such entries ("It", "US", "The Who"), and nearly any sentence would match them.
@@ -84,7 +85,7 @@ def grader_name(question: Question) -> str:
 
 def grader_identity(name: str) -> str:
     """Identify a grader by what it does: a user's function by its source file's content, wherever that lies."""
-    return f"{name}:{digest(_SYSTEM, _EXAMPLES)}" if name in ("model", "rules_then_model") else GRADERS.identity(name)
+    return f"{name}:{digest(_SYSTEM, _EXAMPLES)}" if name in MODEL_GRADERS else GRADERS.identity(name)
 
 
 def grade(questions: Sequence[Question], answers: Sequence[str], **options: Any) -> list[bool | None]:

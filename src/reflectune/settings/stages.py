@@ -2,15 +2,17 @@
 
 import re
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, model_validator
 
 from reflectune.common import Registry
 from reflectune.settings.models import GeneratorSettings, Settings, requires_placeholders
 from reflectune.settings.protocol import AnswerFormat
 
 Use = Literal["auto", "train", "dev", "test", "eval"]
+T = TypeVar("T")
+Distinct = Annotated[tuple[T, ...], AfterValidator(lambda listed: tuple(dict.fromkeys(listed)))]
 ColumnNames = str | Annotated[list[str], Field(min_length=1)]
 Style = Literal["shares", "prose"]
 ScoreKind = Literal["neutral", "as_written"]
@@ -211,10 +213,10 @@ class SweepSettings(Settings):
     checkpoints: tuple[str, ...] = ()  # names in the run, folders, globs or Hub ids; empty: every adapter of the run
     chosen: str | None = None  # the checkpoint to conclude about; None: the best on the development split
     snapshots: bool = True  # with no checkpoints named: also the adapters saved on the way
-    splits: tuple[Literal["dev", "test"], ...] = Field(("dev", "test"), min_length=1)
+    splits: Distinct[Literal["dev", "test"]] = Field(("dev", "test"), min_length=1)
     target: Literal["base", "own"] = "base"
     columns: tuple[Column, ...] = Field(("shares", "selfreflect", "accuracy", "confidence"), min_length=1)
-    confidences: tuple[str, ...] = (
+    confidences: Distinct[str] = (
         "eagle",
         "adapter_eagle",
         "self_consistency",
@@ -234,8 +236,8 @@ class ExplainSettings(Settings):
     """Whose explanations are probed, and how often."""
 
     checkpoint: str = "base"  # or an adapter, by its name in the run or its folder
-    splits: tuple[Literal["train", "dev", "test"], ...] = Field(("test",), min_length=1)
-    kinds: tuple[Kind, ...] = Field(("words", "chain"), min_length=1)
+    splits: Distinct[Literal["train", "dev", "test"]] = Field(("test",), min_length=1)
+    kinds: Distinct[Kind] = Field(("words", "chain"), min_length=1)
     samples: int = Field(5, ge=0)  # for model probing
     paraphrases: int = Field(10, ge=0)  # for sample probing
     paraphrase_rounds: int = Field(2, ge=1)  # each draws `paraphrases` more for the questions that still lack some

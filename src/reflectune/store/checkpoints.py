@@ -204,7 +204,7 @@ def scrubbed(value: Any, key: str = "") -> Any:
         return {name: scrubbed(one, name) for name, one in value.items() if not _PRIVATE_KEY.fullmatch(name)}
     if isinstance(value, list):
         return [scrubbed(one, key) for one in value]
-    if isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ROOTED.match(value)):
+    if isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ROOTED.match(value) or ".py:" in value):
         return public_name(value)
     return _ADDRESS.sub(r"://\1", value) if isinstance(value, str) else value
 
