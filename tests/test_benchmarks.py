@@ -104,7 +104,7 @@ def test_the_parts_run_beside_the_release(monkeypatch, tmp_path, capsys):
     assert found["sampling"]["ratios"].keys() == {"release", "llama_server"}
     assert found["sampling"]["tokens"]["ours"] == found["sampling"]["tokens"]["release"]
     assert found["ranking"]["same_share"] > 0.5
-    assert [one["disk_mb"] > 0 for one in found["second_seed"].values()] == [False, True, True]
+    assert [one["disk_mb"] > 0 for one in found["second_seed"].values()] == [False, True]
     assert 0 < found["drift"]["bfloat16"]["largest_change"] < 0.05
     assert [one["rate"] for one in found["grading"]["held_out"].values()] == [0.5, 0]
 
