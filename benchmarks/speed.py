@@ -91,7 +91,7 @@ def _tuned_peer(lm: LanguageModel, asked: Sequence[Request], folder: Path) -> Re
         if seconds < least:
             best, least = best | change, seconds
     # It prints the instructions that it was built for as it starts.
-    command = ["llama-server", "--model", str(folder / "absent.gguf"), "--host", "127.0.0.1", "--port", "0"]
+    command = ["llama-server", "-v", "--model", str(folder / "absent.gguf"), "--host", "127.0.0.1", "--port", "0"]
     printed = subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
     features = re.findall(r"(\w+) = 1 \|", printed.partition("CPU :")[2].partition("\n")[0])
     weak = {} if {"AVX2", "NEON"} & {*features} else {"warning": "built without AVX2, so the ratio flatters us"}
