@@ -35,6 +35,7 @@ _ADDRESS = re.compile(r"://(?:[^/\s]*@)?([^?\s]*)\S*")  # its user, its host and
 _PATH_KEY = re.compile(r"model|source|grader|start|deepspeed|resume_from_checkpoint|.*_(path|file|config)")
 _PROMPT_KEYS = ("instruction", "examples", "wording")  # which may well start with a slash, as /no_think does
 _ROOTED = re.compile(r"/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]")
+_PLUGIN = re.compile(r".*\.py:\w+")
 _START = re.compile(r'"start": "(\w+)"')  # in a trainer's own settings, and in those of its pairs
 
 
@@ -204,7 +205,7 @@ def scrubbed(value: Any, key: str = "") -> Any:
         return {name: scrubbed(one, name) for name, one in value.items() if not _PRIVATE_KEY.fullmatch(name)}
     if isinstance(value, list):
         return [scrubbed(one, key) for one in value]
-    if isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ROOTED.match(value) or ".py:" in value):
+    if isinstance(value, str) and (_PATH_KEY.fullmatch(key) or _ROOTED.match(value) or _PLUGIN.fullmatch(value)):
         return public_name(value)
     return _ADDRESS.sub(r"://\1", value) if isinstance(value, str) else value
 

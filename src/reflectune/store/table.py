@@ -49,7 +49,9 @@ class Table(Generic[R]):
         self.settings = json.loads(json.dumps(settings))
         self.folder = stem.with_name(f"{stem.name}-{digest(self.settings)}")
         self.path = self.folder / "records.jsonl"
-        self._stem, self._record, self._made_by = stem, record, made_by
+        self._stem = stem
+        self._record = record
+        self._made_by = made_by
         self._digest_path = self.folder / "digest.json"
         self._index: dict[str, tuple[str, int, int]] = {}  # a line's file, offset and length
         self._indexed: list[tuple[Path, int, int, int]] | None = None
