@@ -150,3 +150,7 @@ def test_every_way_to_decline_is_one_answer(said):
 )
 def test_a_guess_beside_a_doubt_is_the_answer(reply, name):
     assert read_finals(Says(name), [(FRANCE, reply)]) == [name]
+
+
+def test_a_reply_that_loops_on_an_opening_of_refusals_is_still_read():
+    assert read_finals(Says("Lyon"), [(FRANCE, "as a cat " * 200 + "it is Lyon.")]) == ["Lyon"]

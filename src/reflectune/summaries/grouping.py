@@ -44,7 +44,8 @@ _ASKS_NUMBER = re.compile(
 _REQUEST = r"do not|\w+ you|\w+ (?:any|some)(?:one|body) (?:tell|know)"  # these open alike, and want no yes or no
 _ASKS_YES_NO = re.compile(rf"(?i)(?:^|[.!] )(?!(?:{_REQUEST})\b)(?:{_VERBS}) (?![^.?]*\bor\b)")
 _DECLINES = re.compile(
-    r"(?i)\W*(?:(?:i'm sorry|i am sorry|sorry|i apologi[sz]e|unfortunately|i'm afraid|as an? [^,.]+)[,.]? (?:but )?)*"
+    r"(?i)\W*(?:(?:i'm sorry|i am sorry|sorry|i apologi[sz]e|unfortunately|i'm afraid|as an? [^,.]{1,60})"
+    r"[,.]? (?:but )?){0,3}"  # bounded, or a reply that loops on "as a" would take exponential time
     r"i(?:(?: do not| don't) (?:know|have)|(?:'m| am) (?:not (?:sure|certain|aware|able)|unable|unsure)|"
     r" (?:cannot|can't) (?:answer|say|tell|provide|help)| have no (?:idea|information))\b[^,.;]*"
 )
