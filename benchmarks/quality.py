@@ -16,6 +16,7 @@ import numpy as np
 from harness import QUESTIONS, Result, requests
 from scipy.stats import binomtest
 
+from reflectune.data.answers.finals import new_words
 from reflectune.data.question import Question
 from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import chat_messages
@@ -25,7 +26,7 @@ from reflectune.scoring.grading import grade_replies
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect
 from reflectune.settings.models import GeneratorSettings, JudgeSettings, NliSettings
 from reflectune.store.checkpoints import Checkpoint
-from reflectune.summaries.grouping import Grouper, new_words, read_finals
+from reflectune.summaries.grouping import Grouper, read_finals
 
 _SENTENCES = [
     ("What is the capital of France?", "The capital of France is Paris."),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from reflectune import UserError, common
+from reflectune import UserError, console
 from reflectune.cli import files as commands
 from reflectune.cli import main
 
@@ -44,15 +44,15 @@ def test_libraries_warnings_are_shown(monkeypatch, switches):
         warnings.showwarning = lambda message, *_: shown.append(str(message))
         main(["questions", "q", *switches])
     assert shown == ["chatter"]
-    assert common.is_verbose() == bool(switches)
-    common.start_logging()
+    assert console.is_verbose() == bool(switches)
+    console.start_logging()
 
 
 def test_progress_says_how_long_is_left_and_a_warning_is_not_repeated(monkeypatch, capsys):
     clock = iter([0, 120, 240, 250])
-    monkeypatch.setattr(common, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    common.start_logging()
-    for _ in common.progress("answers", [range(10), range(10), range(300)]):
+    monkeypatch.setattr(console, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    console.start_logging()
+    for _ in console.progress("answers", [range(10), range(10), range(300)]):
         logging.getLogger("reflectune.stage").warning("Mind this.")
     assert capsys.readouterr().err.splitlines() == [
         "warning: Mind this.",

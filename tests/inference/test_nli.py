@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, BertConfig
 
 from reflectune.common import UserError
-from reflectune.inference.manager import Entailment
+from reflectune.inference.encoders import Entailment
 from reflectune.settings.models import NliSettings
 from tests.tiny import tiny_tokenizer
 

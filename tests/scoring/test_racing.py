@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from reflectune.inference.manager import ModelManager
-from reflectune.scoring.judging import Race
+from reflectune.scoring.racing import Race
 from reflectune.scoring.selfreflect import Cloze
 from reflectune.store.calls import Scores
 from reflectune.store.manifest import load_recipe, read_manifest

@@ -9,7 +9,8 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from reflectune.cli import answers, files, stages
-from reflectune.common import UserError, printable, start_logging
+from reflectune.common import UserError
+from reflectune.console import printable, start_logging
 from reflectune.data.text import parse_value
 
 # The libraries read these when they are imported, which a launch script does before it calls `main`.

@@ -18,8 +18,8 @@ import torch
 from transformers import AutoConfig
 
 from reflectune.cli.trial import JUDGED, Cost, Prepare, Questions, Trial, obstacle
-from reflectune.common import duration
 from reflectune.confidence.estimator import gather_evidence, load_estimator, needs_of
+from reflectune.console import duration
 from reflectune.data.question import Question
 from reflectune.data_gen.sample import JUDGE_SETS, sample_plan, swept_strategies
 from reflectune.eval.across_models import each_model

@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from reflectune.common import UserError, printable
+from reflectune.common import UserError
+from reflectune.console import printable
 from reflectune.data.read import load_questions
 from reflectune.settings.recipe import Recipe, validated, with_overrides
 from reflectune.settings.stages import QuestionSet

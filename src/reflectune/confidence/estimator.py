@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-from reflectune.common import Plugins, UserError, options_of, progress, seed_of
+from reflectune.common import Plugins, UserError, options_of, seed_of
+from reflectune.console import progress
 from reflectune.data.question import Question
 from reflectune.inference.generation import Completion, Message
 from reflectune.inference.manager import Backend

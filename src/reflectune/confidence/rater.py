@@ -24,14 +24,15 @@ from reflectune.confidence.estimator import (
     load_estimator,
     needs_of,
 )
+from reflectune.data.answers.finals import new_words
 from reflectune.data.question import Question
+from reflectune.inference.chat_server import ChatServerSettings
 from reflectune.inference.generation import Completion, Finish
 from reflectune.inference.identity import adapter_digest, model_revision
 from reflectune.inference.manager import ModelManager, ModelSource
-from reflectune.inference.server import ChatServerSettings
 from reflectune.settings.models import GeneratorSettings, NliSettings
 from reflectune.settings.stages import ESTIMATORS, AnswerPrompt
-from reflectune.summaries.grouping import READING_WORDING, Grouper, new_words, read_finals
+from reflectune.summaries.grouping import READING_WORDING, Grouper, read_finals
 from reflectune.summaries.shares import Share
 
 REPLY_TOKENS = 512  # room for sentences and for a chain of reasoning, which has no final answer if it is cut off

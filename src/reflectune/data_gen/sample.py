@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from reflectune.common import UserError, seed_of
+from reflectune.data.answers.finals import is_sentence
 from reflectune.data.question import Question
 from reflectune.inference.engine.sampler import enumerate_answers
 from reflectune.inference.generation import Request
@@ -17,7 +18,7 @@ from reflectune.store.checkpoints import Checkpoint
 from reflectune.store.records import Likely, Samples, SampleSet, key_of
 from reflectune.store.run import Run
 from reflectune.store.table import is_main, run_sharded
-from reflectune.summaries.grouping import Grouper, is_sentence
+from reflectune.summaries.grouping import Grouper
 from reflectune.summaries.prompts import answer_messages, answer_request
 from reflectune.summaries.strategies import load_strategy
 

@@ -8,12 +8,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from reflectune.common import UserError, progress, seed_of
+from reflectune.common import UserError, seed_of
 from reflectune.confidence import eagle
+from reflectune.console import progress
 from reflectune.data_gen.summaries import RunInputs
+from reflectune.inference.encoders import Embedder
 from reflectune.inference.identity import model_revision
 from reflectune.inference.loading import LanguageModel, load_model
-from reflectune.inference.manager import Embedder, ModelManager
+from reflectune.inference.manager import ModelManager
 from reflectune.report.tables import TextTable, interval, print_tables
 from reflectune.scoring.judging import neutral_text
 from reflectune.scoring.selfreflect import ScoreTask, selfreflect

@@ -14,7 +14,7 @@ from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.text import Text
 
-from reflectune.common import is_verbose, printable
+from reflectune.console import is_verbose, printable
 from reflectune.report import tables
 from reflectune.report.conclusion import Conclusion, conclude, rule_of, shuffled_controls, training_of
 from reflectune.report.tables import TextTable, checkpoint_in_focus, fitted_name, leading_confidence, subject_of

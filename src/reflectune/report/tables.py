@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from reflectune.common import is_verbose, printable
 from reflectune.confidence.calibrator import without_file
+from reflectune.console import is_verbose, printable
 from reflectune.explanations.analysis import Analysis, KindAnalysis
 from reflectune.stats.intervals import Estimate
 from reflectune.store.files import read_json

@@ -12,10 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from reflectune import common
+from reflectune import console
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator, Conditions
 from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, RatedAnswer, Rater
+from reflectune.data.answers.finals import as_written, asks_steps, new_words
 from reflectune.data.question import Question
 from reflectune.explanations.probing import explain_one
 from reflectune.inference.engine.decoding import StopRules
@@ -30,7 +31,7 @@ from reflectune.settings.models import NliSettings
 from reflectune.settings.stages import AnswerPrompt, ExplainSettings, SummaryPrompt
 from reflectune.store.checkpoints import USAGE_FILE, Checkpoint, read_calibration
 from reflectune.summaries import one_pass
-from reflectune.summaries.grouping import Grouper, as_written, asks_steps, new_words, read_finals
+from reflectune.summaries.grouping import Grouper, read_finals
 from reflectune.summaries.prompts import ChatQuestion, answer_messages, summary_messages
 from reflectune.summaries.shares import Share, leading_answer, name_of, with_whole_percents, write_summary
 from reflectune.summaries.strategies import summary_of
@@ -161,7 +162,7 @@ class Reflector:
         limit = None if max_new_tokens is None else checked_count("max_new_tokens", max_new_tokens)
         rows, size = read_rows(questions), checked_count("batch_size", batch_size)
         batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-        for batch in common.progress("Asking", batches, shown=progress):
+        for batch in console.progress("Asking", batches, shown=progress):
             with self.turns:
                 queries = [self.query(question, limit, limit) for question, _ in batch]
                 if not (limit or self._options.max_new_tokens):

@@ -11,11 +11,11 @@ import torch
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator
 from reflectune.confidence.rater import OWN_MESSAGES
+from reflectune.inference.chat_server import ChatServerSettings
 from reflectune.inference.engine.sampler import enumerate_answers
 from reflectune.inference.generation import DEFAULT_FLOOR, Request, check_floor
 from reflectune.inference.identity import model_revision
 from reflectune.inference.loading import load_model
-from reflectune.inference.server import ChatServerSettings
 from reflectune.serving.replies import chat_question, checked_count
 from reflectune.settings.models import DType, GeneratorSettings, ModelSettings
 from reflectune.settings.recipe import validated

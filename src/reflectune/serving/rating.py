@@ -32,11 +32,11 @@ from reflectune.confidence.estimator import (
 )
 from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, Rater, identify
 from reflectune.data.logs import LoggedAnswer, id_key, logged_answers
+from reflectune.inference.chat_server import ChatServerSettings
 from reflectune.inference.engine.decoding import StopRules
 from reflectune.inference.identity import describe_model
 from reflectune.inference.loading import load_chat
 from reflectune.inference.manager import ModelManager
-from reflectune.inference.server import ChatServerSettings
 from reflectune.serving.opening import model_options, open_checkpoint, open_server
 from reflectune.settings.models import NliSettings
 from reflectune.settings.recipe import validated

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
-from reflectune.common import UserError, printable
+from reflectune.common import UserError
+from reflectune.console import printable
 from reflectune.data.question import OPTION_LETTERS, Question, chat_turns, read_chat
 from reflectune.data.text import shown, whole_text
 from reflectune.explanations.analysis import Explanation, Probes

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from scipy.stats import binomtest
 
 from reflectune.common import seed_of
+from reflectune.data.answers.finals import is_sentence
 from reflectune.data.question import Question
 from reflectune.inference.engine.sampler import enumerate_answers
 from reflectune.inference.generation import Completion, Generator, Request
 from reflectune.inference.loading import LanguageModel
-from reflectune.summaries.grouping import Grouper, group_answers, is_sentence, weigh_samples
+from reflectune.summaries.grouping import Grouper, group_answers, weigh_samples
 from reflectune.summaries.shares import Share, format_percent
 
 Asked = tuple[Question, Request]

@@ -23,7 +23,8 @@ from reflectune.inference.generation import Completion, Message, Request
 from reflectune.inference.loading import LanguageModel, input_device
 from reflectune.inference.manager import ModelManager
 from reflectune.scoring.grading import Grade, grade, grade_replies, grader_identity, grader_name
-from reflectune.scoring.judging import FIRST_ROUND, JudgeInput, PairRule, Race, score_or_worse
+from reflectune.scoring.judging import JudgeInput, score_or_worse
+from reflectune.scoring.racing import FIRST_ROUND, PairRule, Race
 from reflectune.scoring.selfreflect import ScoreTask, cloze_distances, drawn_clozes, selfreflect
 from reflectune.settings.models import GeneratorSettings, ModelSettings
 from reflectune.settings.stages import ScoreKind

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from reflectune.common import UserError, digest, options_of
+from reflectune.data.answers.finals import new_words
 from reflectune.data.question import Question
 from reflectune.data.read import QuestionPool, load_questions
 from reflectune.inference.generation import Completion, Generator
@@ -36,7 +37,7 @@ from reflectune.store.records import (
 )
 from reflectune.store.table import R, Table, differences, main_first
 from reflectune.summaries import prompts
-from reflectune.summaries.grouping import Grouper, new_words, read_finals
+from reflectune.summaries.grouping import Grouper, read_finals
 from reflectune.summaries.strategies import STRATEGIES
 
 Row = TrainingRow | Mapping[str, Any]

@@ -21,7 +21,8 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from reflectune.common import UserError, digest, progress
+from reflectune.common import UserError, digest
+from reflectune.console import progress
 from reflectune.store.files import read_json, replacing, sole_writer, write_json
 
 T = TypeVar("T")

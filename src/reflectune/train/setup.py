@@ -24,7 +24,8 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoConfig, PrinterCallback, TrainerCallback, set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from reflectune.common import Pace, UserError, digest, first_line
+from reflectune.common import UserError, digest, first_line
+from reflectune.console import Pace
 from reflectune.inference import loading
 from reflectune.inference.chat import Chat
 from reflectune.inference.engine.attention import FAMILIES
