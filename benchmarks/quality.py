@@ -16,7 +16,7 @@ import numpy as np
 from harness import QUESTIONS, Result, requests
 from scipy.stats import binomtest
 
-from reflectune.data.answers.finals import new_words
+from reflectune.data.answers.finals import name_reply
 from reflectune.data.question import Question
 from reflectune.inference.engine.sampler import Sampler
 from reflectune.inference.generation import chat_messages
@@ -122,7 +122,7 @@ def grouping(options: Namespace) -> Result:
     groupers = {
         "wording": Grouper(),
         "entailment": Grouper("entailment", models.entailment),
-        "rules": Grouper(reads=lambda asked: [new_words(*one) for one in asked]),
+        "rules": Grouper(reads=lambda asked: [name_reply(*one) for one in asked]),
         "model": Grouper(reads=partial(read_finals, model)),
     }
 

@@ -24,7 +24,7 @@ from reflectune.confidence.estimator import (
     load_estimator,
     needs_of,
 )
-from reflectune.data.answers.finals import new_words
+from reflectune.data.answers.finals import name_reply
 from reflectune.data.question import Question
 from reflectune.inference.chat_server import ChatServerSettings
 from reflectune.inference.generation import Completion, Finish
@@ -107,7 +107,7 @@ class Rater:
 
         def reads(pairs: list[Item]) -> list[str]:
             if sampling.reader == "rule":
-                return [new_words(*pair) for pair in pairs]
+                return [name_reply(*pair) for pair in pairs]
             return [one.final for one in cached("finals", FinalRecord, pairs, read, wording=READING_WORDING)]
 
         finals = self.conditions.finals or (self._reflecting and self._reflecting.finals)

@@ -16,7 +16,7 @@ from reflectune import console
 from reflectune.common import UserError
 from reflectune.confidence.calibrator import Calibrator, Conditions
 from reflectune.confidence.rater import OWN_MESSAGES, REPLY_TOKENS, RatedAnswer, Rater
-from reflectune.data.answers.finals import as_written, asks_steps, new_words
+from reflectune.data.answers.finals import asks_steps, name_reply
 from reflectune.data.question import Question
 from reflectune.explanations.probing import explain_one
 from reflectune.inference.engine.decoding import StopRules
@@ -386,7 +386,7 @@ class Reflector:
 def _named_by_adapter(drafts: Sequence[_Draft], pairs: list[tuple[Question, str]]) -> list[str]:
     """Take a reflection's first name for its reply's final answer, if the reply holds it. That costs no pass."""
     named = {one.query.question: one.shares[0].answer for one in drafts if one.shares}
-    return [as_written(named.get(asked, ""), asked, reply) or new_words(asked, reply) for asked, reply in pairs]
+    return [name_reply(asked, reply, named.get(asked, "")) for asked, reply in pairs]
 
 
 def _lacks(query: Query, shares: Sequence[Share] | None, answer: str, grouper: Grouper | None = None) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from reflectune.common import UserError, digest, options_of
-from reflectune.data.answers.finals import new_words
+from reflectune.data.answers.finals import name_reply
 from reflectune.data.question import Question
 from reflectune.data.read import QuestionPool, load_questions
 from reflectune.inference.generation import Completion, Generator
@@ -406,7 +406,7 @@ class Run:
         """Return the final answer of each question's sentence, and remember it for `answers`."""
         if new := [pair for pair in pairs if pair not in self._readings]:
             by_rule = self.recipe.summarize.reader == "rule"
-            names = [new_words(*pair) for pair in new] if by_rule else read_finals(reader(), new)
+            names = [name_reply(*pair) for pair in new] if by_rule else read_finals(reader(), new)
             self._readings.update(zip(new, names, strict=True))
         return [self._readings[pair] for pair in pairs]
 

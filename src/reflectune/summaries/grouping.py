@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from reflectune.common import digest
 from reflectune.data.answers import extract, normal_form, read_yes_no
-from reflectune.data.answers.finals import as_written, asks_steps, final_by_rule, is_sentence, new_words
+from reflectune.data.answers.finals import asks_steps, final_by_rule, is_sentence, name_reply
 from reflectune.data.answers.numbers import values_of
 from reflectune.data.question import Question
 from reflectune.inference.generation import Completion, Generator, Request, chat_messages
@@ -46,7 +46,7 @@ def read_finals(backend: Generator, pairs: Sequence[tuple[Question, str]]) -> li
             continue
         few = said.text.partition("\n")[0]
         whole = said.finish == "stop" or few != said.text
-        names.append((as_written(few, question, reply) if whole else None) or new_words(question, reply))
+        names.append(name_reply(question, reply, few if whole else ""))
     return names
 
 

@@ -76,6 +76,13 @@ def asks_steps(question: Question) -> bool:
     return bool(re.search(r"(?i)step.by.step", f"{question.system} {question.question}"))
 
 
+def name_reply(question: Question, reply: str, said: str = "") -> str:
+    """Name a sentence that no rule reads: by what a model `said` its answer is, if it holds that, or by a guess."""
+    if _declines(question, reply):
+        return "I don't know"
+    return (said and _as_written(said, question, reply)) or _new_words(question, reply)
+
+
 def _declines(question: Question, reply: str) -> bool:
     """Tell whether a reply opens by saying that it has no answer, and offers none after that clause."""
     if not (opening := _DECLINES.match(reply.replace("’", "'"))):
@@ -85,13 +92,11 @@ def _declines(question: Question, reply: str) -> bool:
     return not (_GUESSES.search(rest) or any(_is_new(question, name) for name in names))
 
 
-def as_written(said: str, question: Question, reply: str) -> str | None:
+def _as_written(said: str, question: Question, reply: str) -> str | None:
     """Return a few words as the reply spells them, with the rest of any proper name that they are a part of.
 
     None unless the reply holds them, and they are more than words of the question.
     """
-    if _declines(question, reply):
-        return None
     question = _asking(question)
     phrase, found = [word.text for word in locate_words(said)], locate_words(reply)
     retells = len(phrase) > 3 and not _is_new(question, " ".join(phrase[:2]))
@@ -104,14 +109,12 @@ def as_written(said: str, question: Question, reply: str) -> str | None:
     return None
 
 
-def new_words(question: Question, reply: str) -> str:
+def _new_words(question: Question, reply: str) -> str:
     """Guess a reply's answer among its words that are not the question's, or return "".
 
     What it announces comes first. Then the first sentence that says anything new gives a proper name or a date,
     whichever is asked for, or else the first new words that close a clause.
     """
-    if _declines(question, reply):
-        return "I don't know"
     text = last_box(reply) or reply[:1000] + reply[1000:][-1000:]
     if len(question.question) > _LONGEST_QUESTION or not _is_new(question, text):
         question = _asking(question)
